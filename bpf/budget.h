@@ -1,0 +1,252 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/*
+ * Requests, limits, floors and shares: charging for CPU time, and the rank that follows.
+ *
+ * A budget is one number, the time until which its rate is already spent. It has credit while that
+ * is in the past, so nothing needs refilling and nothing needs a lock.
+ */
+#pragma once
+
+#include "state.h"
+
+/* How long a request or floor can be saved up. */
+#define BURST (100 * MS)
+/* How far time that builds no debt can push a budget: just enough to show it as spent. */
+#define SPENT_MARGIN (12 * MS)
+#define MAX_DEBT (10 * SECOND)
+/* Less than this stays with the task for now, so that short runs share no cache line. */
+#define MIN_BILL (200 * US)
+/* How far, in virtual time, a group can fall behind its tier. */
+#define GROUP_LAG (50 * MS)
+/* And a thread behind its group: enough for the turns that it misses while it changes queues. */
+#define TASK_LAG (6 * SLICE)
+#define NORMAL_FLOOR_PER_CPU 50
+#define LOW_FLOOR_PER_CPU 10
+/* Usage halves at each epoch, about a quarter of a second. */
+#define USAGE_EPOCH_SHIFT 28
+
+static __always_inline u64 time_to_earn(u64 cpu_time, u32 millicores)
+{
+	return cpu_time * 1000 / max(millicores, 1);
+}
+
+/* Adds `cost` to a clock that lies between `earliest` and `latest`, and returns what it added. */
+static __always_inline u64 spend(u64 *clock, u64 cost, u64 earliest, u64 latest)
+{
+	u64 from = READ_ONCE(*clock);
+
+	if ((s64)(from - earliest) < 0) {
+		(void)compare_and_swap(clock, from, earliest);
+		from = earliest;
+	}
+	if ((s64)(from - latest) >= 0)
+		return 0;
+	cost = min(cost, latest - from);
+	__sync_fetch_and_add(clock, cost);
+	return cost;
+}
+
+/* Keeps a virtual time near its clock, so that neither sleeping nor running alone counts for long.
+ */
+static __always_inline u64 tether(u64 *vtime, u64 clock, u64 behind, u64 ahead)
+{
+	u64 from = READ_ONCE(*vtime), to = from;
+	s64 lead = (s64)(from - clock);
+
+	if (lead < -(s64)behind)
+		to = clock - behind;
+	else if (lead > (s64)ahead)
+		to = clock + ahead;
+	if (to != from)
+		(void)compare_and_swap(vtime, from, to);
+	return to;
+}
+
+static __always_inline void advance(u64 *clock, u64 to)
+{
+	if ((s64)(to - READ_ONCE(*clock)) > 0)
+		*clock = to;
+}
+
+global u64 group_vtime(u32 account)
+{
+	const struct group_spec *spec = group_spec(account);
+	/* Every CPU may pick it at once, before any of them has charged it. */
+	u64 ahead = 2 * SLICE * (nr_cpus + 2) * 1024 / max(spec->shares, 1);
+
+	return tether(&group_state(account)->vtime, tier_clocks[within(spec->tier, 8)], GROUP_LAG,
+		      ahead);
+}
+
+static __always_inline u64 by_nice(u64 cpu_time, const struct task_struct *p)
+{
+	return cpu_time * 100 / max(p->scx.weight, 1);
+}
+
+static __always_inline u64 task_vtime(const struct task_struct *p, struct task_state *task)
+{
+	u64 clock = group_state(task->group)->task_clock;
+	u64 vtime = task->vtime;
+	s64 lead = (s64)(vtime - clock), ahead = (s64)by_nice(TASK_LAG, p);
+
+	if (lead < -(s64)TASK_LAG)
+		vtime = clock - TASK_LAG;
+	else if (lead > ahead)
+		vtime = clock + ahead;
+	task->vtime = vtime;
+	return vtime;
+}
+
+static __always_inline u64 recent_usage(const struct group_state *state, u64 now)
+{
+	return state->usage >> min((now >> USAGE_EPOCH_SHIFT) - state->usage_epoch, 63);
+}
+
+static __always_inline u32 floor_rate(u32 domain, u32 tier)
+{
+	return domain_spec(domain)->nr_shared *
+	       (is_scavenger(tier) ? LOW_FLOOR_PER_CPU : NORMAL_FLOOR_PER_CPU);
+}
+
+static __always_inline u64 *floor_clock(u32 domain, u32 tier)
+{
+	return &domain_state(domain)->floor_clock[within(is_scavenger(tier), 2)];
+}
+
+/* The less a group has used, the further it may overdraw, so a hog cannot make an agent wait. */
+static __always_inline bool floor_is_open(u32 account, u32 tier, u32 domain, u64 now)
+{
+	u64 clock = *floor_clock(domain, tier), usage;
+
+	if (clock > now + BURST)
+		return false;
+	usage = time_to_earn(recent_usage(group_state(account), now), floor_rate(domain, tier));
+	return clock + min(usage / 4, BURST) <= now + BURST;
+}
+
+/* When its limits next let the group use CPUs that it does not own. */
+global u64 release_time(u32 group)
+{
+	const struct group_spec *spec = group_spec(group);
+	const struct group_state *state = group_state(group);
+	u64 release = 0;
+
+	/*
+	 * An owner with exactly its limit in threads never earns credit. It cannot overdraw either,
+	 * so an old burst must not keep it stacked on its own cores for ever.
+	 */
+	if (spec->limit && !(spec->owned_domains && state->nr_runnable * 1000 <= spec->limit))
+		release = state->limit_clock;
+	for (u32 depth = 0; depth < MAX_LIMIT_DEPTH && spec->parent != SYSTEM_GROUP; depth++) {
+		release = max(release, group_state(spec->parent)->limit_clock);
+		spec = group_spec(spec->parent);
+	}
+	return release;
+}
+
+/* The group's rank on CPUs of `domain` that it does not own. */
+global u32 rank_in(u32 group, u32 domain, u64 now)
+{
+	const struct group_spec *spec = group_spec(group);
+	u32 account = spec->account, tier = min(spec->tier, TIER_BACKGROUND);
+
+	if ((spec->limit || spec->parent) && release_time(group) > now)
+		return RANK_NONE;
+	if (group_spec(account)->request && group_state(account)->request_clock <= now)
+		return RANK_REQUEST + tier;
+	if (tier >= TIER_NORMAL && floor_is_open(account, tier, domain, now))
+		return is_scavenger(tier) ? RANK_LOW_FLOOR : RANK_NORMAL_FLOOR;
+	return RANK_SURPLUS + tier;
+}
+
+static __always_inline u32 rank_on(u32 group, s32 cpu, u64 now)
+{
+	/* An owner has no rivals there but visitors, whose requests and floors still hold. */
+	if (owns(group, cpu))
+		return RANK_SURPLUS + TIER_CRITICAL;
+	return rank_in(group, cpu_spec(cpu)->domain, now);
+}
+
+/* Whether one of the group's threads may keep a shared core to itself. */
+static __always_inline bool may_spread(u32 group, u32 rank)
+{
+	const struct group_spec *spec = group_spec(group);
+
+	return spec->spread && group_state(group)->nr_runnable <= spec->spread &&
+	       (spec->owned_domains || rank == RANK_REQUEST + TIER_CRITICAL);
+}
+
+/* Returns the part of `used` that counted. */
+global u64 charge_limit(u32 group, u64 used, u64 now, bool on_own_core)
+{
+	const struct group_spec *spec = group_spec(group);
+	u64 *clock = &group_state(group)->limit_clock;
+	u64 before = max(*clock, now), spent;
+
+	spent = spend(clock, time_to_earn(used, spec->limit), now - used - spec->period_us * US,
+		      now + (on_own_core ? SPENT_MARGIN : MAX_DEBT));
+	if (on_own_core)
+		return spent * spec->limit / 1000;
+	if (*clock > before && release_time(group) > now) {
+		__sync_fetch_and_add(&stats_of(group)->throttled_ns, *clock - before);
+		if (before == now)
+			__sync_fetch_and_add(&stats_of(group)->throttles, 1);
+	}
+	return used;
+}
+
+global int charge_limits(u32 group, u64 used, u64 now, bool on_own_core)
+{
+	const struct group_spec *spec = group_spec(group);
+
+	/* The pod sees own-core time only up to the owner's limit, which leaves sidecars theirs. */
+	if (spec->limit)
+		used = charge_limit(group, used, now, on_own_core);
+	else if (on_own_core)
+		return 0;
+	for (u32 depth = 0; depth < MAX_LIMIT_DEPTH && spec->parent != SYSTEM_GROUP; depth++) {
+		charge_limit(spec->parent, used, now, on_own_core);
+		spec = group_spec(spec->parent);
+	}
+	return 0;
+}
+
+/* Only time that was won by a request or a floor can put that budget in debt. */
+global int charge_account(u32 account, u32 domain, u32 rank, u64 used, u64 now)
+{
+	const struct group_spec *spec = group_spec(account);
+	struct group_state *state = group_state(account);
+	bool by_request = rank < RANK_NORMAL_FLOOR, by_floor = !by_request && rank < RANK_SURPLUS;
+	u32 tier = spec->tier;
+
+	if (spec->request)
+		spend(&state->request_clock, time_to_earn(used, spec->request), now - used - BURST,
+		      now + (by_request ? MAX_DEBT : SPENT_MARGIN));
+	if (tier >= TIER_NORMAL && !by_request)
+		spend(floor_clock(domain, tier), time_to_earn(used, floor_rate(domain, tier)),
+		      now - used, now + (by_floor ? MAX_DEBT : 2 * BURST));
+
+	group_vtime(account);
+	__sync_fetch_and_add(&state->vtime, used * 1024 / max(spec->shares, 1));
+	state->usage = recent_usage(state, now) + used;
+	state->usage_epoch = now >> USAGE_EPOCH_SHIFT;
+	return 0;
+}
+
+/* Charges what the kernel counts in cpu.stat, so a yield or an interrupt costs nothing extra. */
+static __always_inline void charge(const struct task_struct *p, struct task_state *task, s32 cpu)
+{
+	const struct group_spec *spec = group_spec(task->group);
+	u64 used = p->se.sum_exec_runtime - task->billed_runtime, now;
+	bool on_own_core = owns(task->group, cpu);
+
+	if (used < MIN_BILL && !(p->flags & PF_EXITING))
+		return;
+	now = bpf_ktime_get_ns();
+	task->billed_runtime += used;
+	task->vtime = task_vtime(p, task) + by_nice(used, p);
+	if (spec->limit || spec->parent)
+		charge_limits(task->group, used, now, on_own_core);
+	if (!on_own_core)
+		charge_account(spec->account, cpu_spec(cpu)->domain, task->rank, used, now);
+}

@@ -1,0 +1,205 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* Giving a CPU its next task, and starting that task's slice. */
+#pragma once
+
+#include "arbiter.h"
+#include "rescue.h"
+#include "search.h"
+
+/* A lane's reach can be wrong; this many misses end a dispatch. */
+#define MAX_MISSES 16
+
+global int start_slice(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull,
+		       s32 cpu, u64 now)
+{
+	u32 group = task->group, tier = group_spec(group)->tier;
+	u32 before = shown_rank(cpu_state(cpu)), rank = rank_on(group, cpu, now);
+
+	if (rank == RANK_NONE || (rank == RANK_LOW_FLOOR && !is_shared(cpu) && is_lent(cpu)))
+		rank = RANK_SURPLUS + tier;
+	task->rank = rank;
+	task->yielded = false;
+	if (task->overdue) {
+		task->overdue = false;
+		task->slice_end = 0;
+		p->scx.slice = RESCUE_SLICE;
+		set_alarm(cpu, RESCUE_SLICE);
+		__sync_fetch_and_add(&stats_of(group)->rescues, 1);
+		return 0;
+	}
+
+	/* A task that a kernel thread interrupted only finishes its slice. */
+	if (task->slice_end <= now)
+		task->slice_end = now + SLICE;
+	p->scx.slice = task->slice_end - now;
+	show(cpu, rank);
+	set_guard(cpu, owns(group, cpu) ? is_lent(cpu) : may_spread(group, rank));
+	if (rank > before)
+		recheck_arrivals(cpu);
+	/* The guard went up after this task was picked, and saw nobody to send away. */
+	if (is_scavenger(tier) && rank != RANK_LOW_FLOOR && task->home != NO_CPU &&
+	    sibling_guards(cpu))
+		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
+	return 0;
+}
+
+/* Visitors are tasks whose affinity leaves them nothing but other containers' cores. */
+global bool take_visitor(s32 cpu, u32 rank_to_beat)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	struct task_struct *p;
+
+	if (scx_bpf_dsq_nr_queued(VISITOR_QUEUE(cpu)) <= 0) {
+		state->has_visitors = false;
+		return false;
+	}
+	for_each_queued(p, it, VISITOR_QUEUE(cpu)) {
+		struct task_state *task = task_state(p);
+
+		if (task && !is_dying(p)) {
+			u32 rank = rank_on(task->group, cpu, state->now);
+
+			if (rank == RANK_NONE)
+				note_release(state, task->group);
+			if (rank == RANK_NONE || rank > rank_to_beat) {
+				if (!is_overdue(task, state->now))
+					continue;
+				task->overdue = true;
+			}
+		}
+		if (dsq_move(&it, p, SCX_DSQ_LOCAL))
+			return true;
+	}
+	return false;
+}
+
+/* Whether the running task is still ahead of the first of its group that waits. */
+global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane)
+{
+	struct task_struct *first;
+
+	if (task->yielded)
+		return false;
+	for_each_queued(first, it, lane) {
+		if ((s64)(first->scx.dsq_vtime - task->vtime) <= 0)
+			return false;
+		break;
+	}
+	advance(&group_state(task->group)->task_clock, task->vtime);
+	return true;
+}
+
+/* Tasks that waited for a limit become runnable together, and nothing else tells the idle CPUs. */
+static __always_inline void wake_helper(const struct lane *lane, u32 group, u32 domain)
+{
+	u64 idle = domain_state(domain)->running[RANK_IDLE];
+
+	if (!idle || lane_length(lane) < 2)
+		return;
+	for_each_bit(index, idle & open_to(domain, group_spec(group)->tier)) {
+		s32 cpu = cpu_at(domain, index);
+
+		if (lane_reaches(lane, cpu)) {
+			scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
+			return;
+		}
+	}
+}
+
+global bool take_best(s32 cpu)
+{
+	const struct cpu_state *state = cpu_state(cpu);
+	u32 number = lane_number(state->best.group, state->best.domain);
+	struct lane *lane = lane_at(number);
+
+	if (!lane)
+		return false;
+	if (!dsq_take(number)) {
+		lane->refused_by = dispatch_id(cpu);
+		return false;
+	}
+	lane->served_at = state->now;
+	record_win(state);
+	wake_helper(lane, state->best.group, state->best.domain);
+	return true;
+}
+
+enum outcome { NOTHING, TOOK_ANOTHER, KEPT_CURRENT };
+
+/* `task` is the running task's state, if that could go on. */
+global int choose(s32 cpu, struct task_state *task)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	const struct candidate *best = &state->best;
+
+	for_range(misses, MAX_MISSES) {
+		/* A running visitor is outside the fence, so it queues again behind the others. */
+		arbitrate(cpu, task ? task->group + 1 : 0);
+		if (state->has_visitors && take_visitor(cpu, best->rank))
+			return TOOK_ANOTHER;
+		if (best->rank == RANK_NONE)
+			return NOTHING;
+		if (task && (best->is_current ||
+			     (best->group == task->group &&
+			      is_ahead_of_lane(task, lane_number(best->group, best->domain))))) {
+			record_win(state);
+			return KEPT_CURRENT;
+		}
+		if (take_best(cpu))
+			return TOOK_ANOTHER;
+	}
+	state->next_release = state->now + SLICE;
+	return NOTHING;
+}
+
+static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	bool runnable = prev && (prev->scx.flags & SCX_TASK_QUEUED);
+	struct task_state *task = prev && runnable ? task_state(prev) : NULL;
+	u64 now = bpf_ktime_get_ns();
+	int outcome;
+
+	state->now = now;
+	state->dispatches++;
+	state->next_release = -1;
+	state->arrivals_seen = READ_ONCE(domain_state(cpu_spec(cpu)->domain)->arrivals);
+	if (prev && task) {
+		task->slice_end = 0;
+		if (!is_per_cpu_kthread(prev))
+			charge(prev, task, cpu);
+		refresh(prev, task);
+		/* It needs no rank: it takes every other turn, or every turn if it is alone. */
+		if (skips_queues(prev))
+			task = NULL;
+		else
+			runnable = false;
+	}
+
+	if (sweep_due && is_shared(cpu) && clear_bits(&sweep_due, 1))
+		sweep(cpu, now);
+	if (rescue_is_due(cpu, now) && take_rescue(cpu, now))
+		return;
+
+	outcome = choose(cpu, task);
+	if (outcome == KEPT_CURRENT && prev && task) {
+		if (!has_better_cpu(prev, task, cpu, now)) {
+			state->summoned = 0;
+			start_slice(prev, task, cpu, now);
+			return;
+		}
+		outcome = choose(cpu, NULL);
+	}
+	state->summoned = 0;
+	if (outcome != NOTHING || (state->rescue_at && take_rescue(cpu, now)))
+		return;
+	if (prev && runnable) {
+		prev->scx.slice = SLICE;
+		return;
+	}
+
+	if (state->next_release != (u64)-1)
+		set_alarm(cpu,
+			  min(max(state->next_release, now) - now, SWEEP_PERIOD) + RESCUE_SLICE);
+	show_idle(cpu);
+}

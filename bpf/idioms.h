@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* Atomics, bit sets and loops, in forms that the verifier checks quickly. */
+#pragma once
+
+#include "kernel.h"
+
+#define US 1000ULL
+#define MS (1000 * US)
+#define SECOND (1000 * MS)
+
+#define BIT(n) (1ULL << ((n) & 63))
+#define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
+
+/* The verifier checks a global function once, where it would check a static one at every call. */
+#define global __noinline
+
+static __always_inline u64 min(u64 a, u64 b)
+{
+	return a < b ? a : b;
+}
+
+static __always_inline u64 max(u64 a, u64 b)
+{
+	return a > b ? a : b;
+}
+
+/* An index that the verifier can see is in range. `size` is a power of two. */
+static __always_inline u64 within(u64 index, u64 size)
+{
+	barrier_var(index);
+	return index & (size - 1);
+}
+
+/* Using an atomic's result makes clang emit the form that is a full barrier on every CPU. */
+static __always_inline u64 ordered(u64 result)
+{
+	barrier_var(result);
+	return result;
+}
+
+#define atomic_add(word, n) ordered(__sync_fetch_and_add(word, n))
+#define atomic_or(word, bits) ordered(__sync_fetch_and_or(word, bits))
+#define atomic_clear(word, bits) ordered(__sync_fetch_and_and(word, ~(bits)))
+#define compare_and_swap(word, from, to) (__sync_val_compare_and_swap(word, from, to) == (from))
+
+/* Reading first keeps the cache line shared when nothing changes. */
+static __always_inline void set_bits(u64 *word, u64 bits)
+{
+	if ((READ_ONCE(*word) & bits) != bits)
+		atomic_or(word, bits);
+}
+
+/* True for the one caller that cleared them. */
+static __always_inline bool clear_bits(u64 *word, u64 bits)
+{
+	return (READ_ONCE(*word) & bits) && (atomic_clear(word, bits) & bits);
+}
+
+static __always_inline u32 lowest_bit(u64 bits)
+{
+	/* Counts the ones below the lowest bit: BPF has no instruction for either. */
+	return __builtin_popcountll(~bits & (bits - 1));
+}
+
+/* False once the kernel's loop budget is spent, which proves that the loop ends. */
+static __always_inline bool may_loop(void)
+{
+	asm goto("may_goto %l0" : : : : spent);
+	return true;
+spent:
+	return false;
+}
+
+/* A counter that starts from an unknown value spares the verifier from unrolling its loop. */
+static volatile u32 unknown_zero;
+
+/* Hides the step from clang, which would derive further counters that start from known values. */
+static __always_inline u32 successor(u32 i)
+{
+	barrier_var(i);
+	return i + 1;
+}
+
+#define for_range(i, end) for (u32 i = unknown_zero; i < (end) && may_loop(); i = successor(i))
+#define for_each_bit(i, bits)                                                                      \
+	for (u64 left_##i = (bits), i; left_##i && may_loop() && (i = lowest_bit(left_##i), true); \
+	     left_##i &= left_##i - 1)

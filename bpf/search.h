@@ -1,0 +1,195 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/* Finding a CPU for a task. The work depends on the machine, never on how many tasks it runs. */
+#pragma once
+
+#include "budget.h"
+#include "cpu.h"
+#include "task.h"
+
+/* Preemption looks no further than this many domains; stealing evens out the rest. */
+#define MAX_PREEMPT_DOMAINS 4
+
+/* From best to worst. */
+enum choice {
+	OWN_CORE,
+	IDLE_CORE,
+	/* Runs only `low` and `background`, which will be sent off it. */
+	CLEARABLE_CORE,
+	OWN_CPU,
+	IDLE_BESIDE_LOWER_TIER,
+	IDLE_BESIDE_SAME_TIER,
+	IDLE_CPU,
+};
+
+struct search {
+	u64 domains;
+	u32 group;
+	/* RANK_NONE keeps it to its own cores. */
+	u32 rank;
+	/* Wins among equals, for its caches. */
+	s32 previous;
+	/* The task is running on `previous`, so count that as idle. */
+	bool vacating;
+	bool only_idle;
+};
+
+static __always_inline u64 open_to(u32 domain, u32 tier)
+{
+	const struct domain_spec *spec = domain_spec(domain);
+	u64 guarded = domain_state(domain)->guarded;
+
+	if (!is_scavenger(tier))
+		return spec->shared;
+	return (spec->shared | spec->lent) & ~(guarded ? cores_touching(spec, guarded) : 0);
+}
+
+static __always_inline u64 previous_in(const struct search *search, u32 domain)
+{
+	const struct cpu_spec *previous = cpu_spec(search->previous);
+
+	return previous->online && previous->domain == domain ? BIT(previous->index) : 0;
+}
+
+global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, u32 domain)
+{
+	const struct domain_spec *spec = domain_spec(domain);
+	u32 tier = group_spec(search->group)->tier;
+	u64 idle = domain_state(domain)->running[RANK_IDLE], open = open_to(domain, tier);
+
+	if (search->vacating)
+		idle |= previous_in(search, domain);
+	switch (choice) {
+	case OWN_CORE:
+		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) &
+		       ~spec->shared;
+	case IDLE_CORE:
+		return cores_inside(spec, idle) & open;
+	case CLEARABLE_CORE:
+		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) & open;
+	case OWN_CPU:
+		return (idle | running_from_tier(domain, TIER_HIGH)) & ~spec->shared;
+	case IDLE_BESIDE_LOWER_TIER:
+		return cores_inside(spec, idle | running_from_tier(domain, tier + 1)) & idle & open;
+	case IDLE_BESIDE_SAME_TIER:
+		return cores_inside(spec, idle | running_from_tier(domain, tier)) & idle & open;
+	default:
+		return idle & open;
+	}
+}
+
+global s32 first_allowed(struct task_struct *p __arg_trusted,
+			 const struct search *search __arg_nonnull, u32 domain, u64 mask, bool own)
+{
+	if ((mask & previous_in(search, domain)) && allowed_on(p, search->previous) &&
+	    (!own || owns(search->group, search->previous)))
+		return search->previous;
+	if (p->nr_cpus_allowed == 1)
+		return NO_CPU;
+	for_each_bit(index, mask) {
+		s32 cpu = cpu_at(domain, index);
+
+		if ((!own || owns(search->group, cpu)) && allowed_on(p, cpu))
+			return cpu;
+	}
+	return NO_CPU;
+}
+
+/* The nearby CPU with the worst rank, if that is worse than the task's. */
+global s32 find_victim(struct task_struct *p __arg_trusted,
+		       const struct search *search __arg_nonnull)
+{
+	u32 home = cpu_spec(search->previous)->domain, tier = group_spec(search->group)->tier;
+	u32 nr_near = min(domain_spec(home)->nr_near, MAX_PREEMPT_DOMAINS);
+	/* A floor gives scavengers a turn, not the right to interrupt. */
+	u32 own_rank = search->rank == RANK_LOW_FLOOR ? RANK_SURPLUS + tier : search->rank;
+
+	for_range(step, RANK_IDLE - 1 - own_rank) {
+		for_range(n, nr_near) {
+			u32 domain = nth_nearest(home, n);
+			u64 mask = running_at(domain_state(domain), RANK_IDLE - 1 - step);
+			s32 cpu;
+
+			if (!mask || !(search->domains & BIT(domain)))
+				continue;
+			cpu = first_allowed(p, search, domain, mask & open_to(domain, tier), false);
+			if (cpu != NO_CPU)
+				return cpu;
+		}
+	}
+	return NO_CPU;
+}
+
+static __always_inline u64 choices_for(const struct search *search)
+{
+	u64 choices = 0;
+
+	if (group_spec(search->group)->owned_domains)
+		choices |= BIT(OWN_CORE) | BIT(OWN_CPU);
+	if (search->rank == RANK_NONE)
+		return choices;
+	if (may_spread(search->group, search->rank))
+		choices |= BIT(CLEARABLE_CORE);
+	if (smt_width > 1)
+		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER) | BIT(IDLE_CPU);
+	return choices | BIT(IDLE_CORE);
+}
+
+global s32 find_cpu(struct task_struct *p __arg_trusted, const struct search *search __arg_nonnull)
+{
+	u32 home = cpu_spec(search->previous)->domain;
+
+	for_each_bit(choice, choices_for(search)) {
+		bool own = choice == OWN_CORE || choice == OWN_CPU;
+		/* A better sibling is not worth a cold cache. */
+		bool stays = choice == IDLE_BESIDE_LOWER_TIER || choice == IDLE_BESIDE_SAME_TIER;
+		u64 domains = own ? group_spec(search->group)->owned_domains : search->domains;
+
+		for_range(n, stays ? 1 : nr_domains) {
+			u32 domain = nth_nearest(home, n);
+			u64 mask =
+				domains & BIT(domain) ? cpus_offering(search, choice, domain) : 0;
+			s32 cpu = mask ? first_allowed(p, search, domain, mask, own) : NO_CPU;
+
+			if (cpu != NO_CPU)
+				return cpu;
+		}
+	}
+	if (search->rank == RANK_NONE || search->only_idle)
+		return NO_CPU;
+	return find_victim(p, search);
+}
+
+static __always_inline struct search search_from(const struct task_state *task, s32 cpu, u64 now)
+{
+	return (struct search){
+		.domains = task->domains,
+		.group = task->group,
+		.rank = rank_in(task->group, cpu_spec(cpu)->domain, now),
+		.previous = cpu,
+	};
+}
+
+/* Whether a running task should leave a crowded core, or go back to its own. */
+global bool has_better_cpu(struct task_struct *p __arg_trusted,
+			   const struct task_state *task __arg_nonnull, s32 cpu, u64 now)
+{
+	const struct cpu_spec *spec = cpu_spec(cpu);
+	u64 siblings = siblings_of(cpu), *departure, last;
+	struct search search;
+	s32 better;
+
+	if (!(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
+	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu)))
+		return false;
+	search = search_from(task, cpu, now);
+	search.vacating = search.only_idle = true;
+	better = find_cpu(p, &search);
+	if (better == NO_CPU || better == cpu)
+		return false;
+
+	/* Siblings tick together, and only one of them needs to go. */
+	departure = &cpu_state(cpu_at(spec->domain, lowest_bit(siblings | BIT(spec->index))))
+			     ->last_departure;
+	last = READ_ONCE(*departure);
+	return now > last + SLICE && compare_and_swap(departure, last, now);
+}

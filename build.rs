@@ -1,0 +1,38 @@
+//! Compiles the scheduler and the NRI messages into `OUT_DIR`.
+
+use std::{env, error::Error, path::PathBuf, process::Command};
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=bpf");
+    println!("cargo::rerun-if-changed=src/nri/api.proto");
+    println!("cargo::rerun-if-env-changed=BPF_CLANG");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+
+    libbpf_cargo::SkeletonBuilder::new()
+        .source("bpf/temper.bpf.c")
+        .clang(clang())
+        .clang_args(["-mcpu=v3", "-Wall"])
+        .obj(out.join("temper.bpf.o"))
+        .build_and_generate(out.join("temper.skel.rs"))
+        .map_err(|error| {
+            eprintln!("{error:#}");
+            "cannot compile the scheduler: it needs clang 19 or later, on PATH or in BPF_CLANG"
+        })?;
+
+    protobuf_codegen::Codegen::new()
+        .pure()
+        .include("src/nri")
+        .input("src/nri/api.proto")
+        .customize(protobuf_codegen::Customize::default().lite_runtime(true))
+        .cargo_out_dir("nri")
+        .run()?;
+    Ok(())
+}
+
+fn clang() -> String {
+    let tested = "clang-19";
+    env::var("BPF_CLANG").unwrap_or_else(|_| {
+        let installed = Command::new(tested).arg("--version").output().is_ok();
+        if installed { tested } else { "clang" }.to_owned()
+    })
+}

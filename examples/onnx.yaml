@@ -1,0 +1,21 @@
+# Three hot inference threads. With two CPUs a core it owns two cores, and its third thread takes
+# a shared one. Set intra_op_num_threads to 3 in the server, which also stops it pinning threads.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: onnx, namespace: ml}
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: onnx}
+  template:
+    metadata:
+      labels: {app: onnx}
+      annotations:
+        tier.temper.nri.io: critical
+    spec:
+      containers:
+        - name: server
+          image: example.com/onnx-resnet50
+          resources:
+            requests: {cpu: "3", memory: 2Gi}
+            limits: {cpu: "3", memory: 2Gi}

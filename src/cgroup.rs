@@ -1,0 +1,111 @@
+//! Finding and reading cgroups (v2). Functions take the folder, so tests need no privilege.
+
+use std::{
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Component, Path, PathBuf},
+};
+
+use crate::{cpuset::CpuSet, millicores::Limit, workload::Qos};
+
+pub const ROOT: &str = "/sys/fs/cgroup";
+
+/// The kernel's number for a cgroup, which is its folder's inode.
+pub type CgroupId = u64;
+
+pub fn is_v2(root: &Path) -> bool {
+    root.join("cgroup.controllers").exists()
+}
+
+/// Turns an OCI `cgroupsPath` into a path below the root: either a path already, or systemd's
+/// `slice:prefix:name`.
+pub fn relative_path(oci: &str) -> Option<PathBuf> {
+    let path = match *oci.split(':').collect::<Vec<_>>() {
+        [slice, prefix, name] if !oci.starts_with('/') => {
+            let slice = if slice.is_empty() { "system.slice" } else { slice };
+            let unit = match (prefix, name.ends_with(".slice")) {
+                (_, true) => name.to_owned(),
+                ("", _) => format!("{name}.scope"),
+                _ => format!("{prefix}-{name}.scope"),
+            };
+            expand_slice(slice)?.join(unit)
+        }
+        _ => oci.trim_start_matches('/').into(),
+    };
+    let stays_below = path.components().all(|part| matches!(part, Component::Normal(_)));
+    (stays_below && path.file_name().is_some()).then_some(path)
+}
+
+/// `a-b.slice` lives in `a.slice`.
+fn expand_slice(slice: &str) -> Option<PathBuf> {
+    let name = slice.strip_suffix(".slice")?;
+    if name == "-" {
+        return Some(PathBuf::new());
+    }
+    let ends = name.match_indices('-').map(|(end, _)| end).chain([name.len()]);
+    Some(ends.map(|end| format!("{}.slice", &name[..end])).collect())
+}
+
+/// The kubelet puts the class in the pod's cgroup path, with either driver.
+pub fn qos_of(pod_cgroup: &str) -> Qos {
+    let has = |word| pod_cgroup.split(['/', '-', '.']).any(|part| part == word);
+    if has("besteffort") {
+        Qos::BestEffort
+    } else if has("burstable") {
+        Qos::Burstable
+    } else {
+        Qos::Guaranteed
+    }
+}
+
+pub fn id(folder: &Path) -> Option<CgroupId> {
+    Some(fs::metadata(folder).ok()?.ino())
+}
+
+pub fn limit(folder: &Path) -> Option<Limit> {
+    let text = fs::read_to_string(folder.join("cpu.max")).ok()?;
+    let (quota, period) = text.trim().split_once(' ')?;
+    Limit::new(quota.parse().ok()?, period.parse().ok()?)
+}
+
+pub fn cpuset(folder: &Path) -> Option<CpuSet> {
+    fs::read_to_string(folder.join("cpuset.cpus")).ok()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_drivers_paths_are_understood() {
+        let cases = [
+            ("/kubepods/burstable/pod1/abc", "kubepods/burstable/pod1/abc"),
+            (
+                "kubepods-burstable-pod1_2.slice:cri-containerd:abc",
+                "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1_2.slice/cri-containerd-abc.scope",
+            ),
+            (":crio:abc", "system.slice/crio-abc.scope"),
+            ("-.slice::abc", "abc.scope"),
+        ];
+        for (oci, path) in cases {
+            assert_eq!(relative_path(oci), Some(path.into()));
+        }
+    }
+
+    #[test]
+    fn no_path_reaches_the_root_or_leaves_it() {
+        for oci in ["", "/", "/a/../../etc", "x.slice::/etc/passwd", "noslice:a:b"] {
+            assert_eq!(relative_path(oci), None, "{oci}");
+        }
+    }
+
+    #[test]
+    fn the_class_is_read_from_either_drivers_parent() {
+        assert_eq!(qos_of("/kubepods/besteffort/pod1"), Qos::BestEffort);
+        assert_eq!(
+            qos_of("/kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod1.slice"),
+            Qos::Burstable
+        );
+        assert_eq!(qos_of("kubepods-pod1.slice"), Qos::Guaranteed);
+    }
+}

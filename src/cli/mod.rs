@@ -1,0 +1,166 @@
+//! The command line.
+
+mod plan;
+mod render;
+
+use std::{
+    io::{self, Write},
+    path::PathBuf,
+};
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use serde::Serialize;
+
+use crate::{
+    node,
+    nri::{self, Endpoint},
+    observe,
+    scheduler::Demand,
+    topology::Source,
+};
+
+/// CPU isolation for Kubernetes: whole-core cpusets and a tiered sched_ext scheduler.
+#[derive(Parser)]
+#[command(name = "temper", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the plugin in the foreground
+    Run {
+        #[command(flatten)]
+        config: ConfigArg,
+        /// The runtime's NRI socket
+        #[arg(long, value_name = "PATH", default_value = "/var/run/nri/nri.sock")]
+        nri_socket: PathBuf,
+        #[command(flatten)]
+        machine: MachineArg,
+        /// Whether to load the sched_ext scheduler
+        #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+        scheduler: Demand,
+        #[command(flatten)]
+        folder: RunDirArg,
+    },
+    /// Show where the pods in Kubernetes manifests would run
+    Plan(plan::Arguments),
+    /// Show a machine's cores, caches and NUMA nodes
+    Topology {
+        #[command(flatten)]
+        machine: MachineArg,
+        /// xml is hwloc's format, which --topology reads
+        #[arg(short, long, value_enum, ignore_case = true, default_value = "table")]
+        output: TopologyFormat,
+    },
+    /// Show what the running plugin is doing
+    Status {
+        #[command(flatten)]
+        folder: RunDirArg,
+        #[command(flatten)]
+        format: FormatArg,
+    },
+}
+
+#[derive(Args)]
+struct ConfigArg {
+    /// The config file [default: /etc/temper/config.yaml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct MachineArg {
+    /// An hwloc XML file, or "synthetic:package:1 core:4 pu:2" [default: this machine]
+    #[arg(long, value_name = "T")]
+    topology: Option<Source>,
+}
+
+#[derive(Args)]
+struct RunDirArg {
+    /// The folder for the state file and the admin socket
+    #[arg(long, value_name = "DIR", default_value = "/run/temper")]
+    run_dir: PathBuf,
+}
+
+#[derive(Args)]
+struct FormatArg {
+    /// How to print it
+    #[arg(short, long, value_enum, ignore_case = true, default_value = "table")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TopologyFormat {
+    Table,
+    Json,
+    Xml,
+}
+
+pub fn run() -> anyhow::Result<()> {
+    // A runtime starts its plugins with no arguments.
+    let launched = nri::was_launched() && std::env::args_os().len() == 1;
+    let cli = if launched { Cli::parse_from(["temper", "run"]) } else { Cli::parse() };
+    match cli.command {
+        Command::Run { config, nri_socket, machine, scheduler, folder } => {
+            let endpoint =
+                if launched { Endpoint::inherit()? } else { Endpoint::Socket(nri_socket) };
+            // A full disk or a closed pipe under the log must not end the plugin.
+            tracing_subscriber::fmt()
+                .with_writer(io::stderr)
+                .with_target(false)
+                .log_internal_errors(false)
+                .init();
+            let topology = machine.topology.unwrap_or_default();
+            block_on(node::run(node::Options {
+                config: config.config,
+                endpoint,
+                topology,
+                scheduler,
+                run_dir: folder.run_dir,
+            }))
+        }
+        Command::Plan(arguments) => plan::run(arguments),
+        Command::Topology { machine, output } => {
+            let source = machine.topology.unwrap_or_default();
+            match output {
+                TopologyFormat::Table => show(Format::Table, &source.load()?, render::topology),
+                TopologyFormat::Json => show(Format::Json, &source.load()?, render::topology),
+                TopologyFormat::Xml => print(source.export_xml()?.trim_end()),
+            }
+        }
+        Command::Status { folder, format } => {
+            show(format.output, &block_on(observe::fetch_status(&folder.run_dir))?, render::status)
+        }
+    }
+}
+
+fn block_on<T>(task: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(task)
+}
+
+fn show<T: Serialize>(
+    format: Format,
+    value: &T,
+    as_table: impl FnOnce(&T) -> String,
+) -> anyhow::Result<()> {
+    match format {
+        Format::Table => print(&as_table(value)),
+        Format::Json => print(&serde_json::to_string_pretty(value)?),
+    }
+}
+
+fn print(text: &str) -> anyhow::Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        // The reader, such as `head`, has what it wanted.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => Ok(result?),
+    }
+}

@@ -1,0 +1,92 @@
+//! `temper plan`: the placement that manifests would get, with no cluster.
+
+use std::path::{Path, PathBuf};
+
+use super::{ConfigArg, FormatArg, MachineArg, render, show};
+use crate::{
+    config::Config,
+    input::{self, BadInput},
+    manifest,
+    observe::PlanReport,
+    placement::{self, Plan, Setting, Tenant},
+    text::warn,
+    workload::Container,
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    config: ConfigArg,
+    #[command(flatten)]
+    machine: MachineArg,
+    #[command(flatten)]
+    format: FormatArg,
+    /// How many of each pod to put on the node
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    replicas: u16,
+    /// Manifests, in the order that their pods arrive; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+    let topology = arguments.machine.topology.unwrap_or_default().load()?;
+    let config = Config::load(Config::locate(arguments.config.config).as_deref(), &topology)?;
+    let mut tenants = Vec::new();
+    for file in &arguments.files {
+        for pod in read_pods(file)? {
+            for mut container in replicate(&pod, arguments.replicas) {
+                container.id = tenants.len().to_string();
+                tenants.push(Tenant::new(container, &config));
+            }
+        }
+    }
+    if let Some(tenant) = tenants.iter().find(|tenant| tenant.treatment.rests_on_priority_class()) {
+        warn(&format!(
+            "{} has its tier from a PriorityClass, which `temper run` cannot see; add the annotation tier.temper.nri.io",
+            tenant.container
+        ));
+    }
+
+    let setting = Setting { topology: &topology, config: &config, scheduler_runs: true };
+    let plan = place_in_turn(setting, &tenants.iter().collect::<Vec<_>>());
+    let mut report = PlanReport::new(&plan, tenants.iter());
+    report.containers.iter_mut().for_each(|container| container.id = None);
+    show(arguments.format.output, &report, |report| render::plan(&topology, report))
+}
+
+/// One at a time, as a runtime would create them, since earlier owners keep their cores.
+fn place_in_turn(setting: Setting, tenants: &[&Tenant]) -> Plan {
+    let mut grants = Vec::new();
+    for arrived in 1..tenants.len() {
+        grants = placement::grants(setting, &tenants[..arrived], &grants);
+    }
+    placement::plan(setting, tenants, &grants)
+}
+
+fn read_pods(file: &Path) -> Result<Vec<Vec<Container>>, BadInput> {
+    let (name, text) = match file.to_str() {
+        Some("-") => ("standard input".to_owned(), input::read(std::io::stdin())),
+        _ => (file.display().to_string(), input::read_file(file)),
+    };
+    let manifest =
+        text.and_then(|text| manifest::parse(&text)).map_err(|fault| fault.within(&name))?;
+    if manifest.pods.is_empty() && manifest.skipped.is_empty() {
+        warn(&format!("{name}: skipped, as it is empty"));
+    }
+    for skipped in manifest.skipped {
+        warn(&format!("{name}: skipped {skipped}"));
+    }
+    Ok(manifest.pods)
+}
+
+fn replicate(pod: &[Container], replicas: u16) -> impl Iterator<Item = Container> {
+    (0..replicas).flat_map(move |replica| {
+        pod.iter().cloned().map(move |mut container| {
+            if replicas > 1 {
+                container.pod.name += &format!("-{replica}");
+            }
+            container
+        })
+    })
+}

@@ -1,0 +1,145 @@
+//! Plans, topologies and the status, for a person at a terminal.
+
+use std::collections::BTreeMap;
+
+use comfy_table::{Table, presets};
+
+use crate::{
+    cpuset::CpuSet,
+    observe::{ContainerReport, PlanReport, Status},
+    text::{count, printable},
+    topology::{Core, Topology},
+};
+
+const OWNER_MARKS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqstuvwxyz";
+const MAP_WIDTH: usize = 72;
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header);
+    table.add_rows(
+        rows.map(|row| row.map(|cell| if cell.is_empty() { "-".into() } else { printable(&cell) })),
+    );
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 2));
+    });
+    table.trim_fmt()
+}
+
+fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
+    let mut caches = BTreeMap::<_, Vec<_>>::new();
+    for core in topology.cores() {
+        caches.entry((core.numa_node, core.cache)).or_default().push(core);
+    }
+    caches
+}
+
+pub fn topology(topology: &Topology) -> String {
+    let caches = by_cache(topology);
+    let nodes: CpuSet = caches.keys().map(|&(node, _)| node).collect();
+    let summary = [
+        (topology.cpus().len(), "CPU"),
+        (topology.cores().len(), "core"),
+        (caches.len(), "last-level cache"),
+        (nodes.len(), "NUMA node"),
+    ];
+    let hybrid = topology.cores().iter().any(|core| core.kind > 0);
+    let rows = caches.values().flatten().map(|core| {
+        let kind = match core.kind {
+            _ if !hybrid => "",
+            0 => "performance",
+            _ => "efficiency",
+        };
+        [
+            core.package.to_string(),
+            core.numa_node.to_string(),
+            core.cache.to_string(),
+            core.cpus.to_string(),
+            kind.into(),
+        ]
+    });
+    let cores = table(["PACKAGE", "NODE", "CACHE", "CORE'S CPUS", "KIND"], rows);
+    format!("{}\n\n{cores}", summary.map(|(n, noun)| count(n, noun)).join(", "))
+}
+
+pub fn plan(topology: &Topology, plan: &PlanReport) -> String {
+    let owners = plan.containers.iter().filter(|container| !container.owned_cpus.is_empty());
+    let marks: Vec<(&CpuSet, char)> = owners
+        .map(|owner| &owner.owned_cpus)
+        .zip(OWNER_MARKS.chars().chain(std::iter::repeat('#')))
+        .collect();
+    let mark_of =
+        |cpus: &CpuSet| marks.iter().find(|(owned, _)| owned.overlaps(cpus)).map(|&(_, mark)| mark);
+    let row = |container: &ContainerReport| {
+        let ContainerReport { namespace, pod, container: name, owned_cpus, .. } = container;
+        let owned = mark_of(owned_cpus).map(|mark| format!("{owned_cpus} ({mark})"));
+        [
+            format!("{namespace}/{pod}/{name}"),
+            container.tier.to_string(),
+            container.placement.to_string(),
+            owned.unwrap_or_default(),
+            container.cpus.to_string(),
+            container.reason.clone(),
+        ]
+    };
+    let containers = match plan.containers.as_slice() {
+        [] => "No containers.".to_owned(),
+        all => {
+            table(["CONTAINER", "TIER", "PLACEMENT", "OWNS", "CPUS", "REASON"], all.iter().map(row))
+        }
+    };
+
+    let draw = |core: &&Core| {
+        let unowned = if core.cpus.overlaps(&plan.reserved_cpus) { 'r' } else { '.' };
+        format!("[{}]", mark_of(&core.cpus).unwrap_or(unowned).to_string().repeat(core.cpus.len()))
+    };
+    let mut map = Vec::new();
+    for ((node, cache), cores) in by_cache(topology) {
+        let widest = cores.iter().map(|core| core.cpus.len() + 2).max().unwrap_or(1);
+        for line in cores.chunks((MAP_WIDTH / widest).max(1)) {
+            let cpus = CpuSet::union(line.iter().map(|core| &core.cpus));
+            map.push([
+                node.to_string(),
+                cache.to_string(),
+                cpus.to_string(),
+                line.iter().map(draw).collect(),
+            ]);
+        }
+    }
+    let map = table(["NODE", "CACHE", "CPUS", "CORES"], map.into_iter());
+    format!(
+        "{containers}\n\n{map}\n\nr reserved ({})   . shared (the pool is {})   letters: owners",
+        plan.reserved_cpus, plan.shared_cpus
+    )
+}
+
+pub fn status(status: &Status) -> String {
+    let health = &status.scheduler;
+    let mut lines = vec![
+        format!("temper {}, mode {}", status.version, status.mode),
+        format!("runtime:    {}", if status.ready { &status.runtime } else { "not connected" }),
+        format!(
+            "scheduler:  {}{}{}",
+            health.state,
+            if health.reason.is_empty() { "" } else { ": " },
+            health.reason
+        ),
+    ];
+    if health.ejections > 0 {
+        lines.push(format!(
+            "ejections:  {}, the last for {}",
+            health.ejections, health.last_ejection
+        ));
+    }
+    lines.extend(status.problems.iter().map(|problem| format!("problem:    {problem}")));
+    for ContainerReport { namespace, pod, container, counters, .. } in &status.plan.containers {
+        if let Some(counters) = counters.filter(|counters| counters.throttles > 0) {
+            lines.push(format!(
+                "throttled:  {namespace}/{pod}/{container}, {:.1} s",
+                counters.throttled_seconds
+            ));
+        }
+    }
+    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
+    format!("{}\n\n{}", lines.join("\n"), plan(&status.topology, &status.plan))
+}

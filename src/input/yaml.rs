@@ -1,0 +1,219 @@
+//! YAML as a tree that remembers its lines, so that every complaint can name one.
+
+use std::{fmt, str::FromStr};
+
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
+use serde_saphyr::Spanned;
+
+use super::{Fault, Word, nearest};
+use crate::text::quoted;
+
+#[derive(Debug)]
+pub struct Node {
+    pub line: u64,
+    value: Value,
+}
+
+/// Scalars are kept as text, so `2` and `"2"` mean the same.
+#[derive(Debug)]
+enum Value {
+    Null,
+    Scalar(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub key: String,
+    pub line: u64,
+    pub value: Node,
+}
+
+/// The documents in `text` that are not empty.
+pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
+    let options = serde_saphyr::options! {
+        with_snippet: false,
+        // `no` and `on` are names more often than they are booleans.
+        strict_booleans: true,
+        // The defaults are too tight for a whole cluster's `kubectl get -o yaml`.
+        budget: serde_saphyr::budget! {
+            max_documents: 100_000,
+            max_nodes: 4_000_000,
+            max_events: 8_000_000,
+            enforce_alias_anchor_ratio: false,
+        },
+    };
+    let documents: Vec<Node> = serde_saphyr::from_str_multiple_with_options(text, options)
+        .map_err(|error| {
+            let line = error.location().map(|location| location.line());
+            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            let message = message.split(" at line ").next().unwrap_or_default();
+            Fault::new(line, format!("{message}; fix the YAML here or just above"))
+        })?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+impl Node {
+    pub fn fault(&self, problem: impl fmt::Display) -> Fault {
+        Fault::new(self.line, problem)
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Value::Null)
+    }
+
+    pub fn is_list(&self) -> bool {
+        matches!(self.value, Value::List(_))
+    }
+
+    pub fn is_map(&self) -> bool {
+        matches!(self.value, Value::Map(_))
+    }
+
+    pub fn text(&self) -> Result<&str, Fault> {
+        match &self.value {
+            Value::Scalar(text) => Ok(text),
+            Value::Null => Ok(""),
+            _ => Err(self.fault("write a single value here, not a list or a mapping")),
+        }
+    }
+
+    pub fn parse<T: FromStr<Err: fmt::Display>>(&self) -> Result<T, Fault> {
+        self.text()?.parse().map_err(|problem| self.fault(problem))
+    }
+
+    pub fn word<T: Word>(&self) -> Result<T, Fault> {
+        T::from_word(self.text()?).map_err(|problem| self.fault(problem))
+    }
+
+    pub fn integer(&self) -> Result<i64, Fault> {
+        let text = self.text()?;
+        let problem = || format!("{} is not a whole number; write digits alone", quoted(text));
+        text.trim().parse().map_err(|_| self.fault(problem()))
+    }
+
+    pub fn list(&self) -> Result<&[Node], Fault> {
+        match &self.value {
+            Value::List(items) => Ok(items),
+            Value::Null => Ok(&[]),
+            _ => Err(self.fault("write a list here, each item starting with \"- \"")),
+        }
+    }
+
+    /// Where a list is expected, one value alone is a list of one.
+    pub fn texts(&self) -> Result<Vec<&str>, Fault> {
+        match &self.value {
+            Value::Scalar(text) => Ok(vec![text]),
+            _ => self.list()?.iter().map(Node::text).collect(),
+        }
+    }
+
+    pub fn entries(&self) -> Result<&[Entry], Fault> {
+        match &self.value {
+            Value::Map(entries) => Ok(entries),
+            Value::Null => Ok(&[]),
+            _ => Err(self.fault("write \"key: value\" pairs here, with a space after each colon")),
+        }
+    }
+
+    /// The value under `key`, unless it is missing or null, or this is no mapping.
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        let entry = self.entries().ok()?.iter().find(|entry| entry.key == key)?;
+        Some(&entry.value).filter(|value| !value.is_null())
+    }
+
+    pub fn read<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&Node) -> Result<T, Fault>,
+    ) -> Result<Option<T>, Fault> {
+        let name_key = |fault: Fault| Fault::new(fault.line, format!("{key}: {}", fault.problem));
+        self.get(key).map(read).transpose().map_err(name_key)
+    }
+
+    pub fn string_at(&self, key: &str) -> Result<Option<String>, Fault> {
+        self.read(key, |node| node.text().map(str::to_owned))
+    }
+
+    pub fn pairs<C: FromIterator<(String, String)>>(&self) -> Result<C, Fault> {
+        let pair = |entry: &Entry| Ok((entry.key.clone(), entry.value.text()?.to_owned()));
+        self.entries()?.iter().map(pair).collect()
+    }
+
+    pub fn allow_only(&self, known: &[&str]) -> Result<(), Fault> {
+        match self.entries()?.iter().find(|entry| !known.contains(&entry.key.as_str())) {
+            None => Ok(()),
+            Some(Entry { key, line, .. }) => Err(Fault::new(
+                *line,
+                format!("unknown key {}; did you mean \"{}\"?", quoted(key), nearest(key, known)),
+            )),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Node {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let spanned = Spanned::<Value>::deserialize(deserializer)?;
+        Ok(Self { line: spanned.defined.line(), value: spanned.value })
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
+    }
+}
+
+struct ValueVisitor;
+
+macro_rules! visit_scalars {
+    ($($method:ident($type:ty)),+) => {$(
+        fn $method<E: de::Error>(self, scalar: $type) -> Result<Value, E> {
+            Ok(Value::Scalar(scalar.to_string()))
+        }
+    )+};
+}
+
+impl<'de> de::Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("any YAML")
+    }
+
+    visit_scalars!(
+        visit_bool(bool),
+        visit_i64(i64),
+        visit_u64(u64),
+        visit_f64(f64),
+        visit_str(&str)
+    );
+
+    fn visit_unit<E: de::Error>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = list.next_element()? {
+            items.push(item);
+        }
+        Ok(Value::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let mut entries = Vec::new();
+        while let Some((key, value)) = map.next_entry::<Node, Node>()? {
+            let text = key.text().map_err(|_| {
+                de::Error::custom("a key must be plain text (render a template before using it)")
+            })?;
+            entries.push(Entry { key: text.to_owned(), line: key.line, value });
+        }
+        Ok(Value::Map(entries))
+    }
+}

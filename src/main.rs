@@ -1,0 +1,28 @@
+//! `temper`: CPU isolation for Kubernetes, as an NRI plugin. docs/architecture.md has the map.
+
+mod cgroup;
+mod cli;
+mod config;
+mod cpuset;
+mod input;
+mod manifest;
+mod millicores;
+mod node;
+mod nri;
+mod observe;
+mod placement;
+mod scheduler;
+mod stored;
+mod text;
+mod topology;
+mod workload;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let Err(error) = cli::run() else {
+        return ExitCode::SUCCESS;
+    };
+    text::warn(&format!("{error:#}"));
+    ExitCode::from(if error.is::<input::BadInput>() { 2 } else { 1 })
+}

@@ -1,0 +1,9 @@
+//! The node's state, and the one task that owns it.
+
+mod daemon;
+mod roster;
+mod run_dir;
+mod state_file;
+mod watcher;
+
+pub use daemon::{Options, run};

@@ -1,0 +1,418 @@
+//! The containers on the node, what each should have and what it was last given. No I/O.
+
+use std::{
+    collections::HashMap,
+    mem,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tracing::{info, warn};
+
+use super::state_file::{CpusetOrigin, Saved, SavedContainer};
+use crate::{
+    config::{Config, Mode},
+    cpuset::CpuSet,
+    nri::{Event, Reply, Resize, Sighting},
+    observe::PlanReport,
+    placement::{self, Assignment, Plan, Setting, Tenant},
+    scheduler::{ContainerPolicy, Policy},
+    text::printable,
+    topology::Topology,
+    workload::{Container, Placement},
+};
+
+/// A creation that fails may be followed by no event at all.
+const CREATION_TIMEOUT: Duration = Duration::from_secs(60);
+
+struct Member {
+    tenant: Tenant,
+    cgroup: Option<PathBuf>,
+    has_started: bool,
+    /// The cpuset that it has, as far as we know. Empty for none.
+    applied: CpuSet,
+    origin: CpusetOrigin,
+    /// Its cgroup missed an update that its spec shows, so the spec is not to be believed.
+    lagging: bool,
+    /// Until the runtime confirms that it exists.
+    announced: Option<Instant>,
+    last_logged: String,
+}
+
+impl Member {
+    fn id(&self) -> &str {
+        &self.tenant.container.id
+    }
+
+    fn treat(&mut self, container: Container, config: &Config) {
+        self.tenant = Tenant::new(container, config);
+        if self.origin == CpusetOrigin::Foreign {
+            self.tenant.treatment.ignore = true;
+            let why = "it arrived with a cpuset from the kubelet's static policy or another plugin; beside those, set mode: tiers";
+            self.tenant.treatment.complaints.push(why.into());
+        }
+    }
+}
+
+pub struct Roster {
+    topology: Arc<Topology>,
+    config: Config,
+    scheduler_runs: bool,
+    /// Oldest first, and in step with the plan's assignments.
+    members: Vec<Member>,
+    plan: Plan,
+    /// What an earlier process left, until the first Synchronize uses it.
+    inherited: Option<Saved>,
+    /// An event was lost, so only a Synchronize can say what is true.
+    in_doubt: bool,
+}
+
+impl Roster {
+    pub fn new(
+        topology: Arc<Topology>,
+        config: Config,
+        scheduler_runs: bool,
+        saved: Saved,
+    ) -> Self {
+        let mut roster = Self {
+            topology,
+            config,
+            scheduler_runs,
+            members: Vec::new(),
+            plan: Plan::default(),
+            inherited: Some(saved),
+            in_doubt: false,
+        };
+        roster.replan();
+        roster
+    }
+
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.topology
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn has_synchronized(&self) -> bool {
+        self.inherited.is_none()
+    }
+
+    pub fn set_config(&mut self, config: Config) {
+        for member in &mut self.members {
+            member.treat(member.tenant.container.clone(), &config);
+        }
+        self.config = config;
+        self.replan();
+    }
+
+    pub fn set_topology(&mut self, topology: Arc<Topology>) {
+        self.topology = topology;
+        self.replan();
+    }
+
+    pub fn set_scheduler_runs(&mut self, runs: bool) {
+        if mem::replace(&mut self.scheduler_runs, runs) != runs {
+            self.replan();
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) -> Reply {
+        match event {
+            Event::Connected { .. } | Event::Disconnected { .. } => {}
+            Event::Missed => self.in_doubt = true,
+            Event::Synchronize(listed) => return self.synchronize(listed),
+            Event::Create(sighting) => return self.create(sighting, now),
+            Event::Update(sighting, resize) => return self.update(sighting, resize),
+            Event::Created(sighting) => self.confirm(sighting),
+            Event::Starting(sighting) => self.confirm(Sighting { has_started: true, ..sighting }),
+            Event::Updated(sighting) => self.confirm_update(&sighting),
+            Event::Started(sighting) => self.confirm_start(sighting),
+            Event::Remove(id) => self.remove(|member| member.id() == id),
+            Event::RemovePod(id) => self.remove(|member| member.tenant.container.pod.id == id),
+            Event::Stop(id) => {
+                self.remove(|member| member.id() == id);
+                return self.reply();
+            }
+        }
+        Reply::default()
+    }
+
+    /// Whether there is something that no coming event is sure to put right.
+    pub fn needs_sync(&self, now: Instant) -> bool {
+        let abandoned = |member: &Member| {
+            member.announced.is_some_and(|at| now.duration_since(at) > CREATION_TIMEOUT)
+        };
+        self.in_doubt
+            || self.pairs().any(|(member, assignment)| {
+                abandoned(member) || self.update_for(member, assignment).is_some()
+            })
+    }
+
+    fn setting(&self) -> Setting<'_> {
+        Setting {
+            topology: &self.topology,
+            config: &self.config,
+            scheduler_runs: self.scheduler_runs,
+        }
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = (&Member, &Assignment)> {
+        self.members.iter().zip(&self.plan.assignments)
+    }
+
+    fn position(&self, id: &str) -> Option<usize> {
+        self.members.iter().position(|member| member.id() == id)
+    }
+
+    fn admit(&mut self, sighting: Sighting, origin: CpusetOrigin) -> &mut Member {
+        let mut member = Member {
+            tenant: Tenant::new(Container::default(), &self.config),
+            cgroup: sighting.cgroup,
+            has_started: sighting.has_started,
+            applied: sighting.cpus,
+            origin,
+            lagging: false,
+            announced: None,
+            last_logged: String::new(),
+        };
+        member.treat(sighting.container, &self.config);
+        let index = self.members.len();
+        self.members.push(member);
+        &mut self.members[index]
+    }
+
+    fn replan(&mut self) {
+        let tenants: Vec<_> = self.members.iter().map(|member| &member.tenant).collect();
+        self.plan = placement::plan(self.setting(), &tenants, &self.plan.grants);
+        for (member, Assignment { owned, reason, .. }) in
+            self.members.iter_mut().zip(&self.plan.assignments)
+        {
+            let news =
+                if owned.is_empty() { reason.clone() } else { format!("CPUs {owned}: {reason}") };
+            if news == member.last_logged {
+                continue;
+            }
+            if member.tenant.treatment.complaints.is_empty() {
+                info!("{}: {}", member.tenant.container, printable(&news));
+            } else {
+                warn!("{}: {}", member.tenant.container, printable(&news));
+            }
+            member.last_logged = news;
+        }
+    }
+
+    /// The cpuset that it should have, unless that is not ours to say.
+    fn wanted<'a>(&'a self, member: &Member, assignment: &'a Assignment) -> Option<&'a CpuSet> {
+        if self.config.mode == Mode::Full && !member.tenant.treatment.ignore {
+            Some(&assignment.cpus)
+        } else {
+            // Stop managing it, but not while it is confined to cores that are no longer its own.
+            (member.origin == CpusetOrigin::Ours).then(|| self.topology.cpus())
+        }
+    }
+
+    fn update_for<'a>(&'a self, member: &Member, assignment: &'a Assignment) -> Option<&'a CpuSet> {
+        let effective =
+            if member.applied.is_empty() { self.topology.cpus() } else { &member.applied };
+        self.wanted(member, assignment)
+            .filter(|&wanted| wanted != effective && !member.tenant.container.has_hooked_gpu)
+    }
+
+    fn give(&mut self, index: usize, cpus: &CpuSet) {
+        let member = &mut self.members[index];
+        let managed = self.config.mode == Mode::Full && !member.tenant.treatment.ignore;
+        member.applied = cpus.clone();
+        member.lagging = false;
+        member.origin = if managed { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
+    }
+
+    /// Every update that is due, which from here on counts as applied.
+    fn reply(&mut self) -> Reply {
+        let due = |(index, (member, assignment))| {
+            Some((index, self.update_for(member, assignment)?.clone()))
+        };
+        let due: Vec<(usize, CpuSet)> = self.pairs().enumerate().filter_map(due).collect();
+        let mut reply = Reply::default();
+        for (index, cpus) in due {
+            self.give(index, &cpus);
+            reply.updates.push((self.members[index].id().to_owned(), cpus));
+        }
+        reply
+    }
+
+    fn synchronize(&mut self, mut listed: Vec<Sighting>) -> Reply {
+        let known = self.inherited.take().unwrap_or_else(|| self.saved());
+        let ages: HashMap<&str, usize> = known
+            .containers
+            .iter()
+            .enumerate()
+            .map(|(age, saved)| (saved.id.as_str(), age))
+            .collect();
+        let age = |sighting: &Sighting| ages.get(sighting.container.id.as_str()).copied();
+        listed.sort_by_key(|sighting| age(sighting).unwrap_or(usize::MAX));
+
+        let mut before: HashMap<String, Member> =
+            self.members.drain(..).map(|member| (member.id().to_owned(), member)).collect();
+        let mut seen = std::collections::HashSet::new();
+        listed.retain(|sighting| seen.insert(sighting.container.id.clone()));
+        for sighting in listed {
+            let origin =
+                age(&sighting).map_or(CpusetOrigin::Unmanaged, |age| known.containers[age].cpuset);
+            let member = self.admit(sighting, origin);
+            if let Some(earlier) = before.remove(member.id()) {
+                member.last_logged = earlier.last_logged;
+                member.has_started |= earlier.has_started;
+                if earlier.lagging {
+                    member.applied = earlier.applied;
+                }
+            }
+        }
+        let running: Vec<_> =
+            self.members.iter().map(|member| (&member.tenant, &member.applied)).collect();
+        self.plan.grants = placement::reveal(self.setting(), &running, &known.grants);
+        self.in_doubt = false;
+        self.replan();
+        self.reply()
+    }
+
+    fn create(&mut self, sighting: Sighting, now: Instant) -> Reply {
+        // A retry replaces a creation that never came about.
+        let new = &sighting.container;
+        self.members.retain(|member| {
+            let old = &member.tenant.container;
+            old.id != new.id
+                && !(member.announced.is_some() && old.pod.id == new.pod.id && old.name == new.name)
+        });
+        let origin = if sighting.cpus.is_empty() || self.config.mode != Mode::Full {
+            CpusetOrigin::Unmanaged
+        } else {
+            CpusetOrigin::Foreign
+        };
+        self.admit(sighting, origin).announced = Some(now);
+        self.replan();
+
+        let index = self.members.len() - 1;
+        let assignment = &self.plan.assignments[index];
+        let cpus = self.wanted(&self.members[index], assignment).cloned();
+        let binds = self.config.bind_memory && assignment.placement == Placement::Confined;
+        let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
+        if let Some(cpus) = &cpus {
+            self.give(index, cpus);
+        }
+        Reply { cpus, mems, ..self.reply() }
+    }
+
+    /// Also adopts a container that was created while nobody was listening.
+    fn confirm(&mut self, sighting: Sighting) {
+        let Some(index) = self.position(&sighting.container.id) else {
+            self.admit(sighting, CpusetOrigin::Unmanaged);
+            return self.replan();
+        };
+        let member = &mut self.members[index];
+        member.announced = None;
+        member.has_started |= sighting.has_started;
+        member.cgroup = sighting.cgroup.or(member.cgroup.take());
+    }
+
+    /// An update that comes between a task's creation and its start reaches only the spec.
+    fn confirm_start(&mut self, sighting: Sighting) {
+        let (id, actual) = (sighting.container.id.clone(), sighting.cpus.clone());
+        // Its exit can be reported before its start is, so an unknown one may be gone already.
+        let Some(index) = self.position(&id) else {
+            self.in_doubt = true;
+            return;
+        };
+        self.confirm(sighting);
+        let member = &mut self.members[index];
+        if !actual.is_empty() && actual != member.applied {
+            member.applied = actual;
+            member.lagging = true;
+        }
+    }
+
+    fn update(&mut self, sighting: Sighting, resize: Resize) -> Reply {
+        let Some(index) = self.position(&sighting.container.id) else {
+            // It has probably stopped; if not, a Synchronize will show it with its new size.
+            self.in_doubt = true;
+            return self.reply();
+        };
+        let member = &mut self.members[index];
+        let container = &mut member.tenant.container;
+        container.request = resize.request.unwrap_or(container.request);
+        container.limit = resize.limit.unwrap_or(container.limit);
+        if let Some(cpus) = resize.cpus.filter(|cpus| *cpus != member.applied) {
+            if member.origin == CpusetOrigin::Ours {
+                warn!(
+                    "{container}: something else, perhaps the kubelet's static CPU policy, sets its cpuset; beside that, set mode: tiers"
+                );
+            }
+            member.applied = cpus;
+        }
+        self.replan();
+        self.reply()
+    }
+
+    /// Another plugin may have changed the resize on its way.
+    fn confirm_update(&mut self, sighting: &Sighting) {
+        let now = &sighting.container;
+        let differs = |known: &Container| (known.request, known.limit) != (now.request, now.limit);
+        self.in_doubt |= self
+            .position(&now.id)
+            .is_some_and(|index| differs(&self.members[index].tenant.container));
+    }
+
+    fn remove(&mut self, gone: impl Fn(&Member) -> bool) {
+        let before = self.members.len();
+        self.members.retain(|member| !gone(member));
+        if self.members.len() != before {
+            self.replan();
+        }
+    }
+
+    pub fn saved(&self) -> Saved {
+        let save = |member: &Member| SavedContainer {
+            id: member.id().to_owned(),
+            tier: member.tenant.treatment.tier,
+            cpuset: member.origin,
+        };
+        Saved {
+            containers: self.members.iter().map(save).collect(),
+            grants: self.plan.grants.clone(),
+        }
+    }
+
+    pub fn report(&self) -> PlanReport {
+        PlanReport::new(&self.plan, self.members.iter().map(|member| &member.tenant))
+    }
+
+    pub fn policy(&self) -> Policy {
+        let container = |(member, assignment): (&Member, &Assignment)| {
+            let Tenant { container, treatment } = &member.tenant;
+            ContainerPolicy {
+                id: container.id.clone(),
+                cgroup: member.cgroup.clone(),
+                has_started: member.has_started,
+                tier: treatment.tier,
+                request: container.request,
+                pod_request: container.pod.request,
+                limit: container.limit,
+                owned: assignment.owned.clone(),
+            }
+        };
+        Policy {
+            topology: self.topology.clone(),
+            enforce: self.has_synchronized() && self.config.mode != Mode::Observe,
+            fallback: self.config.fallback,
+            system_request: self.config.system_request,
+            lent: self.plan.lent.clone(),
+            containers: self.pairs().map(container).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "roster_tests.rs"]
+mod tests;

@@ -1,0 +1,162 @@
+//! Between NRI's messages and our own types.
+
+use std::collections::HashMap;
+
+use protobuf::MessageField;
+
+use super::{Reply, Resize, Sighting, wire::api};
+use crate::{
+    cgroup,
+    cpuset::CpuSet,
+    millicores::{Limit, Millicores},
+    workload::{Container, GPU_VARIABLE, Pod, Qos, is_our_annotation, names_gpus},
+};
+
+const PAUSED: i32 = 2;
+const RUNNING: i32 = 3;
+const STOPPED: i32 = 4;
+/// The kubelet's cap, which a request of 256 CPUs reaches.
+const MAX_SHARES: u64 = 1 << 18;
+/// Where runtimes without the `image` field put it.
+const IMAGE_ANNOTATIONS: [&str; 2] =
+    ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
+
+pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<Sighting> {
+    let pods: HashMap<&str, &api::PodSandbox> =
+        listed.pods.iter().map(|pod| (pod.id.as_str(), pod)).collect();
+    listed.containers.retain(|container| container.state != STOPPED && !container.id.is_empty());
+    listed.containers.sort_by_key(|container| container.created_at);
+    let sight = |container: &api::Container| {
+        sighting(
+            pods.get(container.pod_sandbox_id.as_str()).copied().unwrap_or_default(),
+            container,
+        )
+    };
+    listed.containers.iter().map(sight).collect()
+}
+
+pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
+    let cpu = &container.linux.resources.cpu;
+    let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
+    let pod = Pod {
+        id: container.pod_sandbox_id.clone(),
+        namespace: pod.namespace.clone(),
+        name: pod.name.clone(),
+        labels: pod.labels.clone().into_iter().collect(),
+        annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        qos: cgroup::qos_of(&pod.linux.cgroup_parent),
+        request: Millicores::from_shares(pod.linux.pod_resources.cpu.shares.value),
+        ..Pod::default()
+    };
+    let limit = Limit::new(cpu.quota.value, cpu.period.value);
+    let request = match limit {
+        Some(limit) if cpu.shares.value == MAX_SHARES && pod.qos == Qos::Guaranteed => limit.rate,
+        _ => Millicores::from_shares(cpu.shares.value),
+    };
+    let annotated_image = IMAGE_ANNOTATIONS.iter().find_map(|key| container.annotations.get(*key));
+    Sighting {
+        container: Container {
+            id: container.id.clone(),
+            pod,
+            name: container.name.clone(),
+            image: annotated_image.unwrap_or(&container.image.name).clone(),
+            request,
+            limit,
+            has_hooked_gpu: has_hooked_gpu(container),
+        },
+        cpus: cpu.cpus.parse().unwrap_or_default(),
+        cgroup: cgroup::relative_path(&container.linux.cgroups_path),
+        has_started: matches!(container.state, PAUSED | RUNNING),
+    }
+}
+
+/// The variable names GPUs, yet the spec has none: a hook adds them behind the runtime's back.
+fn has_hooked_gpu(container: &api::Container) -> bool {
+    let value =
+        container.env.iter().rev().find_map(|variable| {
+            variable.strip_prefix(GPU_VARIABLE.as_bytes())?.strip_prefix(b"=")
+        });
+    let is_gpu_node = |path: &str| {
+        path.strip_prefix("/dev/nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
+    };
+    value.is_some_and(|value| names_gpus(&String::from_utf8_lossy(value)))
+        && !container.linux.devices.iter().any(|device| is_gpu_node(&device.path))
+        && !container.cdi_devices.iter().any(|device| device.name.contains("nvidia"))
+}
+
+/// Runtimes fill in a field that the kubelet left alone with zero.
+pub fn resize(cpu: &api::LinuxCPU) -> Resize {
+    Resize {
+        request: (cpu.shares.value != 0).then(|| Millicores::from_shares(cpu.shares.value)),
+        limit: (cpu.quota.value != 0).then(|| Limit::new(cpu.quota.value, cpu.period.value)),
+        cpus: cpu.cpus.parse().ok().filter(|cpus: &CpuSet| !cpus.is_empty()),
+    }
+}
+
+fn resources(cpus: &CpuSet, mems: Option<&CpuSet>) -> MessageField<api::LinuxResources> {
+    let mut resources = api::LinuxResources::new();
+    // Older CRI-O crashes on an update with no memory section.
+    resources.memory.mut_or_insert_default();
+    let cpu = resources.cpu.mut_or_insert_default();
+    cpu.cpus = cpus.to_string();
+    cpu.mems = mems.map(CpuSet::to_string).unwrap_or_default();
+    MessageField::some(resources)
+}
+
+fn updates(reply: Reply) -> Vec<api::ContainerUpdate> {
+    let update = |(container_id, cpus)| {
+        // The container may have just exited.
+        let mut update =
+            api::ContainerUpdate { container_id, ignore_failure: true, ..Default::default() };
+        update.linux.mut_or_insert_default().resources = resources(&cpus, None);
+        update
+    };
+    reply.updates.into_iter().map(update).collect()
+}
+
+pub fn updates_response(reply: Reply) -> api::UpdatesResponse {
+    api::UpdatesResponse { update: updates(reply), ..Default::default() }
+}
+
+pub fn create_response(reply: Reply) -> api::CreateContainerResponse {
+    let mut response = api::CreateContainerResponse::new();
+    if let Some(cpus) = &reply.cpus {
+        response.adjust.mut_or_insert_default().linux.mut_or_insert_default().resources =
+            resources(cpus, reply.mems.as_ref());
+    }
+    response.update = updates(reply);
+    response
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_gpu_that_the_spec_lacks_is_hooked() {
+        let cases = [
+            ("GPU-1f2e", "", "", true),
+            ("all", "/dev/fuse", "vendor.example/nic=0", true),
+            ("0", "/dev/nvidiactl", "", true),
+            ("0", "/dev/nvidia0", "", false),
+            ("0", "", "nvidia.com/gpu=0", false),
+            ("void", "", "", false),
+            ("none", "", "", false),
+            ("", "", "", false),
+        ];
+        for (value, path, name, hooked) in cases {
+            let mut container = api::Container::new();
+            container.env = vec![
+                b"NVIDIA_VISIBLE_DEVICES=all".into(),
+                format!("NVIDIA_VISIBLE_DEVICES={value}").into(),
+            ];
+            container
+                .linux
+                .mut_or_insert_default()
+                .devices
+                .push(api::LinuxDevice { path: path.into(), ..Default::default() });
+            container.cdi_devices.push(api::Named { name: name.into(), ..Default::default() });
+            assert_eq!(has_hooked_gpu(&container), hooked, "{value} {path} {name}");
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! NRI's multiplexer: two ttrpc connections, cut into frames, on one socket.
+
+use std::io;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MessageHeader};
+
+const FRAME_HEADER: usize = 8;
+/// The runtime's reader fails on a longer one.
+const MAX_SENT_FRAME: usize = 4096;
+/// Well above ttrpc's 4 MiB, which runtimes that cannot split a Synchronize exceed.
+const MAX_MESSAGE: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Channel {
+    /// The service that we serve.
+    Plugin = 1,
+    /// The service that we call.
+    Runtime = 2,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Message {
+    pub channel: Channel,
+    pub header: MessageHeader,
+    pub payload: Bytes,
+}
+
+pub struct Transport<S> {
+    socket: S,
+    unread: BytesMut,
+    /// The channel number of the frame being read, and how much of it is still to come.
+    frame: (u32, usize),
+    plugin: BytesMut,
+    runtime: BytesMut,
+}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Transport<S> {
+    pub fn new(socket: S) -> Self {
+        Self {
+            socket,
+            unread: BytesMut::new(),
+            frame: (0, 0),
+            plugin: BytesMut::new(),
+            runtime: BytesMut::new(),
+        }
+    }
+
+    /// Safe to cancel: all progress is kept in `self`.
+    pub async fn receive(&mut self) -> io::Result<Message> {
+        loop {
+            for (channel, buffer) in
+                [(Channel::Runtime, &mut self.runtime), (Channel::Plugin, &mut self.plugin)]
+            {
+                if let Some((header, payload)) = split_message(buffer)? {
+                    return Ok(Message { channel, header, payload });
+                }
+            }
+            self.unread.reserve(1 << 16);
+            if self.socket.read_buf(&mut self.unread).await? == 0 {
+                return Err(io::Error::new(
+                    io::ErrorKind::UnexpectedEof,
+                    "the runtime closed the connection",
+                ));
+            }
+            self.demultiplex();
+        }
+    }
+
+    fn demultiplex(&mut self) {
+        loop {
+            let (channel, left) = &mut self.frame;
+            let part = self.unread.split_to(self.unread.len().min(*left));
+            *left -= part.len();
+            if *channel == Channel::Plugin as u32 {
+                self.plugin.extend_from_slice(&part);
+            } else if *channel == Channel::Runtime as u32 {
+                self.runtime.extend_from_slice(&part);
+            }
+            if self.unread.len() < FRAME_HEADER {
+                return;
+            }
+            self.frame = (self.unread.get_u32(), self.unread.get_u32() as usize);
+        }
+    }
+
+    pub async fn send(
+        &mut self,
+        channel: Channel,
+        header: MessageHeader,
+        payload: &[u8],
+    ) -> io::Result<()> {
+        let mut message = Vec::from(header);
+        message.extend_from_slice(payload);
+        let mut frames = Vec::new();
+        for part in message.chunks(MAX_SENT_FRAME) {
+            frames.put_u32(channel as u32);
+            frames.put_u32(part.len() as u32);
+            frames.put_slice(part);
+        }
+        self.socket.write_all(&frames).await
+    }
+}
+
+fn split_message(buffer: &mut BytesMut) -> io::Result<Option<(MessageHeader, Bytes)>> {
+    let Some(header) = buffer.get(..MESSAGE_HEADER_LENGTH).map(MessageHeader::from) else {
+        return Ok(None);
+    };
+    let length = header.length as usize;
+    if length > MAX_MESSAGE {
+        let problem =
+            format!("the runtime sent a message of {length} bytes; the most is {MAX_MESSAGE}");
+        return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+    }
+    if buffer.len() < MESSAGE_HEADER_LENGTH + length {
+        return Ok(None);
+    }
+    buffer.advance(MESSAGE_HEADER_LENGTH);
+    Ok(Some((header, buffer.split_to(length).freeze())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn messages_survive_any_cutting_of_the_stream() {
+        for pipe_size in [1, 7, 4096, 1 << 20] {
+            let (near, far) = tokio::io::duplex(pipe_size);
+            let (mut near, mut far) = (Transport::new(near), Transport::new(far));
+            for (channel, size) in
+                [(Channel::Plugin, 9000), (Channel::Runtime, 0), (Channel::Plugin, 3)]
+            {
+                let payload: Bytes = (0..size).map(|byte| byte as u8).collect();
+                let header = MessageHeader::new_request(7, size);
+                let (sent, received) =
+                    tokio::join!(near.send(channel, header, &payload), far.receive());
+                sent.unwrap();
+                assert_eq!(received.unwrap(), Message { channel, header, payload });
+            }
+        }
+    }
+
+    #[tokio::test]
+    async fn unknown_channels_are_skipped_and_absurd_lengths_refused() {
+        let (mut near, far) = tokio::io::duplex(64);
+        near.write_all(
+            b"\0\0\0\x09\0\0\0\x02hi\0\0\0\x01\0\0\0\x0a\xff\xff\xff\xff\0\0\0\x01\x01\0",
+        )
+        .await
+        .unwrap();
+        assert_eq!(
+            Transport::new(far).receive().await.unwrap_err().kind(),
+            io::ErrorKind::InvalidData
+        );
+    }
+}

@@ -1,0 +1,182 @@
+//! The placement rules, by example. src/node/roster_tests.rs checks them over random histories.
+
+use super::*;
+use crate::{
+    cpuset::cpus,
+    topology::{machine, uniform},
+    workload::container,
+};
+
+struct Node {
+    topology: Topology,
+    config: Config,
+    tenants: Vec<Tenant>,
+    plan: Plan,
+}
+
+impl Node {
+    fn new(topology: Topology) -> Self {
+        Self { topology, config: Config::default(), tenants: Vec::new(), plan: Plan::default() }
+    }
+
+    fn replan(&mut self) -> &mut Self {
+        let setting =
+            Setting { topology: &self.topology, config: &self.config, scheduler_runs: true };
+        self.plan = plan(setting, &self.tenants.iter().collect::<Vec<_>>(), &self.plan.grants);
+        self
+    }
+
+    fn add(&mut self, container: Container) -> &mut Self {
+        self.tenants.push(Tenant::new(container, &self.config));
+        self.replan()
+    }
+
+    fn critical(&mut self, name: &str, millicores: u32) -> &mut Self {
+        self.add(container(name, "critical", millicores))
+    }
+
+    fn remove(&mut self, name: &str) -> &mut Self {
+        self.tenants.retain(|tenant| tenant.container.id != name);
+        self.replan()
+    }
+
+    fn of(&self, name: &str) -> &Assignment {
+        &self.plan.assignments
+            [self.tenants.iter().position(|tenant| tenant.container.id == name).unwrap()]
+    }
+
+    fn owned(&self) -> Vec<String> {
+        self.plan.assignments.iter().map(|assignment| assignment.owned.to_string()).collect()
+    }
+}
+
+/// Two NUMA nodes of two caches of four cores, with siblings numbered n and n+16.
+fn two_sockets() -> Topology {
+    machine((0..16).map(|core| ([core, core + 16].into_iter().collect(), core / 8, core / 4, 0)))
+}
+
+/// Three performance cores with SMT, then four efficiency cores without.
+fn hybrid() -> Topology {
+    let fast = ["0-1", "2-3", "4-5"].map(|list| (cpus(list), 0, 0, 0));
+    machine(fast.into_iter().chain(["6", "7", "8", "9"].map(|list| (cpus(list), 0, 0, 1))))
+}
+
+#[test]
+fn three_cpus_own_two_whole_cores_and_keep_the_pool() {
+    let mut node = Node::new(uniform(4, 2));
+    node.add(container("web", "", 100)).add(container("onnx", "critical", 3000).guaranteed());
+    let onnx = node.of("onnx");
+    assert_eq!(
+        (onnx.placement, &onnx.owned, &onnx.cpus),
+        (Placement::Grouped, &cpus("2-5"), &cpus("0-7"))
+    );
+    assert_eq!(node.of("web").cpus, cpus("0-1,6-7"));
+    assert_eq!(node.remove("onnx").of("web").cpus, cpus("0-7"));
+}
+
+#[test]
+fn confinement_takes_a_core_per_cpu_or_an_annotation() {
+    let asks =
+        |placement| container("a", "critical", 2000).guaranteed().annotated("placement", placement);
+    let cases = [
+        (1, container("a", "critical", 2000).guaranteed(), Placement::Confined),
+        (1, container("a", "critical", 2000), Placement::Grouped),
+        (2, container("a", "critical", 2000).guaranteed(), Placement::Grouped),
+        (2, asks("confined"), Placement::Confined),
+        (1, asks("grouped"), Placement::Grouped),
+        (1, asks("open"), Placement::Open),
+        (
+            1,
+            container("a", "critical", 4000).annotated("placement", "confined"),
+            Placement::Grouped,
+        ),
+        (1, container("a", "critical", 999).guaranteed(), Placement::Open),
+        (1, container("a", "high", 2000).guaranteed(), Placement::Open),
+    ];
+    for (width, container, placement) in cases {
+        assert_eq!(
+            Node::new(uniform(4, width)).add(container.clone()).of("a").placement,
+            placement,
+            "{container:?}"
+        );
+    }
+}
+
+#[test]
+fn soft_cores_yield_newest_first_and_return_oldest_first() {
+    let mut node = Node::new(uniform(4, 2));
+    node.critical("old", 1000).critical("new", 1000).add(container("scavenger", "low", 8000));
+    assert_eq!(node.owned(), ["2-3", "4-5", ""]);
+    assert_eq!(node.add(container("a", "normal", 4500)).owned(), ["2-3", "", "", ""]);
+    assert_eq!(node.add(container("b", "high", 1000)).owned(), ["", "", "", "", ""]);
+    assert_eq!(node.remove("b").owned(), ["2-3", "", "", ""]);
+    assert_eq!(node.remove("a").owned(), ["2-3", "4-5", ""]);
+}
+
+#[test]
+fn a_firm_claim_takes_a_soft_core_but_never_a_firm_one() {
+    let mut node = Node::new(uniform(4, 2));
+    assert_eq!(node.critical("old", 3000).critical("new", 1000).owned(), ["2-5", "6-7"]);
+    assert_eq!(node.critical("firm", 2000).owned(), ["2-5", "", "6-7"]);
+    assert_eq!(node.critical("late", 4000).owned(), ["2-3", "", "6-7", "4-5"]);
+}
+
+#[test]
+fn a_demotion_says_what_would_be_firm() {
+    let mut node = Node::new(uniform(4, 2));
+    node.critical("a", 3000).add(container("b", "normal", 4500));
+    assert!(
+        node.of("a")
+            .reason
+            .ends_with("a firm grant takes cpu: 4 (threads: 2) or cpu: 2 (threads: 1)"),
+        "{}",
+        node.of("a").reason
+    );
+}
+
+#[test]
+fn a_claim_on_everything_leaves_the_reserved_core() {
+    let mut node = Node::new(uniform(3, 2));
+    node.config.reserved_cpus = Some(cpus("3"));
+    assert_eq!(node.critical("greedy", 64_000).plan.shared, cpus("2-3"));
+    assert_eq!(Node::new(uniform(1, 2)).critical("a", 2000).of("a").cpus, cpus("0-1"));
+}
+
+#[test]
+fn cores_come_from_one_cache_then_one_node() {
+    let mut node = Node::new(two_sockets());
+    // Seven CPUs round up to four cores, and the reserved core's cache has only three.
+    assert_eq!(
+        node.critical("cache", 7000).critical("small", 4000).owned(),
+        ["4-7,20-23", "1-2,17-18"]
+    );
+    assert_eq!(node.critical("node", 12_000).of("node").owned, cpus("8-13,24-29"));
+}
+
+#[test]
+fn growing_keeps_the_cores_held_and_stays_near_them() {
+    let mut node = Node::new(two_sockets());
+    node.critical("filler", 14_000).critical("a", 2000).remove("filler");
+    node.tenants[0].container.request = Millicores(6000);
+    assert_eq!(node.replan().owned(), ["8-10,24-26"]);
+    node.tenants[0].container.request = Millicores(2000);
+    assert_eq!(node.replan().owned(), ["8,24"]);
+}
+
+#[test]
+fn performance_cores_go_first() {
+    let mut node = Node::new(hybrid());
+    assert_eq!(node.critical("a", 1000).critical("b", 4000).owned(), ["2-3", "4-7"]);
+}
+
+#[test]
+fn only_scavengers_get_lent_cores() {
+    let mut node = Node::new(uniform(3, 2));
+    node.add(container("lender", "critical", 2000).annotated("lend-idle", "true"))
+        .critical("keeper", 2000);
+    node.add(container("low", "low", 0)).add(container("normal", "", 0));
+    assert_eq!(
+        (&node.of("low").cpus, &node.of("normal").cpus, &node.plan.shared),
+        (&cpus("0-3"), &cpus("0-1"), &cpus("0-1"))
+    );
+}

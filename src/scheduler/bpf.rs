@@ -1,0 +1,326 @@
+//! The loaded scheduler: its maps, and the link that keeps it attached.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem::{MaybeUninit, replace},
+    sync::atomic::{Ordering, fence},
+};
+
+use anyhow::{Context, bail, ensure};
+use libbpf_rs::{
+    Link, MapCore, MapFlags, OpenObject, PrintLevel, ProgramInput, ProgramMut,
+    skel::{OpenSkel, SkelBuilder},
+};
+
+use self::skeleton::{TemperSkel, TemperSkelBuilder, types};
+use super::{
+    Counters,
+    groups::{Group, GroupKey, Groups},
+    kernel,
+    layout::{self, Domain},
+};
+use crate::{cgroup::CgroupId, cpuset::CpuSet, topology::Topology, workload::ContainerId};
+
+#[allow(clippy::all, clippy::restriction)]
+mod skeleton {
+    include!(concat!(env!("OUT_DIR"), "/temper.skel.rs"));
+}
+
+/// As in bpf/interface.h.
+const MAX_GROUPS: usize = 8192;
+const SYSTEM_SLOT: Slot = 0;
+/// In an exit code: the kernel asks for a reload, as it does after hotplug.
+const RESTART: i64 = 1 << 48;
+
+type Slot = u32;
+
+pub struct Ejection {
+    pub reason: String,
+    pub asks_for_restart: bool,
+}
+
+pub struct Loaded<'a> {
+    /// First, so that it detaches before the maps go.
+    link: Option<Link>,
+    skeleton: TemperSkel<'a>,
+    domains: Vec<Domain>,
+    slots: HashMap<GroupKey, Slot>,
+    free_slots: BTreeSet<Slot>,
+    members: HashMap<CgroupId, Slot>,
+    applied: Groups,
+}
+
+impl<'a> Loaded<'a> {
+    /// Slow, as the kernel verifies the programs. Nothing is scheduled until [`Self::attach`].
+    pub fn load(
+        storage: &'a mut MaybeUninit<OpenObject>,
+        topology: &Topology,
+        hotplug_sequence: u64,
+    ) -> anyhow::Result<Self> {
+        libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
+        let domains = layout::domains(topology).map_err(anyhow::Error::msg)?;
+        let mut open = TemperSkelBuilder::default().open(storage)?;
+        let constants = open.maps.rodata_data.as_deref_mut().context("no constants")?;
+        constants.nr_cpus = topology.cpus().iter().last().map_or(1, |cpu| cpu as u32 + 1);
+        constants.nr_domains = domains.len() as u32;
+        constants.smt_width =
+            topology.cores().iter().map(|core| core.cpus.len() as u32).max().unwrap_or(1);
+        open.maps.lanes.set_max_entries((MAX_GROUPS * domains.len()) as u32)?;
+        open.struct_ops.temper_mut().hotplug_seq = hotplug_sequence;
+
+        let skeleton = open.load().map_err(|error| match error.kind() {
+            libbpf_rs::ErrorKind::PermissionDenied => {
+                anyhow::anyhow!("{error}; it needs root, or CAP_BPF and CAP_PERFMON")
+            }
+            _ => error.into(),
+        })?;
+        let mut loaded = Self {
+            link: None,
+            skeleton,
+            domains,
+            slots: HashMap::from([(GroupKey::System, SYSTEM_SLOT)]),
+            free_slots: (SYSTEM_SLOT + 1..MAX_GROUPS as Slot).collect(),
+            members: HashMap::new(),
+            applied: Groups::default(),
+        };
+        call(&loaded.skeleton.progs.adopt_caller, 0)?;
+        loaded.describe_machine(topology)?;
+        Ok(loaded)
+    }
+
+    fn shared(&mut self) -> anyhow::Result<&mut types::bss> {
+        self.skeleton.maps.bss_data.as_deref_mut().context("the scheduler's memory is not mapped")
+    }
+
+    fn describe_machine(&mut self, topology: &Topology) -> anyhow::Result<()> {
+        let shared = self
+            .skeleton
+            .maps
+            .bss_data
+            .as_deref_mut()
+            .context("the scheduler's memory is not mapped")?;
+        for ((number, domain), spec) in (0..).zip(&self.domains).zip(&mut shared.domain_specs) {
+            spec.all = domain.mask(topology.cpus());
+            spec.first_of_core = domain.mask(&domain.first_of_core);
+            spec.nr_near = domain.near as u32;
+            for (place, &other) in spec.nearest.iter_mut().zip(&domain.nearest) {
+                *place = other as u8;
+            }
+            for ((index, &cpu), place) in (0..).zip(&domain.cpus).zip(&mut spec.cpus) {
+                *place = cpu as u16;
+                shared.cpu_specs[cpu] =
+                    types::cpu_spec { domain: number, index, owner: SYSTEM_SLOT, online: 1 };
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.link.is_some()
+    }
+
+    /// Call after the first [`Self::apply`], so that no task ever runs without its group.
+    pub fn attach(&mut self) -> anyhow::Result<()> {
+        let link = self.skeleton.maps.temper.attach_struct_ops();
+        if link.is_err() && kernel::isolates_cpus() {
+            bail!(
+                "sched_ext does not work with isolcpus=; remove that from the kernel's command line"
+            );
+        }
+        self.link = Some(link?);
+        // Idle CPUs announce themselves only when they dispatch.
+        self.kick()
+    }
+
+    /// Fails once the scheduler has been ejected, which [`Self::ejection`] reports better.
+    fn kick(&self) -> anyhow::Result<()> {
+        call(&self.skeleton.progs.kick_every_cpu, 0)
+    }
+
+    pub fn ejection(&self) -> Option<Ejection> {
+        let record = &self.skeleton.maps.bss_data.as_deref()?.exit_record;
+        // SAFETY: a reference is valid for reads. It is volatile because the kernel writes there.
+        if unsafe { std::ptr::read_volatile(&record.kind) } == 0 {
+            return None;
+        }
+        fence(Ordering::Acquire);
+        let text = |chars: &[_]| {
+            String::from_utf8_lossy(
+                &chars.iter().map(|&c| c as u8).take_while(|&c| c != 0).collect::<Vec<_>>(),
+            )
+            .into_owned()
+        };
+        let reason = match (text(&record.reason), text(&record.message)) {
+            (reason, message) if message.is_empty() => reason,
+            (reason, message) => format!("{reason}: {message}"),
+        };
+        Some(Ejection { reason, asks_for_restart: record.code & RESTART != 0 })
+    }
+
+    /// Writes a group before anything points at it, and frees a slot only after nothing does.
+    pub fn apply(&mut self, next: Groups) -> anyhow::Result<()> {
+        if next == self.applied {
+            return Ok(());
+        }
+        let kept = next.groups.iter().filter(|group| self.slots.contains_key(&group.key)).count();
+        ensure!(next.groups.len() - kept <= self.free_slots.len(), TooManyGroups);
+        let before = replace(&mut self.applied, next.clone());
+        let before: HashMap<&GroupKey, &Group> =
+            before.groups.iter().map(|group| (&group.key, group)).collect();
+
+        for group in &next.groups {
+            if !self.slots.contains_key(&group.key) {
+                self.open_slot(&group.key)?;
+            }
+        }
+        for group in next.groups.iter().filter(|&group| before.get(&group.key) != Some(&group)) {
+            let (slot, spec) = (self.slot(&group.key), self.spec_of(group));
+            self.shared()?.group_specs[slot as usize] = spec;
+            if before
+                .get(&group.key)
+                .is_none_or(|old| (old.limit, old.shares) != (group.limit, group.shares))
+            {
+                call(&self.skeleton.progs.forgive_debt, slot)?;
+            }
+        }
+        self.map_cgroups(&next)?;
+        let fence_moved = self.move_fence(&next)?;
+        fence(Ordering::SeqCst);
+        let generation = &mut self.shared()?.generation;
+        *generation = generation.wrapping_add(1);
+
+        let live: std::collections::HashSet<&GroupKey> =
+            next.groups.iter().map(|group| &group.key).collect();
+        self.free_slots
+            .extend(self.slots.extract_if(|key, _| !live.contains(key)).map(|(_, slot)| slot));
+        if fence_moved && self.is_attached() { self.kick() } else { Ok(()) }
+    }
+
+    fn slot(&self, key: &GroupKey) -> Slot {
+        self.slots.get(key).copied().unwrap_or(SYSTEM_SLOT)
+    }
+
+    /// The lowest, which keeps the scheduler's bitmaps short.
+    fn open_slot(&mut self, key: &GroupKey) -> anyhow::Result<()> {
+        let slot = self.free_slots.pop_first().context(TooManyGroups)?;
+        self.slots.insert(key.clone(), slot);
+        self.shared()?.group_stats[slot as usize] = Default::default();
+        if slot < self.shared()?.nr_groups {
+            Ok(())
+        } else if self.is_attached() {
+            call(&self.skeleton.progs.grow_groups, slot + 1)
+        } else {
+            self.shared()?.nr_groups = slot + 1;
+            Ok(())
+        }
+    }
+
+    fn spec_of(&self, group: &Group) -> types::group_spec {
+        let owning = self
+            .domains
+            .iter()
+            .enumerate()
+            .filter(|(_, domain)| !group.owned.is_empty() && domain.mask(&group.owned) != 0);
+        types::group_spec {
+            owned_domains: owning.map(|(number, _)| 1 << number).sum(),
+            tier: group.tier as u32,
+            account: self.slot(&group.account),
+            shares: group.shares,
+            request: group.promise.0,
+            spread: group.spread,
+            limit: group.limit.map_or(0, |limit| limit.rate.0),
+            period_us: group.limit.map_or(0, |limit| limit.period.as_micros() as u32),
+            parent: group.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
+        }
+    }
+
+    fn map_cgroups(&mut self, next: &Groups) -> anyhow::Result<()> {
+        let map = &self.skeleton.maps.cgroup_groups;
+        let members: HashMap<CgroupId, Slot> =
+            next.members.iter().map(|(&id, key)| (id, self.slot(key))).collect();
+        for id in self.members.keys().filter(|id| !members.contains_key(id)) {
+            map.delete(&id.to_ne_bytes())?;
+        }
+        for (id, slot) in members.iter().filter(|&(id, slot)| self.members.get(id) != Some(slot)) {
+            map.update(&id.to_ne_bytes(), &slot.to_ne_bytes(), MapFlags::ANY)?;
+        }
+        self.members = members;
+        Ok(())
+    }
+
+    fn move_fence(&mut self, next: &Groups) -> anyhow::Result<bool> {
+        let owners: HashMap<usize, Slot> = next
+            .groups
+            .iter()
+            .flat_map(|group| group.owned.iter().map(|cpu| (cpu, self.slot(&group.key))))
+            .collect();
+        let owned: CpuSet = owners.keys().copied().collect();
+        let shared = self
+            .skeleton
+            .maps
+            .bss_data
+            .as_deref_mut()
+            .context("the scheduler's memory is not mapped")?;
+        let mut moved = false;
+        for (domain, spec) in self.domains.iter().zip(&mut shared.domain_specs) {
+            for cpu in &domain.cpus {
+                let owner = owners.get(cpu).copied().unwrap_or(SYSTEM_SLOT);
+                moved |= replace(&mut shared.cpu_specs[*cpu].owner, owner) != owner;
+            }
+            let lent = domain.mask(&next.lent);
+            moved |= replace(&mut spec.lent, lent) != lent;
+            spec.shared = spec.all & !domain.mask(&owned);
+            spec.nr_shared = spec.shared.count_ones();
+        }
+        Ok(moved)
+    }
+
+    /// A container is throttled when its pod is, so it counts its pod's throttling too.
+    pub fn counters(&self) -> HashMap<ContainerId, Counters> {
+        let Some(shared) = self.skeleton.maps.bss_data.as_deref() else {
+            return HashMap::new();
+        };
+        let stats = |key: &GroupKey| shared.group_stats[self.slot(key) as usize];
+        let count = |group: &Group| {
+            let GroupKey::Container(id) = &group.key else { return None };
+            let (own, pod) =
+                (stats(&group.key), group.parent.as_ref().map(stats).unwrap_or_default());
+            let throttled_seconds = own.throttled_ns.max(pod.throttled_ns) as f64 / 1e9;
+            Some((
+                id.clone(),
+                Counters {
+                    throttled_seconds,
+                    throttles: own.throttles.max(pod.throttles),
+                    rescues: own.rescues,
+                },
+            ))
+        };
+        self.applied.groups.iter().filter_map(count).collect()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the scheduler handles {MAX_GROUPS} containers and limited cgroups, and this node has more"
+)]
+pub struct TooManyGroups;
+
+/// Runs one of the scheduler's `syscall` programs.
+fn call(program: &ProgramMut, argument: u32) -> anyhow::Result<()> {
+    let mut context = argument.to_ne_bytes();
+    let output =
+        program.test_run(ProgramInput { context_in: Some(&mut context), ..Default::default() })?;
+    match output.return_value as i32 {
+        0 => Ok(()),
+        errno => Err(std::io::Error::from_raw_os_error(errno.saturating_neg()))
+            .context(format!("{:?} failed", program.name())),
+    }
+}
+
+/// The verifier's log is long, and its end says what is wrong.
+fn log_libbpf(_: PrintLevel, message: String) {
+    let lines: Vec<&str> = message.lines().collect();
+    for line in &lines[lines.len().saturating_sub(40)..] {
+        tracing::warn!("{}", crate::text::printable(line));
+    }
+}

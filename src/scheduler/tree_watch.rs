@@ -1,0 +1,63 @@
+//! Knowing when the cgroup tree is worth walking again, so that a quiet node costs nothing.
+
+use std::{
+    mem::MaybeUninit,
+    os::fd::OwnedFd,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+const SHORTEST_GAP: Duration = Duration::from_secs(1);
+/// For what inotify misses, as when the node has run out of watches.
+const LONGEST_GAP: Duration = Duration::from_secs(30);
+
+pub struct TreeWatch {
+    inotify: Option<OwnedFd>,
+    last_walk: Option<Instant>,
+}
+
+impl TreeWatch {
+    pub fn new() -> Self {
+        Self {
+            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
+            last_walk: None,
+        }
+    }
+
+    /// Call before reading the folder. The watch ends when the cgroup does.
+    pub fn add(&self, folder: &Path) {
+        if let Some(inotify) = &self.inotify {
+            let _ = inotify::add_watch(
+                inotify,
+                folder,
+                WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MODIFY,
+            );
+        }
+    }
+
+    /// True once for each walk that is due.
+    pub fn calls_for_walk(&mut self) -> bool {
+        let gap = self.last_walk.map_or(Duration::MAX, |at| at.elapsed());
+        let due = gap > SHORTEST_GAP && (self.saw_change() || gap > LONGEST_GAP);
+        if due {
+            self.last_walk = Some(Instant::now());
+        }
+        due
+    }
+
+    fn saw_change(&self) -> bool {
+        let Some(inotify) = &self.inotify else {
+            return true;
+        };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(inotify, &mut buffer);
+        let mut changed = false;
+        while let Ok(event) = events.next() {
+            changed |= event.events().intersects(ReadFlags::ISDIR | ReadFlags::QUEUE_OVERFLOW)
+                || event.file_name() == Some(c"cpu.max");
+        }
+        changed
+    }
+}

@@ -1,0 +1,95 @@
+//! The machine: which CPUs share a core, a cache and a NUMA node.
+
+mod hwloc;
+mod xml;
+
+pub use hwloc::Source;
+use serde::{Deserialize, Serialize};
+
+use crate::cpuset::CpuSet;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Core {
+    /// Its online CPUs. Cores of one machine can differ in how many they have.
+    pub cpus: CpuSet,
+    pub package: usize,
+    /// The OS's number for its nearest memory.
+    pub numa_node: usize,
+    /// Its last-level cache, numbered across the machine. A cache never spans NUMA nodes here.
+    pub cache: usize,
+    /// 0 for the fastest kind of core, then 1, and so on.
+    pub kind: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Topology {
+    cpus: CpuSet,
+    /// Includes those that are no core's nearest, such as a GPU's memory.
+    numa_nodes: CpuSet,
+    cores: Vec<Core>,
+}
+
+/// A core's place in [`Topology::cores`].
+pub type CoreIndex = usize;
+
+impl Topology {
+    pub fn new(mut cores: Vec<Core>, numa_nodes: CpuSet) -> Self {
+        cores.sort_by_key(|core| core.cpus.iter().next());
+        Self { cpus: CpuSet::union(cores.iter().map(|core| &core.cpus)), numa_nodes, cores }
+    }
+
+    pub fn cpus(&self) -> &CpuSet {
+        &self.cpus
+    }
+
+    /// In the order of their first CPUs.
+    pub fn cores(&self) -> &[Core] {
+        &self.cores
+    }
+
+    pub fn cpus_of(&self, cores: &[CoreIndex]) -> CpuSet {
+        CpuSet::union(cores.iter().map(|&index| &self.cores[index].cpus))
+    }
+
+    /// Every NUMA node but those that belong to other CPUs: CUDA fails without its device's node.
+    pub fn memory_for(&self, cpus: &CpuSet) -> CpuSet {
+        let nodes = |near: bool| -> CpuSet {
+            let cores = self.cores.iter().filter(|core| core.cpus.overlaps(cpus) == near);
+            cores.map(|core| core.numa_node).collect()
+        };
+        &(&self.numa_nodes - &nodes(false)) | &nodes(true)
+    }
+}
+
+/// The CPUs that this machine has online.
+pub fn online_cpus() -> Option<CpuSet> {
+    std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?.parse().ok()
+}
+
+/// Cores given as `(cpus, NUMA node, cache, kind)`.
+#[cfg(test)]
+pub fn machine(cores: impl IntoIterator<Item = (CpuSet, usize, usize, usize)>) -> Topology {
+    let core = |(cpus, numa_node, cache, kind)| Core { cpus, package: 0, numa_node, cache, kind };
+    let cores: Vec<_> = cores.into_iter().map(core).collect();
+    let nodes = cores.iter().map(|core| core.numa_node).collect();
+    Topology::new(cores, nodes)
+}
+
+#[cfg(test)]
+pub fn uniform(cores: usize, width: usize) -> Topology {
+    machine((0..cores).map(|core| ((core * width..(core + 1) * width).collect(), 0, 0, 0)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpuset::cpus;
+
+    #[test]
+    fn bound_memory_keeps_nodes_without_cpus() {
+        let cores = machine([(cpus("0"), 0, 0, 0), (cpus("1"), 1, 1, 0)]).cores;
+        assert_eq!(Topology::new(cores, cpus("0-1,8")).memory_for(&cpus("1")), cpus("1,8"));
+    }
+}

@@ -1,0 +1,120 @@
+//! What a container is and asks for, whether a runtime or a manifest described it.
+
+mod annotations;
+mod rule;
+mod treatment;
+
+use std::{collections::BTreeMap, fmt};
+
+pub use annotations::is_our_annotation;
+pub use rule::Rule;
+pub use treatment::Treatment;
+
+use crate::{
+    input::words,
+    millicores::{Limit, Millicores},
+    text::printable,
+};
+
+words! {
+    /// From highest to lowest.
+    #[derive(PartialOrd, Ord)]
+    pub enum Tier {
+        Critical = "critical",
+        High = "high",
+        Normal = "normal",
+        Low = "low",
+        Background = "background",
+    }
+}
+
+impl Tier {
+    /// Such a tier's requests are not promised, and it may borrow idle cores.
+    pub fn scavenges(self) -> bool {
+        self >= Self::Low
+    }
+}
+
+words! {
+    pub enum Placement {
+        Confined = "confined",
+        Grouped = "grouped",
+        Open = "open",
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Qos {
+    Guaranteed,
+    #[default]
+    Burstable,
+    BestEffort,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pod {
+    pub id: String,
+    pub namespace: String,
+    pub name: String,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub qos: Qos,
+    pub request: Millicores,
+    pub priority_class: Option<String>,
+    pub priority: Option<i64>,
+}
+
+pub type ContainerId = String;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Container {
+    pub id: ContainerId,
+    pub pod: Pod,
+    pub name: String,
+    pub image: String,
+    pub request: Millicores,
+    pub limit: Option<Limit>,
+    /// NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
+    pub has_hooked_gpu: bool,
+}
+
+impl fmt::Display for Container {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&printable(&format!("{}/{}/{}", self.pod.namespace, self.pod.name, self.name)))
+    }
+}
+
+pub const GPU_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
+
+/// Whether a value of [`GPU_VARIABLE`] makes the legacy hook inject devices.
+pub fn names_gpus(value: &str) -> bool {
+    !["", "void", "none"].contains(&value.trim())
+}
+
+#[cfg(test)]
+pub fn container(name: &str, tier: &str, millicores: u32) -> Container {
+    let mut container = Container {
+        id: name.into(),
+        pod: Pod { id: name.into(), namespace: "ml".into(), name: name.into(), ..Pod::default() },
+        name: "main".into(),
+        request: Millicores(millicores),
+        ..Container::default()
+    };
+    if !tier.is_empty() {
+        container = container.annotated("tier", tier);
+    }
+    container
+}
+
+#[cfg(test)]
+impl Container {
+    pub fn annotated(mut self, setting: &str, value: &str) -> Self {
+        self.pod.annotations.insert(format!("{setting}.temper.nri.io"), value.into());
+        self
+    }
+
+    pub fn guaranteed(mut self) -> Self {
+        self.pod.qos = Qos::Guaranteed;
+        self
+    }
+}

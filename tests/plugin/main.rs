@@ -1,0 +1,17 @@
+//! The binary from outside: its commands, and `temper run` against a mock runtime.
+
+#![cfg(test)]
+
+mod commands;
+mod mock;
+mod run;
+
+use std::process::Command;
+
+const FOUR_BY_TWO: &str = "synthetic:package:1 core:4 pu:2";
+
+fn temper() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_temper"));
+    command.current_dir(env!("CARGO_MANIFEST_DIR"));
+    command
+}

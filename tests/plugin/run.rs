@@ -1,0 +1,148 @@
+//! `temper run` on the wire.
+
+use std::{fs, io::Write, process::Command};
+
+use ttrpc::proto::MessageHeader;
+
+use crate::mock::{Plugin, both, container, eventually, field, number, resources, updates};
+
+#[test]
+fn a_containers_life_moves_the_pool() {
+    let mut plugin = Plugin::start();
+    eventually(|| plugin.status("table").contains("waiting for").then_some(()));
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    assert_eq!(runtime.create("web", "normal", 100), ("0-7".into(), vec![]));
+    assert_eq!(
+        runtime.create("onnx", "critical", 3000),
+        ("0-7".into(), vec!["web=0-1,6-7".into()])
+    );
+
+    let onnx = both("onnx", "critical", 3000, "0-7");
+    let resize = [onnx.clone(), field(3, resources(2000, ""))].concat();
+    assert_eq!(updates(&runtime.call("UpdateContainer", &resize), 1), ["web=0-1,4-7"]);
+    assert_eq!(updates(&runtime.call("StopContainer", &onnx), 1), ["web=0-7"]);
+
+    Command::new("kill").arg(plugin.process.id().to_string()).status().unwrap();
+    assert_eq!(plugin.process.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn a_split_synchronize_is_answered_at_its_end_and_forgotten_if_cut_short() {
+    let mut plugin = Plugin::start();
+    let more = number(3, 1);
+    plugin
+        .accept()
+        .call("Synchronize", &[both("ghost", "critical", 4000, ""), more.clone()].concat());
+
+    let mut runtime = plugin.accept();
+    let crowd: Vec<u8> =
+        (0..300).flat_map(|n| both(&format!("container-{n}"), "low", 0, "")).collect();
+    assert_eq!(runtime.call("Synchronize", &[crowd, more].concat()), number(2, 1));
+    let stopped = field(2, [container("stopped", 2000, ""), number(4, 4)].concat());
+    let reply =
+        runtime.call("Synchronize", &[both("owner", "critical", 2000, ""), stopped].concat());
+    let updates = updates(&reply, 1);
+    assert!(
+        updates.len() == 300 && updates.iter().all(|update| update.ends_with("=0-1,4-7")),
+        "{updates:?}"
+    );
+}
+
+#[test]
+fn a_synchronize_above_ttrpcs_limit_is_accepted() {
+    let mut plugin = Plugin::start();
+    let listed =
+        [field(99, vec![0; 5 << 20]), both("a", "critical", 2000, ""), both("b", "low", 0, "")]
+            .concat();
+    assert_eq!(plugin.synchronized(&listed).1, ["b=0-1,4-7"]);
+}
+
+#[test]
+fn malformed_messages_fail_no_container_and_end_nothing() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    runtime.request("NoSuchMethod", &[]);
+    assert_eq!(runtime.response().status.code.value(), 12);
+    for method in
+        ["RunPodSandbox", "CreateContainer", "UpdateContainer", "StopContainer", "StateChange"]
+    {
+        for payload in [&b""[..], b"\x0a\xff\xff", b"\xff\xff\xff"] {
+            assert_eq!(runtime.call(method, payload), b"");
+        }
+    }
+    runtime.send(1, MessageHeader::new_request(1, 0), b"\xff");
+    assert_eq!(runtime.response().status.code.value(), 0);
+    runtime.0.write_all(b"\0\0\0\x01\0\0\0\x0a\xff\xff\xff\xff\0\0\0\x01\x01\0").unwrap();
+
+    // An unreadable list must not pass for an empty node.
+    plugin.accept().request("Synchronize", b"\x0a\xff\xff");
+    assert_eq!(plugin.synchronized(&[]).0.create("a", "normal", 0).0, "0-7");
+}
+
+#[test]
+fn updates_with_no_reply_to_ride_on_come_by_reconnecting() {
+    let mut plugin = Plugin::start();
+    let web = both("web", "normal", 100, "0-1,4-7");
+    let (mut runtime, _) =
+        plugin.synchronized(&[web.clone(), both("owner", "critical", 2000, "0-7")].concat());
+    runtime
+        .call("StateChange", &[number(1, 11), field(3, container("owner", 2000, "0-7"))].concat());
+    assert_eq!(plugin.synchronized(&web).1, ["web=0-7"]);
+}
+
+#[test]
+fn a_restart_keeps_grants_with_or_without_a_readable_state_file() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    runtime.create("gone", "critical", 2000);
+    runtime.create("owner", "critical", 2000);
+    runtime.call("StopContainer", &both("gone", "critical", 2000, ""));
+    let state = plugin.path("run/state.json");
+    eventually(|| {
+        fs::read_to_string(&state)
+            .ok()
+            .filter(|text| text.contains("owner") && !text.contains("gone"))
+    });
+
+    // The owner's cpuset holds every CPU, so only the file knows its core.
+    plugin.kill();
+    plugin.process = plugin.another().spawn().unwrap();
+    let listed = |web_cpus| {
+        [both("owner", "critical", 2000, "0-7"), both("web", "normal", 0, web_cpus)].concat()
+    };
+    let (_runtime, updates) = plugin.synchronized(&listed(""));
+    assert_eq!(updates, ["web=0-3,6-7"]);
+
+    plugin.kill();
+    fs::write(&state, r#"{"version": 99}"#).unwrap();
+    plugin.process = plugin.another().spawn().unwrap();
+    assert!(plugin.synchronized(&listed("0-3,6-7")).1.is_empty());
+    assert_eq!(
+        fs::read_to_string(plugin.path("run/state.unreadable")).unwrap(),
+        r#"{"version": 99}"#
+    );
+}
+
+#[test]
+fn a_tenants_text_stays_text() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    assert_eq!(runtime.create("a\x1b[2J", "x\nERROR forged", 2000).0, "0-7");
+    for shown in [plugin.log(), plugin.status("table")] {
+        assert!(
+            shown.contains("forged") && !shown.contains('\x1b') && !shown.contains("\nERROR"),
+            "{shown}"
+        );
+    }
+}
+
+#[test]
+fn a_second_plugin_in_the_same_folder_refuses_to_start() {
+    let mut plugin = Plugin::start();
+    let _runtime = plugin.synchronized(&[]);
+    assert_eq!(plugin.another().status().unwrap().code(), Some(1));
+    assert!(
+        plugin.log().contains("another temper is running")
+            && plugin.status("json").contains("\"ready\": true")
+    );
+}
