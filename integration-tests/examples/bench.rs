@@ -1,0 +1,169 @@
+//! `make bench-scheduler`: wake-up latency and overhead, as ratios from interleaved runs.
+
+use anyhow::Result;
+use clap::Parser;
+use temper_rig::{Container, ContainerSpec, Guest, Machine, median, step, table, with_retries};
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(long, default_value = "newest")]
+    kernel: String,
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+    /// Run only the scenarios whose names contain this
+    #[arg(default_value = "")]
+    filter: String,
+}
+
+/// A figure from one arm, and the same from the arm that it is compared with.
+struct Pair {
+    what: &'static str,
+    against: &'static str,
+    ours: f64,
+    theirs: f64,
+}
+
+/// Sets up its pods, and gives the pairs of each round.
+type Scenario = fn(&Guest, usize) -> Result<Vec<Vec<Pair>>>;
+
+const SCENARIOS: [(&str, Scenario); 4] =
+    [("wake-up", wake_up), ("throughput", throughput), ("agent", agent), ("lending", lending)];
+const SECONDS: u32 = 5;
+
+fn main() -> Result<()> {
+    let Arguments { kernel, rounds, filter } = Arguments::parse();
+    let machine = Machine::new(&kernel, 2, 1);
+    let mut slot = None;
+    let mut rows = Vec::new();
+    for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| name.contains(&filter)) {
+        let run = |guest: &Guest| guest.remove_all_pods().and_then(|()| scenario(guest, rounds));
+        let results =
+            step(&format!("measuring {name}"), || with_retries(&mut slot, &machine, name, run))?;
+        for (index, Pair { what, against, .. }) in results.first().into_iter().flatten().enumerate()
+        {
+            let column = |value: fn(&Pair) -> f64| {
+                results.iter().map(|round| value(&round[index])).collect::<Vec<_>>()
+            };
+            let ratios = column(|pair| pair.ours / pair.theirs);
+            let (low, high) = ratios.iter().fold((f64::MAX, f64::MIN), |(low, high), &ratio| {
+                (low.min(ratio), high.max(ratio))
+            });
+            rows.push(vec![
+                what.to_string(),
+                against.to_string(),
+                format!("{:.0}", median(column(|pair| pair.ours))),
+                format!("{:.0}", median(column(|pair| pair.theirs))),
+                format!("{:.2} ({low:.2} to {high:.2})", median(ratios)),
+            ]);
+        }
+    }
+    println!("{}", table(&["Figure", "Against", "temper", "Other", "Ratio (range)"], rows));
+    println!(
+        "\nMedians of {rounds} interleaved rounds; {}, kernel {kernel}.",
+        machine.provenance()
+    );
+    Ok(())
+}
+
+fn idle_container(guest: &Guest, tier: &str, request: i64) -> Result<Container> {
+    Ok(guest.run_pod(&ContainerSpec::new("idle", request).in_pod(tier, tier))?.main().clone())
+}
+
+/// Measures under the default scheduler, then under ours.
+fn both<T>(guest: &Guest, measure: impl Fn() -> Result<T>) -> Result<(T, T)> {
+    guest.stop_plugin()?;
+    let theirs = measure()?;
+    guest.start_plugin("required")?;
+    Ok((measure()?, theirs))
+}
+
+fn wake_up(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    let neighbours = guest.run_neighbours(8, 150)?;
+    let high = idle_container(guest, "high", 500)?;
+    guest.start_spinners()?;
+    let p99 = || Ok(guest.latency(&high, SECONDS, 3000, 200)?.p99);
+    let set_idle = |value: u8| {
+        guest.sh(&neighbours
+            .iter()
+            .map(|pod| format!("echo {value} >{}/cpu.idle\n", pod.cgroup))
+            .collect::<String>())
+    };
+    let weights = format!(
+        "for pod in {}; do echo 6 >$pod/cpu.weight; done",
+        neighbours.iter().map(|pod| pod.cgroup.as_str()).collect::<Vec<_>>().join(" ")
+    );
+    let round = |_| {
+        guest.stop_plugin()?;
+        set_idle(1)?;
+        let idle = p99()?;
+        // Leaving cpu.idle resets the weight.
+        set_idle(0).and_then(|_| guest.sh(&weights))?;
+        let (ours, theirs) = both(guest, p99)?;
+        let what = "`high` wake-up p99 beside 8 spinners, µs";
+        Ok(vec![
+            Pair { what, against: "EEVDF", ours, theirs },
+            Pair { what, against: "`cpu.idle`", ours, theirs: idle },
+        ])
+    };
+    (0..rounds).map(round).collect()
+}
+
+fn throughput(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    let container = idle_container(guest, "normal", 500)?;
+    let rate = |load: &str| {
+        Ok::<_, anyhow::Error>(guest.probe(&container, &format!("{load} {SECONDS}"))?[0])
+    };
+    let round = |_| {
+        let (ours, theirs) = both(guest, || Ok([rate("ping-pong")?, rate("messages")?]))?;
+        let names = ["Pipe ping-pong, round trips/s", "Hackbench-style, messages/s"];
+        Ok((0..2)
+            .map(|load| Pair {
+                what: names[load],
+                against: "EEVDF",
+                ours: ours[load],
+                theirs: theirs[load],
+            })
+            .collect())
+    };
+    (0..rounds).map(round).collect()
+}
+
+fn agent(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    guest.run_pod(&ContainerSpec::new("serve", 10).in_pod("agent", "normal"))?;
+    let client = idle_container(guest, "high", 1000)?;
+    let round = |_| {
+        let (ours, theirs) =
+            both(guest, || Ok(guest.probe(&client, &format!("ask {SECONDS} 4"))?[0]))?;
+        Ok(vec![Pair {
+            what: "Saturating `high` client of a 10m server, requests/s",
+            against: "EEVDF",
+            ours,
+            theirs,
+        }])
+    };
+    (0..rounds).map(round).collect()
+}
+
+fn lending(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    guest.start_plugin("required")?;
+    let noise = guest.run_pod(&ContainerSpec::new("spin 8", 75).in_pod("noise", "background"))?;
+    let owner = guest
+        .run_pod(&ContainerSpec::new("idle", 1000).guaranteed().in_pod("owner", "critical"))?;
+    let p99 = |lend: bool, cpus: &str| {
+        guest
+            .write("/etc/temper/config.yaml", &format!("rules: [{{set: {{lendIdle: {lend}}}}}]"))?;
+        temper_rig::eventually(|| {
+            guest.sh(&format!("grep -x {cpus} {}/cpuset.cpus.effective", noise.main().cgroup))
+        })?;
+        Ok::<_, anyhow::Error>(guest.latency(owner.main(), 2 * SECONDS, 5000, 1000)?.p99)
+    };
+    let round = |_| {
+        Ok(vec![Pair {
+            what: "Wake-up p99 of an owner that lends, µs",
+            against: "the fence",
+            theirs: p99(false, "0")?,
+            ours: p99(true, "0-1")?,
+        }])
+    };
+    (0..rounds).map(round).collect()
+}

@@ -1,0 +1,112 @@
+//! Loads that only use the CPU.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    hint::black_box,
+    io::Write,
+    num::NonZeroU64,
+    sync::Barrier,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use rustix::{
+    process::setpriority_process,
+    thread::{CpuSet, gettid, sched_getcpu, sched_setaffinity, set_current_timer_slack},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::{on_threads, print};
+
+/// One unit of work: some microseconds.
+pub fn unit() {
+    let mut state = 1_u64;
+    for _ in 0..200 {
+        state = black_box(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    }
+}
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// Uses that much CPU time, however long it takes to get.
+pub fn compute(amount: Duration) {
+    let until = cpu_time() + amount;
+    while cpu_time() < until {
+        unit();
+    }
+}
+
+pub fn spin(threads: usize, pin: Option<usize>, yields: bool) -> Result<()> {
+    if let Some(cpu) = pin {
+        let mut cpus = CpuSet::new();
+        cpus.set(cpu);
+        sched_setaffinity(None, &cpus)?;
+    }
+    let waits = File::options().create(true).append(true).open("/run/load/waits")?;
+    // Otherwise the first threads would starve the one that starts the rest.
+    let all_started = Barrier::new(threads);
+    let spinner = |_| -> Result<()> {
+        all_started.wait();
+        let (mut last, mut longest) = (Instant::now(), Duration::from_secs(1));
+        loop {
+            if yields {
+                thread::yield_now()
+            } else {
+                unit()
+            }
+            let now = Instant::now();
+            if now - last > longest {
+                longest = now - last;
+                (&waits).write_all(format!("{}\n", longest.as_millis()).as_bytes())?;
+            }
+            last = now;
+        }
+    };
+    on_threads(threads, spinner).map(drop)
+}
+
+pub fn work(duration: Duration, nice: &[i32]) -> Result<()> {
+    let until = Instant::now() + duration;
+    let results = on_threads(nice.len(), |index| {
+        setpriority_process(Some(gettid()), nice[index])?;
+        let units = std::iter::repeat_with(unit).take_while(|()| Instant::now() < until).count();
+        Ok([cpu_time().as_millis(), units as u128])
+    })?;
+    print(results.concat());
+    Ok(())
+}
+
+pub fn roam(duration: Duration, threads: usize) -> Result<()> {
+    let until = Instant::now() + duration;
+    let visited = on_threads(threads, |index| {
+        // The thread starts wherever its parent was moved from.
+        thread::sleep(Duration::from_millis(50));
+        let mut cpus = BTreeSet::new();
+        while Instant::now() < until {
+            cpus.insert(sched_getcpu());
+            if index % 2 == 0 { unit() } else { thread::sleep(Duration::from_millis(1)) }
+        }
+        Ok(cpus)
+    })?;
+    print(visited.into_iter().flatten().collect::<BTreeSet<_>>());
+    Ok(())
+}
+
+pub fn latency(duration: Duration, period: Duration, busy: Duration) -> Result<()> {
+    set_current_timer_slack(NonZeroU64::new(1))?;
+    let until = Instant::now() + duration;
+    let mut lateness = Vec::new();
+    while Instant::now() < until {
+        let due = Instant::now() + period - busy;
+        thread::sleep(period - busy);
+        lateness.push(due.elapsed().as_micros());
+        compute(busy);
+    }
+    lateness.sort_unstable();
+    print([50, 99].map(|percentile| lateness[lateness.len() * percentile / 100]));
+    Ok(())
+}

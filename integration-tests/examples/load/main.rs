@@ -1,0 +1,85 @@
+//! The workloads and probes that run inside the guest. Those that end print plain numbers.
+
+mod burn;
+mod ipc;
+mod observe;
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+enum Load {
+    /// Sleep for ever
+    Idle,
+    /// Busy threads, which log any wait of over a second to /run/load/waits
+    Spin {
+        threads: usize,
+        #[arg(long)]
+        pin: Option<usize>,
+        #[arg(long)]
+        yields: bool,
+        /// First wait for a writer to open this FIFO
+        #[arg(long)]
+        after: Option<PathBuf>,
+    },
+    /// Busy threads at these nice values; prints each one's CPU time in ms, then its work
+    Work { seconds: u64, nice: Vec<i32> },
+    /// Busy and sleeping threads; prints every CPU that they ran on
+    Roam { seconds: u64, threads: usize },
+    /// Prints the p50 and p99 of how late a periodic thread wakes, in µs
+    Latency { seconds: u64, period_us: u64, busy_us: u64 },
+    /// Two threads and two pipes; prints round trips a second
+    PingPong { seconds: u64 },
+    /// Groups of senders and receivers, as hackbench has; prints messages a second
+    Messages { seconds: u64 },
+    /// Answers requests on /run/load/server, with a little work each
+    Serve,
+    /// Threads that compute, then ask the server; prints requests a second
+    Ask { seconds: u64, threads: usize },
+    /// Prints each cgroup's CPU use, in millicores
+    Usage { seconds: u64, cgroups: Vec<PathBuf> },
+    /// Prints, 20 times a second, the CPUs of a cgroup's runnable threads
+    Where { seconds: u64, cgroup: PathBuf },
+}
+
+fn main() -> Result<()> {
+    let (secs, micros) = (Duration::from_secs, Duration::from_micros);
+    match Load::parse() {
+        Load::Idle => loop {
+            std::thread::park();
+        },
+        Load::Spin { threads, pin, yields, after } => {
+            after.map(std::fs::File::open).transpose()?;
+            burn::spin(threads, pin, yields)
+        }
+        Load::Work { seconds, nice } => burn::work(secs(seconds), &nice),
+        Load::Roam { seconds, threads } => burn::roam(secs(seconds), threads),
+        Load::Latency { seconds, period_us, busy_us } => {
+            burn::latency(secs(seconds), micros(period_us), micros(busy_us))
+        }
+        Load::PingPong { seconds } => ipc::ping_pong(secs(seconds)),
+        Load::Messages { seconds } => ipc::messages(secs(seconds)),
+        Load::Serve => ipc::serve(),
+        Load::Ask { seconds, threads } => ipc::ask(secs(seconds), threads),
+        Load::Usage { seconds, cgroups } => observe::usage(secs(seconds), &cgroups),
+        Load::Where { seconds, cgroup } => observe::sample_cpus(secs(seconds), &cgroup),
+    }
+}
+
+fn print<T: ToString>(values: impl IntoIterator<Item = T>) {
+    println!("{}", values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(" "));
+}
+
+/// Runs `job` on that many threads, and gathers the results.
+fn on_threads<T: Send>(threads: usize, job: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    std::thread::scope(|scope| {
+        let job = &job;
+        let workers: Vec<_> = (0..threads).map(|index| scope.spawn(move || job(index))).collect();
+        workers
+            .into_iter()
+            .map(|worker| worker.join().map_err(|_| anyhow::anyhow!("a thread panicked"))?)
+            .collect()
+    })
+}

@@ -1,0 +1,50 @@
+//! Watching other tasks.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+
+use crate::print;
+
+/// Each reading has its own time, as the reader can be kept waiting between two.
+fn read_usage(cgroup: &Path) -> Result<(Instant, f64)> {
+    let stat = fs::read_to_string(cgroup.join("cpu.stat"))?;
+    let micros =
+        stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("no usage_usec")?;
+    Ok((Instant::now(), micros.parse()?))
+}
+
+pub fn usage(duration: Duration, cgroups: &[PathBuf]) -> Result<()> {
+    let read_all = || cgroups.iter().map(|cgroup| read_usage(cgroup)).collect::<Result<Vec<_>>>();
+    // Lets the login that started this finish, which would otherwise be part of the figure.
+    sleep(Duration::from_millis(500));
+    let before = read_all()?;
+    sleep(duration);
+    let millicores = |((began, from), (ended, to)): ((Instant, f64), (Instant, f64))| {
+        (to - from) / (ended - began).as_secs_f64() / 1000.0
+    };
+    print(before.into_iter().zip(read_all()?).map(millicores));
+    Ok(())
+}
+
+pub fn sample_cpus(duration: Duration, cgroup: &Path) -> Result<()> {
+    let threads = fs::read_to_string(cgroup.join("cgroup.threads"))?;
+    let cpu_if_runnable = |thread: &str| {
+        let stat = fs::read_to_string(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+        let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+        (fields.next()? == "R").then(|| fields.nth(35)?.parse::<usize>().ok())?
+    };
+    let until = Instant::now() + duration;
+    let mut samples: Vec<Vec<usize>> = Vec::new();
+    while Instant::now() < until {
+        sleep(Duration::from_millis(50));
+        samples.push(threads.lines().filter_map(cpu_if_runnable).collect());
+    }
+    samples.into_iter().for_each(print);
+    Ok(())
+}

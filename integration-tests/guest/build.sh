@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Builds one part of the guest unless it is cached, and prints the folder that holds it.
+#
+#   build.sh qemu          a recent QEMU that runs from its own tree
+#   build.sh rootfs        Debian with systemd, containerd and runc
+#   build.sh kernel NAME   see kernel.sh for the names
+set -euo pipefail
+shopt -s inherit_errexit
+
+here=$(cd "$(dirname "$0")" && pwd)
+cache=${TEMPER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/temper-nri}
+# shellcheck source=integration-tests/guest/debian.sh
+. "$here/debian.sh"
+# shellcheck source=integration-tests/guest/kernel.sh
+. "$here/kernel.sh"
+
+# cached NAME RECIPE_FILE BUILDER [ARG...]: a change to the recipe makes a new entry.
+cached() {
+  local name=$1 recipe=$2 out
+  shift 2
+  out=$cache/$name-$( (declare -f "$1" && cat "$recipe") | sha256sum | cut -c1-10)
+  mkdir -p "$cache"
+  (
+    flock 9
+    [ ! -d "$out" ] || exit 0
+    echo "building the guest's $name (once; log in $out.log)" >&2
+    as_root rm -rf "$out.partial"
+    mkdir "$out.partial"
+    trap '[ -d "$out" ] || tail -n 20 "$out.log" >&2' EXIT
+    "$1" "$out.partial" "${@:2}" >"$out.log" 2>&1
+    mv "$out.partial" "$out"
+  ) 9>"$out.lock"
+  echo "$out"
+}
+
+build_qemu() {
+  bootstrap "$1/tree" --variant=apt --include=qemu-system-x86,busybox-static
+}
+
+build_rootfs() {
+  local packages=systemd-sysv,dbus,containerd,runc,iproute2,busybox-static,procps,openssh-server
+  packages+=,stress-ng,bpftool,libhwloc15,libelf1t64
+  bootstrap "$1/tree" --variant=minbase --include="$packages"
+  as_root bash "$here/configure-rootfs.sh" "$1/tree"
+  as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" 3G
+  as_root rm -rf "$1/tree"
+}
+
+qemu() { cached qemu /dev/null build_qemu; }
+
+case ${1:-} in
+  qemu) qemu ;;
+  rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs ;;
+  kernel)
+    tools=$(qemu)/tree
+    if [ "${2:?name a kernel}" = 6.12 ]; then
+      cached kernel-6.12 "$here/kernel-6.12.config" compile_kernel "$tools"
+    else
+      cached "kernel-$2" "$here/initramfs-init.sh" download_kernel "$tools" "$2"
+    fi
+    ;;
+  *) echo "usage: $0 qemu | rootfs | kernel NAME" >&2 && exit 2 ;;
+esac

@@ -1,0 +1,39 @@
+#!/bin/sh
+# Runs once in the guest: network, sshd, containerd, and the cgroups that a kubelet would make.
+set -eu
+# So that sshd and containerd end up in units of their own, as on a real node.
+cp /payload/*.service /etc/systemd/system/
+cp /payload/temper /payload/load /payload/runc /usr/local/bin/
+mkdir -p /etc/containerd /etc/temper /run/sshd /run/load /root/.ssh /var/log/pods
+mkfifo /run/load/go
+cp /payload/containerd.toml /etc/containerd/config.toml
+cp /payload/nri.toml /etc/containerd/nri.toml
+install -m 600 /payload/key.pub /root/.ssh/authorized_keys
+
+ip link set lo up
+ip link set eth0 up
+ip address add 10.0.2.15/24 dev eth0
+systemctl start containerd rig-sshd
+
+for cgroup in . kubepods kubepods/burstable kubepods/besteffort; do
+  mkdir -p "/sys/fs/cgroup/$cgroup"
+  echo +cpu +cpuset +memory +pids >"/sys/fs/cgroup/$cgroup/cgroup.subtree_control"
+done
+echo $((39 * $(nproc) + 1)) >/sys/fs/cgroup/kubepods/cpu.weight
+echo 1 >/sys/fs/cgroup/kubepods/besteffort/cpu.weight
+
+# Containers mount the guest's /usr, so the image holds little but the pause process.
+image=/tmp/image
+mkdir -p $image/layer/bin
+cp /usr/bin/busybox $image/layer/bin/sleep
+ln -s usr/lib $image/layer/lib
+ln -s usr/lib64 $image/layer/lib64
+tar -C $image/layer -cf $image/layer.tar .
+digest=$(sha256sum $image/layer.tar | cut -d' ' -f1)
+cat >$image/config.json <<JSON
+{"architecture": "amd64", "os": "linux", "config": {"Entrypoint": ["/bin/sleep", "1000000"]},
+ "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
+JSON
+echo '[{"Config": "config.json", "RepoTags": ["localhost/rig:1"], "Layers": ["layer.tar"]}]' >$image/manifest.json
+tar -C $image -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
+echo "rig: ready"

@@ -1,0 +1,89 @@
+//! Reading what the guest's kernel says about containers.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{Container, Guest};
+
+/// How late a sleeping thread woke, in microseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Latency {
+    pub p50: f64,
+    pub p99: f64,
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+fn numbers(text: &str) -> Result<Vec<f64>> {
+    text.split_whitespace()
+        .map(|word| word.parse().with_context(|| format!("not a number: {text}")))
+        .collect()
+}
+
+impl Container {
+    /// A script that runs `load` inside the container's cgroup.
+    pub fn command(&self, load: &str) -> String {
+        format!("(echo $BASHPID >{}/cgroup.procs; exec load {load})", self.cgroup)
+    }
+
+    pub fn background_command(&self, load: &str) -> String {
+        format!("{} </dev/null >/dev/null 2>&1 &", self.command(load))
+    }
+}
+
+impl Guest {
+    /// Each cgroup's CPU time over the same seconds, from `cpu.stat`, in millicores.
+    pub fn usage(&self, cgroups: &[&str], seconds: u32) -> Result<Vec<f64>> {
+        numbers(&self.sh(&format!("load usage {seconds} {}", cgroups.join(" ")))?)
+    }
+
+    pub fn usage_of(&self, containers: &[&Container], seconds: u32) -> Result<Vec<f64>> {
+        self.usage(
+            &containers.iter().map(|container| container.cgroup.as_str()).collect::<Vec<_>>(),
+            seconds,
+        )
+    }
+
+    pub fn effective_cpus(&self, containers: &[&Container]) -> Result<Vec<String>> {
+        let files: Vec<_> = containers
+            .iter()
+            .map(|container| format!("{}/cpuset.cpus.effective", container.cgroup))
+            .collect();
+        Ok(self.sh(&format!("cat {}", files.join(" ")))?.lines().map(String::from).collect())
+    }
+
+    /// Runs a `load` command in the container, and gives the numbers that it prints.
+    pub fn probe(&self, container: &Container, load: &str) -> Result<Vec<f64>> {
+        numbers(&self.sh(&container.command(load))?)
+    }
+
+    /// A thread in the container wakes every `period_us` and works for `busy_us`.
+    pub fn latency(
+        &self,
+        container: &Container,
+        seconds: u32,
+        period_us: u32,
+        busy_us: u32,
+    ) -> Result<Latency> {
+        match self.probe(container, &format!("latency {seconds} {period_us} {busy_us}"))?[..] {
+            [p50, p99] => Ok(Latency { p50, p99 }),
+            _ => anyhow::bail!("no latency figures"),
+        }
+    }
+
+    /// The share of samples in which the container's `threads` busy threads are on as many cores.
+    pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
+        let core = |cpu: f64| cpu as usize / self.machine.threads;
+        let samples = self.sh(&format!("load where {seconds} {}", container.cgroup))?;
+        let samples = samples.lines().map(numbers).collect::<Result<Vec<_>>>()?;
+        ensure!(samples.len() >= 20, "only {} samples", samples.len());
+        let is_spread = |cpus: &&Vec<f64>| {
+            cpus.iter().map(|&cpu| core(cpu)).collect::<HashSet<_>>().len() == threads
+        };
+        Ok(samples.iter().filter(is_spread).count() as f64 / samples.len() as f64)
+    }
+}

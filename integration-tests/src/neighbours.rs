@@ -1,0 +1,18 @@
+//! Noisy neighbours: Burstable `background` pods with one busy thread each.
+
+use anyhow::Result;
+
+use crate::{ContainerSpec, Guest, Pod};
+
+impl Guest {
+    /// They sleep until [`Self::start_spinners`], so that the node can be measured idle first.
+    pub fn run_neighbours(&self, count: usize, request: i64) -> Result<Vec<Pod>> {
+        let container = ContainerSpec::new("spin 1 --after /run/load/go", request);
+        let spec = |number| container.clone().in_pod(&format!("neighbour-{number}"), "background");
+        self.run_pods(&(0..count).map(spec).collect::<Vec<_>>())
+    }
+
+    pub fn start_spinners(&self) -> Result<()> {
+        self.sh("sleep 2 >/run/load/go").map(drop)
+    }
+}

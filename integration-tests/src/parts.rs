@@ -1,0 +1,59 @@
+//! What a guest is made of: the cached images, and a disk with this build's programs.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+
+use crate::output_of;
+
+const RIG: &str = env!("CARGO_MANIFEST_DIR");
+
+/// The folder of one part that guest/build.sh makes.
+pub fn cached(part: &[&str]) -> Result<PathBuf> {
+    let mut build = Command::new(Path::new(RIG).join("guest/build.sh"));
+    Ok(output_of(build.args(part).stderr(Stdio::inherit()))?.into())
+}
+
+/// Such as `target/debug`. Tests and examples both run from one level below it.
+pub fn profile_folder() -> Result<PathBuf> {
+    Ok(env::current_exe()?.ancestors().nth(2).context("not run from cargo's target folder")?.into())
+}
+
+/// Makes `payload.ext4` and an ssh key, `key`, in `folder`.
+pub fn make_payload(folder: &Path) -> Result<()> {
+    let (built, rig, payload) = (profile_folder()?, Path::new(RIG), folder.join("payload"));
+    output_of(Command::new("cp").arg("-r").arg(rig.join("guest/payload")).arg(&payload))?;
+    fs::copy(rig.join("../nri-config/containerd-2.toml"), payload.join("nri.toml"))?;
+    for (program, name) in [("temper", "temper"), ("examples/load", "load")] {
+        fs::copy(built.join(program), payload.join(name))
+            .context("build the programs first, with `make build`")?;
+    }
+    let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));
+    output_of(
+        clang
+            .args(["-target", "bpf", "-O2", "-g", "-c"])
+            .arg(rig.join("guest/rival.bpf.c"))
+            .arg("-o")
+            .arg(payload.join("rival.bpf.o")),
+    )?;
+    output_of(
+        Command::new("ssh-keygen")
+            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
+            .arg(folder.join("key")),
+    )?;
+    fs::copy(folder.join("key.pub"), payload.join("key.pub"))?;
+
+    let mut make_disk = Command::new("/sbin/mke2fs");
+    output_of(
+        make_disk
+            .args(["-q", "-t", "ext4", "-O", "^has_journal", "-d"])
+            .arg(payload)
+            .arg(folder.join("payload.ext4"))
+            .arg("1G"),
+    )?;
+    Ok(())
+}

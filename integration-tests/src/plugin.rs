@@ -1,0 +1,53 @@
+//! The plugin inside the guest.
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+
+use crate::{Guest, eventually};
+
+impl Guest {
+    /// Leaves a plugin alone that is already running so, since each load takes seconds.
+    pub fn start_plugin(&self, scheduler: &str) -> Result<()> {
+        self.sh(&format!(
+            "wanted='ARGUMENTS=--scheduler {scheduler} --config /etc/temper/config.yaml'
+             [ -e /etc/temper/config.yaml ] || : >/etc/temper/config.yaml
+             grep -qxF \"$wanted\" /etc/temper/arguments 2>/dev/null || systemctl stop temper
+             echo $wanted >/etc/temper/arguments; systemctl start temper"
+        ))?;
+        self.await_scheduler(match (scheduler, self.machine.kernel.as_str()) {
+            ("off", _) => "off",
+            (_, "plain") => "fallback",
+            _ => "running",
+        })
+    }
+
+    pub fn stop_plugin(&self) -> Result<()> {
+        self.sh("systemctl stop temper").map(drop)
+    }
+
+    pub fn kill_plugin(&self) -> Result<()> {
+        self.sh("systemctl kill -s KILL temper; while systemctl -q is-active temper; do sleep 0.2; done").map(drop)
+    }
+
+    pub fn status(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&self.sh("temper status -o json")?)?)
+    }
+
+    pub fn await_scheduler(&self, state: &str) -> Result<()> {
+        eventually(|| {
+            let status = self.status()?;
+            ensure!(
+                status["ready"] == true && status["scheduler"]["state"] == state,
+                "not {state}: {} {}",
+                status["problems"],
+                status["scheduler"]
+            );
+            Ok(())
+        })
+    }
+
+    /// The kernel's own word on which sched_ext scheduler runs.
+    pub fn kernel_scheduler(&self) -> Result<String> {
+        self.sh("cat /sys/kernel/sched_ext/root/ops 2>/dev/null || true")
+    }
+}

@@ -1,0 +1,331 @@
+//! Pods and containers, made the way a kubelet makes them.
+
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicU32, Ordering},
+    thread,
+};
+
+use anyhow::{Context, Result, anyhow};
+use k8s_cri::v1 as cri;
+
+use crate::Guest;
+
+const IMAGE: &str = "localhost/rig:1";
+const PERIOD: i64 = 100_000;
+
+#[derive(Clone, Debug, Default)]
+pub struct ContainerSpec {
+    /// Arguments of the `load` program.
+    pub load: String,
+    pub request: i64,
+    pub limit: Option<i64>,
+    pub env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodSpec {
+    pub name: String,
+    /// By setting: `tier` stands for `tier.temper.nri.io`, and `tier/pod` keeps its suffix.
+    pub annotations: Vec<(String, String)>,
+    /// Named `c0`, `c1` and so on.
+    pub containers: Vec<ContainerSpec>,
+    /// A pod-level limit. The default is the sum of the containers', if all have one.
+    pub limit: Option<i64>,
+    pub systemd_driver: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Container {
+    pub id: String,
+    pub cgroup: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Pod {
+    pub id: String,
+    pub cgroup: String,
+    pub containers: Vec<Container>,
+    config: cri::PodSandboxConfig,
+}
+
+impl Pod {
+    pub fn main(&self) -> &Container {
+        &self.containers[0]
+    }
+}
+
+impl ContainerSpec {
+    /// Amounts are in millicores.
+    pub fn new(load: &str, request: i64) -> Self {
+        Self { load: load.into(), request, ..Self::default() }
+    }
+
+    pub fn limit(self, limit: i64) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    pub fn guaranteed(self) -> Self {
+        Self { limit: Some(self.request), ..self }
+    }
+
+    pub fn in_pod(self, name: &str, tier: &str) -> PodSpec {
+        PodSpec { name: name.into(), containers: vec![self], ..PodSpec::default() }
+            .annotate("tier", tier)
+    }
+}
+
+fn resources(request: i64, limit: Option<i64>) -> cri::LinuxContainerResources {
+    cri::LinuxContainerResources {
+        cpu_shares: shares(request),
+        cpu_period: PERIOD,
+        cpu_quota: limit.map_or(0, |limit| limit * PERIOD / 1000),
+        ..Default::default()
+    }
+}
+
+fn shares(request: i64) -> i64 {
+    (request * 1024 / 1000).max(2)
+}
+
+/// The kubelet's conversion.
+fn weight(request: i64) -> i64 {
+    1 + (shares(request) - 2) * 9999 / 262_142
+}
+
+impl PodSpec {
+    pub fn annotate(mut self, setting: &str, value: &str) -> Self {
+        self.annotations.push((setting.into(), value.into()));
+        self
+    }
+
+    fn request(&self) -> i64 {
+        self.containers.iter().map(|container| container.request).sum()
+    }
+
+    fn pod_limit(&self) -> Option<i64> {
+        self.limit.or(self.containers.iter().map(|container| container.limit).sum())
+    }
+
+    /// As a path for the cgroupfs driver.
+    fn cgroup_parent(&self, uid: &str) -> String {
+        if self.containers.iter().all(|container| container.limit == Some(container.request)) {
+            format!("/kubepods/pod{uid}")
+        } else if self.request() == 0 && self.pod_limit().is_none() {
+            format!("/kubepods/besteffort/pod{uid}")
+        } else {
+            format!("/kubepods/burstable/pod{uid}")
+        }
+    }
+
+    fn config(&self, uid: String) -> cri::PodSandboxConfig {
+        let mut cgroup_parent = self.cgroup_parent(&uid);
+        if self.systemd_driver {
+            let parts: Vec<_> = cgroup_parent.split('/').skip(1).collect();
+            cgroup_parent = (1..=parts.len())
+                .map(|depth| format!("/{}.slice", parts[..depth].join("-")))
+                .collect();
+        }
+        let annotation = |(setting, value): &(String, String)| {
+            let (setting, scope) = setting.split_at(setting.find('/').unwrap_or(setting.len()));
+            (format!("{setting}.temper.nri.io{scope}"), value.clone())
+        };
+        cri::PodSandboxConfig {
+            metadata: Some(cri::PodSandboxMetadata {
+                name: self.name.clone(),
+                uid,
+                namespace: "test".into(),
+                attempt: 0,
+            }),
+            annotations: self.annotations.iter().map(annotation).collect::<HashMap<_, _>>(),
+            linux: Some(cri::LinuxPodSandboxConfig {
+                cgroup_parent,
+                security_context: Some(cri::LinuxSandboxSecurityContext {
+                    namespace_options: Some(namespaces()),
+                    ..Default::default()
+                }),
+                resources: Some(resources(self.request(), self.pod_limit())),
+                ..Default::default()
+            }),
+            ..Default::default()
+        }
+    }
+}
+
+/// The node's network needs no CNI.
+fn namespaces() -> cri::NamespaceOption {
+    cri::NamespaceOption {
+        network: cri::NamespaceMode::Node.into(),
+        pid: cri::NamespaceMode::Container.into(),
+        ..Default::default()
+    }
+}
+
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    job: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let mut results = Vec::new();
+    for batch in items.chunks(4) {
+        thread::scope(|scope| -> Result<()> {
+            for worker in batch.iter().map(|item| scope.spawn(|| job(item))).collect::<Vec<_>>() {
+                results.push(worker.join().map_err(|_| anyhow!("a worker panicked"))??);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(results)
+}
+
+impl Guest {
+    pub fn run_pod(&self, spec: &PodSpec) -> Result<Pod> {
+        let mut pod = self.create_sandbox(spec)?;
+        for container in &spec.containers {
+            let container = self.create_container(&mut pod, container)?;
+            self.start_container(&container)?;
+        }
+        Ok(pod)
+    }
+
+    pub fn run_pods(&self, specs: &[PodSpec]) -> Result<Vec<Pod>> {
+        in_parallel(specs, |spec| self.run_pod(spec))
+    }
+
+    pub fn create_sandbox(&self, spec: &PodSpec) -> Result<Pod> {
+        static NEXT_UID: AtomicU32 = AtomicU32::new(0);
+        let config = spec.config(format!("{:04x}", NEXT_UID.fetch_add(1, Ordering::Relaxed)));
+        let cgroup =
+            format!("/sys/fs/cgroup{}", config.linux.as_ref().context("no cgroup")?.cgroup_parent);
+        if !spec.systemd_driver {
+            let quota =
+                spec.pod_limit().map_or("max".into(), |limit| (limit * PERIOD / 1000).to_string());
+            // The Burstable class weighs as much as its pods together.
+            self.sh(&format!(
+                "mkdir {cgroup}; echo {} >{cgroup}/cpu.weight; echo {quota} >{cgroup}/cpu.max
+                 cd /sys/fs/cgroup/kubepods/burstable; shopt -s nullglob; sum=0
+                 for pod in pod*; do read -r weight <$pod/cpu.weight && sum=$((sum + weight)); done 2>/dev/null
+                 echo $((sum ? sum : 1)) >cpu.weight",
+                weight(spec.request())
+            ))?;
+        }
+        let runtime_handler = if spec.systemd_driver { "systemd" } else { "runc" }.into();
+        let request = cri::RunPodSandboxRequest { config: Some(config.clone()), runtime_handler };
+        let id = self
+            .cri
+            .call(async |cri| cri.run_pod_sandbox(request).await)
+            .context("RunPodSandbox")?
+            .pod_sandbox_id;
+        Ok(Pod { id, cgroup, containers: Vec::new(), config })
+    }
+
+    pub fn create_container(&self, pod: &mut Pod, spec: &ContainerSpec) -> Result<Container> {
+        let mount = |path: &str, readonly| cri::Mount {
+            container_path: path.into(),
+            host_path: path.into(),
+            readonly,
+            ..Default::default()
+        };
+        let config = cri::ContainerConfig {
+            metadata: Some(cri::ContainerMetadata {
+                name: format!("c{}", pod.containers.len()),
+                attempt: 0,
+            }),
+            image: Some(cri::ImageSpec { image: IMAGE.into(), ..Default::default() }),
+            command: ["/usr/local/bin/load"]
+                .into_iter()
+                .chain(spec.load.split_whitespace())
+                .map(String::from)
+                .collect(),
+            envs: spec
+                .env
+                .iter()
+                .map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() })
+                .collect(),
+            mounts: vec![mount("/usr", true), mount("/run/load", false)],
+            linux: Some(cri::LinuxContainerConfig {
+                resources: Some(resources(spec.request, spec.limit)),
+                security_context: Some(cri::LinuxContainerSecurityContext {
+                    namespace_options: Some(namespaces()),
+                    ..Default::default()
+                }),
+            }),
+            ..Default::default()
+        };
+        let request = cri::CreateContainerRequest {
+            pod_sandbox_id: pod.id.clone(),
+            config: Some(config),
+            sandbox_config: Some(pod.config.clone()),
+        };
+        let id = self
+            .cri
+            .call(async |cri| cri.create_container(request).await)
+            .context("CreateContainer")?
+            .container_id;
+        let cgroup = match pod.cgroup.ends_with(".slice") {
+            true => format!("{}/cri-containerd-{id}.scope", pod.cgroup),
+            false => format!("{}/{id}", pod.cgroup),
+        };
+        let container = Container { id, cgroup };
+        pod.containers.push(container.clone());
+        Ok(container)
+    }
+
+    pub fn start_container(&self, container: &Container) -> Result<()> {
+        let request = cri::StartContainerRequest { container_id: container.id.clone() };
+        self.cri
+            .call(async |cri| cri.start_container(request).await)
+            .context("StartContainer")
+            .map(drop)
+    }
+
+    pub fn stop_container(&self, container: &Container) -> Result<()> {
+        let request = cri::StopContainerRequest { container_id: container.id.clone(), timeout: 0 };
+        self.cri
+            .call(async |cri| cri.stop_container(request).await)
+            .context("StopContainer")
+            .map(drop)
+    }
+
+    /// Resizes a pod of one container in place.
+    pub fn resize(&self, pod: &Pod, request: i64, limit: Option<i64>) -> Result<()> {
+        let linux = resources(request, limit);
+        let quota = if linux.cpu_quota > 0 { linux.cpu_quota.to_string() } else { "max".into() };
+        self.sh(&format!(
+            "cd {}; echo {} >cpu.weight; echo {quota} >cpu.max",
+            pod.cgroup,
+            weight(request)
+        ))?;
+        let request = cri::UpdateContainerResourcesRequest {
+            container_id: pod.main().id.clone(),
+            linux: Some(linux),
+            ..Default::default()
+        };
+        self.cri
+            .call(async |cri| cri.update_container_resources(request).await)
+            .context("UpdateContainerResources")
+            .map(drop)
+    }
+
+    pub fn remove_pod(&self, id: &str) -> Result<()> {
+        let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
+        self.cri
+            .call(async |cri| cri.remove_pod_sandbox(request).await)
+            .context("RemovePodSandbox")
+            .map(drop)
+    }
+
+    pub fn remove_all_pods(&self) -> Result<()> {
+        let pods = self.cri.pod_ids()?;
+        if !pods.is_empty() {
+            // The spinners go first, so that they do not slow the removal.
+            self.sh("pkill -KILL -x load || true")?;
+            in_parallel(&pods, |id| crate::eventually(|| self.remove_pod(id)))?;
+        }
+        self.sh("rmdir /sys/fs/cgroup/kubepods/{,*/}pod* 2>/dev/null || true").map(drop)
+    }
+
+    pub fn restart_containerd(&self) -> Result<()> {
+        self.sh("systemctl restart containerd")?;
+        crate::eventually(|| self.cri.check_ready())
+    }
+}

@@ -1,0 +1,76 @@
+//! Losing the scheduler, and getting it back.
+
+use anyhow::{Result, ensure};
+use temper_rig::{Guest, eventually};
+
+use crate::support::{await_cpus, expect, expect_output, mains, owner, pod};
+
+const EJECT: &str = "echo S >/proc/sysrq-trigger";
+
+/// Seconds from the end of `upset` until the kernel runs our scheduler again.
+fn time_to_heal(guest: &Guest, upset: &str) -> Result<f64> {
+    let state = "read -r state </sys/kernel/sched_ext/state";
+    let microseconds = guest.sh(&format!(
+        "{upset}; began=${{EPOCHREALTIME/./}}
+         while {state}; [ $state = enabled ]; do sleep 0.02; done
+         until {state}; [ $state = enabled ]; do sleep 0.2; done
+         echo $((${{EPOCHREALTIME/./}} - began))"
+    ))?;
+    guest.await_scheduler("running")?;
+    Ok(microseconds.parse::<f64>()? / 1e6)
+}
+
+pub fn an_ejection_heals(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let pods = guest.run_pods(&[
+        pod("high", "high", "spin 2", 100),
+        pod("noise", "background", "spin 4", 1000),
+    ])?;
+    expect("back after an ejection in, s", time_to_heal(guest, EJECT)?, ..60.0)?;
+    expect_output(guest, "cat /var/log/temper.log", "sysrq")?;
+    expect("high gets, m", guest.usage_of(&mains(&pods), 3)?[0], 1600.0..)?;
+    expect_output(guest, &format!("cat {}/cpu.weight", pods[1].cgroup), "39")
+}
+
+pub fn repeated_ejections_end_in_the_fallback(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.start_plugin("required")?;
+    let noise = guest.run_pod(&pod("noise", "background", "idle", 1000))?;
+    for _ in 0..4 {
+        time_to_heal(guest, EJECT)?;
+    }
+    guest.sh(EJECT)?;
+    guest.await_scheduler("fallback")?;
+    eventually(|| guest.sh(&format!("grep -x 1 {}/cpu.weight", noise.cgroup)))?;
+    guest.stop_plugin()
+}
+
+pub fn another_scheduler_is_left_alone(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.sh("mkdir -p /sys/fs/bpf/rival; bpftool struct_ops register /payload/rival.bpf.o /sys/fs/bpf/rival")?;
+    expect_output(
+        guest,
+        "temper run --scheduler required 2>&1 || echo exit $?",
+        "rival, is loaded\nexit 1",
+    )?;
+    guest.sh("echo ARGUMENTS= >/etc/temper/arguments; systemctl start temper")?;
+    guest.await_scheduler("fallback")?;
+    expect_output(guest, "temper status", "another sched_ext scheduler, rival, is loaded")?;
+    ensure!(guest.kernel_scheduler()? == "rival", "the other scheduler was displaced");
+    guest.sh("rm -r /sys/fs/bpf/rival")?;
+    guest.stop_plugin()
+}
+
+pub fn hotplug_replans_and_heals(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let open = guest.run_pod(&pod("open", "normal", "spin 1", 100))?;
+    let owner = guest.run_pod(&owner("owner", "spin 1", 1000))?;
+    await_cpus(guest, &[(&owner, "1"), (&open, "0,2-3")])?;
+
+    let switch = |online| format!("echo {online} >/sys/devices/system/cpu/cpu1/online");
+    expect("back after a CPU went offline in, s", time_to_heal(guest, &switch(0))?, ..60.0)?;
+    await_cpus(guest, &[(&owner, "2"), (&open, "0,3")])?;
+    expect("back after it returned in, s", time_to_heal(guest, &switch(1))?, ..60.0)?;
+    await_cpus(guest, &[(&owner, "2"), (&open, "0-1,3")])?;
+    expect_output(guest, "load roam 3 8", "0 1 3")
+}

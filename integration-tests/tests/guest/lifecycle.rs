@@ -1,0 +1,150 @@
+//! Cpusets through the lives of containers, of the plugin and of the runtime.
+
+use anyhow::{Result, ensure};
+use temper_rig::{ContainerSpec, Guest, eventually};
+
+use crate::support::{await_cpus, expect_cpus, expect_output, owner, pod};
+
+pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    let earlier = guest.run_pod(&pod("earlier", "normal", "idle", 100))?;
+    guest.start_plugin("required")?;
+    let gpu = ContainerSpec {
+        env: vec![("NVIDIA_VISIBLE_DEVICES".into(), "GPU-1".into())],
+        ..ContainerSpec::new("idle", 100)
+    };
+    let mut systemd = pod("systemd", "normal", "idle", 100);
+    systemd.systemd_driver = true;
+    let pods = guest.run_pods(&[gpu.in_pod("gpu", "normal"), systemd])?;
+    let (gpu, systemd) = (&pods[0], &pods[1]);
+
+    let owner = guest.run_pod(&owner("owner", "idle", 3000))?;
+    let later = guest.run_pod(&pod("later", "not a tier", "idle", 0))?;
+    let expect_pool = |pool| {
+        expect_cpus(guest, &[(&earlier, pool), (systemd, pool), (&later, pool), (gpu, "0-7")])
+    };
+    let expect_owned = |cpus: &str| {
+        expect_output(guest, "temper status | grep test/owner", &format!(" {cpus} (A) "))
+    };
+    expect_pool("0-1,6-7")?;
+    expect_owned("2-5")?;
+    expect_output(guest, "cat /var/log/temper.log", "\"not a tier\" is not one of")?;
+
+    for (request, owned, pool) in [(6000, "2-7", "0-1"), (2000, "2-3", "0-1,4-7")] {
+        guest.resize(&owner, request, Some(request))?;
+        expect_pool(pool)?;
+        expect_owned(owned)?;
+        expect_output(
+            guest,
+            &format!("cat {}/cpu.max", owner.main().cgroup),
+            &format!("{} ", request * 100),
+        )?;
+    }
+    guest.resize(&owner, 1000, Some(1000))?;
+    expect_cpus(guest, &[(&owner, "2-3")])?;
+    guest.stop_container(owner.main())?;
+    eventually(|| expect_pool("0-7"))?;
+
+    // The guest's runc logs every call.
+    let updates =
+        |id: &str| guest.sh(&format!("grep -c ' update .*{id}' /var/log/runc.log || true"));
+    ensure!(updates(&gpu.main().id)? == "0", "the container with a hooked GPU was updated");
+    ensure!(
+        updates(&earlier.main().id)? == "4",
+        "{} updates for 4 changes",
+        updates(&earlier.main().id)?
+    );
+    Ok(())
+}
+
+pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    // The first leaves a hole, so that planning afresh would give another result.
+    let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
+    let grouped = guest.run_pod(&owner("grouped", "idle", 2000))?;
+    let confined = guest.run_pod(&owner("confined", "idle", 1000))?;
+    let open = guest.run_pod(&pod("open", "normal", "idle", 100))?;
+    guest.remove_pod(&gone.id)?;
+    let expected = [(&grouped, "0-5"), (&confined, "6-7"), (&open, "0-3")];
+    await_cpus(guest, &expected)?;
+    let ids = expected.map(|(pod, _)| pod.main().id.as_str()).join("|");
+    let updates = || guest.sh(&format!("grep -cE ' update .*({ids})' /var/log/runc.log"));
+    let before = updates()?;
+
+    guest.kill_plugin()?;
+    let meanwhile = guest.run_pod(&pod("meanwhile", "normal", "idle", 100))?;
+    guest.start_plugin("required")?;
+    await_cpus(guest, &[(&meanwhile, "0-3")])?;
+
+    guest.kill_plugin()?;
+    guest.sh("rm /run/temper/state.json")?;
+    guest.start_plugin("required")?;
+
+    guest.restart_containerd()?;
+    let after = guest.run_pod(&pod("after", "normal", "idle", 100))?;
+    await_cpus(guest, &[(&after, "0-3")])?;
+    expect_cpus(guest, &expected)?;
+    ensure!(updates()? == before, "a restart updated a running container");
+    ensure!(
+        guest.status()?["scheduler"]["loads"] == 1,
+        "restarting containerd reloaded the scheduler"
+    );
+    Ok(())
+}
+
+pub fn an_update_before_the_start_is_not_lost(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let mut late = guest.create_sandbox(&pod("late", "normal", "idle", 100))?;
+    let container = guest.create_container(&mut late, &ContainerSpec::new("idle", 100))?;
+    // Holds the start between the task's creation and its running, where updates reach only the spec.
+    guest.sh(&format!("touch /run/hold-{}", container.id))?;
+    std::thread::scope(|scope| {
+        let starting = scope.spawn(|| guest.start_container(&container));
+        eventually(|| guest.sh(&format!("test -d {}", container.cgroup)))?;
+        let created = guest.run_pod(&owner("owner", "idle", 2000));
+        guest.sh(&format!("rm /run/hold-{}", container.id))?;
+        created.and(starting.join().map_err(|_| anyhow::anyhow!("the start panicked"))?)
+    })?;
+    await_cpus(guest, &[(&late, "0-1,4-7")])
+}
+
+pub fn rules_reach_running_pods(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let pods = guest.run_pods(&[
+        pod("promoted", "normal", "idle", 2000),
+        pod("other", "normal", "idle", 100),
+    ])?;
+    guest.write(
+        "/etc/temper/config.yaml",
+        "rules: [{match: {image: '*/rig:*'}, set: {tier: critical, placement: confined}}]",
+    )?;
+    let promoted = [(&pods[0], "2-3"), (&pods[1], "0-1,4-7")];
+    await_cpus(guest, &promoted)?;
+
+    guest.write("/etc/temper/config.yaml", "rulez: []")?;
+    eventually(|| expect_output(guest, "temper status", "line 1: unknown key \"rulez\""))?;
+    expect_cpus(guest, &promoted)?;
+
+    guest.write("/etc/temper/config.yaml", "mode: observe")?;
+    await_cpus(guest, &[(&pods[0], "0-7"), (&pods[1], "0-7")])?;
+    eventually(|| guest.sh("grep -x disabled /sys/kernel/sched_ext/state").map(drop))
+}
+
+pub fn the_runtime_can_launch_the_plugin(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.write("/etc/nri/conf.d/90-temper.conf", "reservedCpus: 1")?;
+    guest.sh("mkdir -p /opt/nri/plugins; cp /usr/local/bin/temper /opt/nri/plugins/90-temper")?;
+    guest.restart_containerd()?;
+    guest.await_scheduler("running")?;
+    let open = guest.run_pod(&pod("open", "normal", "idle", 100))?;
+    let owner = guest.run_pod(&owner("owner", "idle", 1000))?;
+    let expected = [(&owner, "0"), (&open, "1")];
+    expect_cpus(guest, &expected)?;
+
+    guest.restart_containerd()?;
+    guest.await_scheduler("running")?;
+    expect_cpus(guest, &expected)?;
+    guest.sh("rm /opt/nri/plugins/90-temper")?;
+    guest.restart_containerd()?;
+    eventually(|| guest.sh("grep -x disabled /sys/kernel/sched_ext/state").map(drop))
+}

@@ -1,0 +1,115 @@
+//! End-to-end tests in QEMU guests. Cases that want the same machine share one boot.
+//!
+//! `TEMPER_KERNEL` names the sched_ext kernel, and `TEMPER_SOAK_SECONDS` the length of the soak.
+
+mod budgets;
+mod fallback;
+mod fence;
+mod healing;
+mod lifecycle;
+mod soak;
+mod support;
+
+use std::{
+    env,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Result, ensure};
+use libtest_mimic::{Arguments, Trial};
+use temper_rig::{Guest, Machine, with_retries};
+
+type Case = (&'static str, fn(&Guest) -> Result<()>);
+
+macro_rules! cases {
+    ($($module:ident :: $case:ident),+ $(,)?) => {
+        vec![$((concat!(stringify!($module), "::", stringify!($case)), $module::$case as fn(&Guest) -> Result<()>)),+]
+    };
+}
+
+fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
+    [
+        // Shares of CPU time mean something only with no more vCPUs than the host has cores.
+        (
+            Machine::new(kernel, 2, 1),
+            cases![
+                budgets::high_keeps_its_cpu_against_background,
+                budgets::limits_hold,
+                budgets::pod_and_unit_limits_hold,
+                budgets::an_owner_leaves_its_sidecar_its_limit,
+                budgets::shares_split_the_surplus,
+                budgets::nice_orders_threads_inside_a_container,
+                budgets::requests_and_floors_hold_against_high,
+                budgets::a_pinned_container_gets_its_cpu,
+                fence::idle_cores_are_lent,
+                soak::nothing_stalls,
+                healing::an_ejection_heals,
+                healing::another_scheduler_is_left_alone,
+                healing::repeated_ejections_end_in_the_fallback,
+                lifecycle::the_runtime_can_launch_the_plugin,
+            ],
+        ),
+        (
+            Machine::new(kernel, 4, 2),
+            cases![
+                lifecycle::cores_are_granted_resized_and_returned,
+                fence::hot_threads_spread_over_cores,
+                fence::strangers_stay_off_owned_cores,
+                fence::a_lent_core_is_cleared_whole,
+                lifecycle::restarts_change_no_cpuset,
+                lifecycle::an_update_before_the_start_is_not_lost,
+                lifecycle::rules_reach_running_pods,
+            ],
+        ),
+        (
+            Machine { sockets: 2, ..Machine::new(kernel, 2, 1) },
+            cases![fence::work_and_tiers_cross_domains, healing::hotplug_replans_and_heals],
+        ),
+        (
+            Machine::new("plain", 2, 1),
+            cases![
+                fallback::required_exits_with_the_reason,
+                fallback::cpusets_and_weights_go_on,
+                fallback::idle_is_opt_in
+            ],
+        ),
+    ]
+}
+
+fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
+    guest.sh("pkill -KILL -x load || true; : >/etc/temper/config.yaml; : >/run/load/waits")?;
+    guest.remove_all_pods()?;
+    let ejections = || {
+        guest.sh(
+            "dmesg | grep -E 'sched_ext: .*disabled' | grep -v 'unregistered from user' || true",
+        )
+    };
+    let before = ejections()?;
+    case(guest)?;
+    let after = ejections()?;
+    ensure!(name.starts_with("healing") || after == before, "the scheduler was ejected: {after}");
+    Ok(())
+}
+
+fn main() -> std::process::ExitCode {
+    // On the main thread, since a guest dies with the thread that booted it.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let booted = Arc::new(Mutex::new(None));
+    let mut trials = Vec::new();
+    for (machine, cases) in suites(&env::var("TEMPER_KERNEL").unwrap_or("newest".into())) {
+        for case in cases {
+            let (machine, booted) = (machine.clone(), booted.clone());
+            let label = format!("{machine}, {}", machine.provenance());
+            let run = move || {
+                let mut booted = booted.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+                let began = std::time::Instant::now();
+                let result =
+                    with_retries(&mut booted, &machine, case.0, |guest| run_case(guest, case));
+                print!("\n    {:.0?} ... ", began.elapsed());
+                result.map_err(|error| format!("{error:#}").into())
+            };
+            trials.push(Trial::test(case.0, run).with_kind(label));
+        }
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,84 @@
+//! Everything at once, for a long time.
+
+use std::{
+    env,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use temper_rig::{ContainerSpec, Guest};
+
+use crate::support::{expect, owner, pod};
+
+const SHORT_FORM_SECONDS: u64 = 45;
+
+/// Each runs until it is killed.
+const STORMS: [&str; 5] = [
+    "stress-ng --fork 1 --yield 1 --affinity 1",
+    "stress-ng --hdd 1 --hdd-bytes 8M --hdd-opts fsync --temp-path /var/tmp",
+    "stress-ng --sock 1",
+    "taskset -c 1 load spin 2",
+    // Real time for two seconds in ten, held back only by the kernel's own throttle.
+    "sh -c 'while sleep 8; do timeout 2 chrt -f 40 taskset -c 1 sh -c \"while :; do :; done\"; done'",
+];
+
+pub fn nothing_stalls(guest: &Guest) -> Result<()> {
+    let seconds = env::var("TEMPER_SOAK_SECONDS")
+        .map_or(Ok(SHORT_FORM_SECONDS), |seconds| seconds.parse())?;
+    guest.start_plugin("required")?;
+    let specs = [
+        pod("crowd", "background", "spin 1000", 75),
+        ContainerSpec::new("spin 500", 10).limit(1000).in_pod("throttled", "normal"),
+        pod("yielding", "low", "spin 8 --yields", 100),
+        pod("pinned", "normal", "spin 2 --pin 0", 100),
+    ];
+    let pods = guest.run_pods(&specs)?;
+    for (pod, threads) in pods.iter().zip([1000, 500]) {
+        guest.sh(&format!(
+            "until [ $(wc -l <{}/cgroup.threads) -gt {threads} ]; do sleep 1; done",
+            pod.main().cgroup
+        ))?;
+    }
+    guest.resize(&pods[1], 10, Some(10))?;
+    let hog = guest.run_pod(&pod("hog", "high", "spin 2", 100))?;
+    for (number, storm) in STORMS.iter().enumerate() {
+        // Half of them in a pod, and the rest outside.
+        let enter = if number % 2 == 0 && number < 4 {
+            format!("echo $$ >{}/cgroup.procs;", hog.main().cgroup)
+        } else {
+            String::new()
+        };
+        guest.write(&format!("/tmp/storm{number}"), &format!("{enter} exec {storm}"))?;
+        guest.sh(&format!(
+            "systemd-run -q --collect -u storm{number} -p KillSignal=KILL sh /tmp/storm{number}"
+        ))?;
+    }
+
+    let began = Instant::now();
+    let mut rounds = 0;
+    while began.elapsed() < Duration::from_secs(seconds) {
+        // An owner moves the fence and rewrites every cpuset, as it comes and again as it goes.
+        let visitor = match rounds % 3 {
+            0 => owner("churn", "spin 2", 1000),
+            1 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
+            _ => ContainerSpec::new("spin 8", 200).limit(300).in_pod("churn", "normal"),
+        };
+        let visitor = guest.run_pod(&visitor)?;
+        guest.resize(&hog, [100, 400][rounds % 2], Some([2000, 1500][rounds % 2]))?;
+        guest.remove_pod(&visitor.id)?;
+        guest.sh(&format!("rmdir {} || true", visitor.cgroup))?;
+        rounds += 1;
+    }
+    guest.sh("systemctl is-active -q storm0 && systemctl is-active -q storm1 && systemctl is-active -q storm2 && systemctl is-active -q storm4")?;
+    guest.sh("systemctl stop 'storm*'; pkill -KILL stress-ng || true")?;
+
+    let status = guest.status()?;
+    ensure!(status["scheduler"]["state"] == "running", "the scheduler is {}", status["scheduler"]);
+    // A thread reports a wait when it next runs, so give each the chance.
+    guest.stop_container(hog.main())?;
+    guest.resize(&pods[1], 500, Some(2000))?;
+    let longest: f64 = guest.sh("sleep 8; sort -n /run/load/waits | tail -n 1")?.parse()?;
+    expect("seconds soaked", began.elapsed().as_secs_f64(), seconds as f64..)?;
+    expect("rounds of churn", rounds as f64, 1.0..)?;
+    expect("the longest wait of a runnable thread, s", longest / 1000.0, 1.0..=10.0)
+}
