@@ -32,13 +32,8 @@ global int weigh(s32 cpu, struct candidate *candidate __arg_nonnull)
 		note_release(state, candidate->group);
 		return 0;
 	}
-	if (is_scavenger(tier)) {
-		/* The floor is a part of the shared pool, and there it outranks a guard. */
-		if (!is_shared(cpu))
-			rank = RANK_SURPLUS + tier;
-		if (rank != RANK_LOW_FLOOR && sibling_guards(cpu))
-			return 0;
-	}
+	if (is_scavenger(tier) && rank != RANK_LOW_FLOOR && sibling_guards(cpu))
+		return 0;
 	/* One account in several lanes is no contest. */
 	if (!state->rivals[tier])
 		state->rivals[tier] = spec->account + 1;
@@ -72,6 +67,14 @@ global int weigh_lane(s32 cpu, u32 group, u32 domain, u32 listed_tier)
 		unlist_lane(lane, group, domain, listed_tier);
 	if (!lane_reaches(lane, cpu) || lane->refused_by == dispatch_id(cpu) ||
 	    !fence_admits(group, cpu))
+		return 0;
+	/* Its count includes tasks that are on their way out. */
+	if (lane->refused_by && scx_bpf_dsq_nr_queued(lane_number(group, domain)) <= 0)
+		return 0;
+	/* A task that has only just arrived has another CPU on its way, and this one is precious.
+	 */
+	if (state->keeps_core && state->summoned != group + 1 && tier != TIER_CRITICAL &&
+	    state->now < lane->filled_at + 3 * SLICE)
 		return 0;
 	candidate.served_at = lane->served_at;
 
@@ -154,6 +157,7 @@ static __always_inline int arbitrate(s32 cpu, u32 current)
 
 		weigh(cpu, &candidate);
 	}
+	state->keeps_core = state->best.rank != RANK_NONE && is_guarded(cpu);
 	if (owner != SYSTEM_GROUP) {
 		for_range(n, nr_domains)
 			weigh_lane(cpu, owner, nth_nearest(here, n), NR_TIERS);

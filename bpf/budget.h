@@ -12,7 +12,7 @@
 /* How long a request or floor can be saved up. */
 #define BURST (100 * MS)
 /* How far time that builds no debt can push a budget: just enough to show it as spent. */
-#define SPENT_MARGIN (12 * MS)
+#define SPENT_MARGIN (16 * MS)
 #define MAX_DEBT (10 * SECOND)
 /* Less than this stays with the task for now, so that short runs share no cache line. */
 #define MIN_BILL (200 * US)
@@ -22,6 +22,8 @@
 #define TASK_LAG (6 * SLICE)
 #define NORMAL_FLOOR_PER_CPU 50
 #define LOW_FLOOR_PER_CPU 10
+/* What a busy owner leaves to the visitors on each of its CPUs. */
+#define VISITOR_RATE 50
 /* Usage halves at each epoch, about a quarter of a second. */
 #define USAGE_EPOCH_SHIFT 28
 
@@ -159,12 +161,27 @@ global u32 rank_in(u32 group, u32 domain, u64 now)
 	return RANK_SURPLUS + tier;
 }
 
+/*
+ * CPUs tick together, so the same one would always be first to see a budget's new credit, and the
+ * group's tasks elsewhere would starve. Each looks up to 4 ms ahead, by an amount that keeps
+ * changing.
+ */
+static __always_inline u64 foresight(s32 cpu, u64 now)
+{
+	u64 mixed = ((now >> 25) * MAX_CPUS + cpu) * 0x9e3779b97f4a7c15ULL;
+
+	return ((mixed ^ (mixed >> 32)) * 0x9e3779b97f4a7c15ULL) >> 42;
+}
+
 static __always_inline u32 rank_on(u32 group, s32 cpu, u64 now)
 {
-	/* An owner has no rivals there but visitors, whose requests and floors still hold. */
+	u32 rank;
+
 	if (owns(group, cpu))
 		return RANK_SURPLUS + TIER_CRITICAL;
-	return rank_in(group, cpu_spec(cpu)->domain, now);
+	rank = rank_in(group, cpu_spec(cpu)->domain, now + foresight(cpu, now));
+	/* Requests and floors are parts of the shared pool. */
+	return rank == RANK_NONE || is_shared(cpu) ? rank : RANK_SURPLUS + group_spec(group)->tier;
 }
 
 /* Whether one of the group's threads may keep a shared core to itself. */
@@ -212,22 +229,27 @@ global int charge_limits(u32 group, u64 used, u64 now, bool on_own_core)
 }
 
 /* Only time that was won by a request or a floor can put that budget in debt. */
-global int charge_account(u32 account, u32 domain, u32 rank, u64 used, u64 now)
+global int charge_promises(u32 account, u32 domain, u32 rank, u64 used, u64 now)
 {
 	const struct group_spec *spec = group_spec(account);
-	struct group_state *state = group_state(account);
 	bool by_request = rank < RANK_NORMAL_FLOOR, by_floor = !by_request && rank < RANK_SURPLUS;
 	u32 tier = spec->tier;
 
 	if (spec->request)
-		spend(&state->request_clock, time_to_earn(used, spec->request), now - used - BURST,
-		      now + (by_request ? MAX_DEBT : SPENT_MARGIN));
+		spend(&group_state(account)->request_clock, time_to_earn(used, spec->request),
+		      now - used - BURST, now + (by_request ? MAX_DEBT : SPENT_MARGIN));
 	if (tier >= TIER_NORMAL && !by_request)
 		spend(floor_clock(domain, tier), time_to_earn(used, floor_rate(domain, tier)),
 		      now - used, now + (by_floor ? MAX_DEBT : 2 * BURST));
+	return 0;
+}
+
+global int charge_shares(u32 account, u64 used, u64 now)
+{
+	struct group_state *state = group_state(account);
 
 	group_vtime(account);
-	__sync_fetch_and_add(&state->vtime, used * 1024 / max(spec->shares, 1));
+	__sync_fetch_and_add(&state->vtime, used * 1024 / max(group_spec(account)->shares, 1));
 	state->usage = recent_usage(state, now) + used;
 	state->usage_epoch = now >> USAGE_EPOCH_SHIFT;
 	return 0;
@@ -247,6 +269,11 @@ static __always_inline void charge(const struct task_struct *p, struct task_stat
 	task->vtime = task_vtime(p, task) + by_nice(used, p);
 	if (spec->limit || spec->parent)
 		charge_limits(task->group, used, now, on_own_core);
-	if (!on_own_core)
-		charge_account(spec->account, cpu_spec(cpu)->domain, task->rank, used, now);
+	if (is_shared(cpu))
+		charge_promises(spec->account, cpu_spec(cpu)->domain, task->rank, used, now);
+	if (task->home == NO_CPU)
+		spend(&cpu_state(cpu)->visitor_clock, time_to_earn(used, VISITOR_RATE), now - used,
+		      now + BURST);
+	else if (!on_own_core)
+		charge_shares(spec->account, used, now);
 }

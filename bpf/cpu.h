@@ -85,6 +85,13 @@ global int kick_all(u32 domain, u64 mask, u64 flags)
 	return 0;
 }
 
+static __always_inline bool is_guarded(s32 cpu)
+{
+	const struct cpu_spec *spec = cpu_spec(cpu);
+
+	return domain_state(spec->domain)->guarded & BIT(spec->index);
+}
+
 static __always_inline bool sibling_guards(s32 cpu)
 {
 	u64 guarded = domain_state(cpu_spec(cpu)->domain)->guarded;
@@ -113,9 +120,7 @@ global int guard_core(s32 cpu, bool guard)
 
 static __always_inline void set_guard(s32 cpu, bool guard)
 {
-	const struct cpu_spec *spec = cpu_spec(cpu);
-
-	if (smt_width > 1 && (guard || (domain_state(spec->domain)->guarded & BIT(spec->index))))
+	if (smt_width > 1 && (guard || is_guarded(cpu)))
 		guard_core(cpu, guard);
 }
 

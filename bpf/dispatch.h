@@ -8,6 +8,7 @@
 
 /* A lane's reach can be wrong; this many misses end a dispatch. */
 #define MAX_MISSES 16
+#define MIN_ALARM (100 * US)
 
 global int start_slice(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull,
 		       s32 cpu, u64 now)
@@ -15,15 +16,18 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 	u32 group = task->group, tier = group_spec(group)->tier;
 	u32 before = shown_rank(cpu_state(cpu)), rank = rank_on(group, cpu, now);
 
-	if (rank == RANK_NONE || (rank == RANK_LOW_FLOOR && !is_shared(cpu) && is_lent(cpu)))
+	if (rank == RANK_NONE)
 		rank = RANK_SURPLUS + tier;
 	task->rank = rank;
 	task->yielded = false;
+	task->rescued = task->overdue;
 	if (task->overdue) {
+		u64 slice = rescue_slice(cpu, now);
+
 		task->overdue = false;
-		task->slice_end = 0;
-		p->scx.slice = RESCUE_SLICE;
-		set_alarm(cpu, RESCUE_SLICE);
+		task->slice_end = now + slice;
+		p->scx.slice = slice;
+		set_alarm(cpu, slice);
 		__sync_fetch_and_add(&stats_of(group)->rescues, 1);
 		return 0;
 	}
@@ -44,9 +48,10 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 }
 
 /* Visitors are tasks whose affinity leaves them nothing but other containers' cores. */
-global bool take_visitor(s32 cpu, u32 rank_to_beat)
+global bool take_visitor(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
+	bool owner_waits = state->best.rank != RANK_NONE && owns(state->best.group, cpu);
 	struct task_struct *p;
 
 	if (scx_bpf_dsq_nr_queued(VISITOR_QUEUE(cpu)) <= 0) {
@@ -57,11 +62,11 @@ global bool take_visitor(s32 cpu, u32 rank_to_beat)
 		struct task_state *task = task_state(p);
 
 		if (task && !is_dying(p)) {
-			u32 rank = rank_on(task->group, cpu, state->now);
+			bool throttled = rank_on(task->group, cpu, state->now) == RANK_NONE;
 
-			if (rank == RANK_NONE)
+			if (throttled)
 				note_release(state, task->group);
-			if (rank == RANK_NONE || rank > rank_to_beat) {
+			if (throttled || (owner_waits && state->visitor_clock > state->now)) {
 				if (!is_overdue(task, state->now))
 					continue;
 				task->overdue = true;
@@ -118,6 +123,7 @@ global bool take_best(s32 cpu)
 		lane->refused_by = dispatch_id(cpu);
 		return false;
 	}
+	lane->refused_by = 0;
 	lane->served_at = state->now;
 	record_win(state);
 	wake_helper(lane, state->best.group, state->best.domain);
@@ -135,7 +141,7 @@ global int choose(s32 cpu, struct task_state *task)
 	for_range(misses, MAX_MISSES) {
 		/* A running visitor is outside the fence, so it queues again behind the others. */
 		arbitrate(cpu, task ? task->group + 1 : 0);
-		if (state->has_visitors && take_visitor(cpu, best->rank))
+		if (state->has_visitors && take_visitor(cpu))
 			return TOOK_ANOTHER;
 		if (best->rank == RANK_NONE)
 			return NOTHING;
@@ -149,6 +155,9 @@ global int choose(s32 cpu, struct task_state *task)
 			return TOOK_ANOTHER;
 	}
 	state->next_release = state->now + SLICE;
+	if (task && fence_admits(task->group, cpu) &&
+	    rank_on(task->group, cpu, state->now) != RANK_NONE)
+		return KEPT_CURRENT;
 	return NOTHING;
 }
 
@@ -198,8 +207,10 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 		return;
 	}
 
-	if (state->next_release != (u64)-1)
-		set_alarm(cpu,
-			  min(max(state->next_release, now) - now, SWEEP_PERIOD) + RESCUE_SLICE);
+	if (state->next_release != (u64)-1) {
+		u64 ahead = now + foresight(cpu, now);
+
+		set_alarm(cpu, min(max(state->next_release, ahead + MIN_ALARM) - ahead, SECOND));
+	}
 	show_idle(cpu);
 }

@@ -9,9 +9,10 @@
 #include "cpu.h"
 #include "lane.h"
 
-#define OVERDUE (5 * SECOND)
-#define SWEEP_PERIOD SECOND
-#define RESCUE_SLICE (100 * US)
+#define OVERDUE (4 * SECOND)
+#define SWEEP_PERIOD (400 * MS)
+#define MIN_RESCUE_SLICE (100 * US)
+#define MAX_RESCUE_SLICE (800 * US)
 #define SWEEP_ALARM MAX_CPUS
 /* A busy CPU that has not dispatched for this long is running real-time work. */
 #define TAKEN_AFTER (50 * MS)
@@ -19,6 +20,14 @@
 static __always_inline bool is_overdue(const struct task_state *task, u64 now)
 {
 	return now > task->queued_at + OVERDUE;
+}
+
+/* On a slow machine the shortest slice would be over before the task left the kernel. */
+static __always_inline u64 rescue_slice(s32 cpu, u64 now)
+{
+	u64 switch_cost = now - cpu_state(cpu)->now;
+
+	return min(max(16 * switch_cost, MIN_RESCUE_SLICE), MAX_RESCUE_SLICE);
 }
 
 static __always_inline bool is_taken(s32 cpu, u64 now)
@@ -42,7 +51,7 @@ static __always_inline s32 rescuer_of(struct task_struct *p, const struct task_s
 
 global int sweep_lane(u32 number, s32 sweeper, u64 now)
 {
-	const struct lane *lane = lane_at(number);
+	struct lane *lane = lane_at(number);
 	struct task_struct *p;
 
 	if (!lane || !lane_length(lane) || now < lane->filled_at + SWEEP_PERIOD / 2)
@@ -51,12 +60,14 @@ global int sweep_lane(u32 number, s32 sweeper, u64 now)
 		struct task_state *task = task_state(p);
 		s32 cpu;
 
-		/* A killed task has to run before it counts as exiting. */
-		if (!task || !(is_overdue(task, now) || is_dying(p)))
+		/* A killed task must run before it counts as exiting. The fence may have moved. */
+		if (!task || !(is_overdue(task, now) || is_dying(p) ||
+			       !fence_admits(task->group, task->home)))
 			continue;
 		cpu = rescuer_of(p, task, sweeper, now);
 		task->overdue = !is_dying(p);
-		dsq_move(&it, p, RESCUE_QUEUE(cpu));
+		if (dsq_move(&it, p, RESCUE_QUEUE(cpu)))
+			lane->refused_by = -1;
 	}
 	return 0;
 }

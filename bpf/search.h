@@ -9,6 +9,9 @@
 /* Preemption looks no further than this many domains; stealing evens out the rest. */
 #define MAX_PREEMPT_DOMAINS 4
 
+/* In slices. */
+#define PATIENCE 5
+
 /* From best to worst. */
 enum choice {
 	OWN_CORE,
@@ -18,6 +21,8 @@ enum choice {
 	OWN_CPU,
 	IDLE_BESIDE_LOWER_TIER,
 	IDLE_BESIDE_SAME_TIER,
+	/* Sending one scavenger away is better than disturbing a guarded core. */
+	SCAVENGED_CPU,
 	IDLE_CPU,
 };
 
@@ -72,6 +77,10 @@ global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, 
 		return cores_inside(spec, idle | running_from_tier(domain, tier + 1)) & idle & open;
 	case IDLE_BESIDE_SAME_TIER:
 		return cores_inside(spec, idle | running_from_tier(domain, tier)) & idle & open;
+	case SCAVENGED_CPU:
+		if (!(idle & open & cores_touching(spec, domain_state(domain)->guarded)))
+			return 0;
+		return running_from_tier(domain, TIER_LOW) & open;
 	default:
 		return idle & open;
 	}
@@ -131,6 +140,8 @@ static __always_inline u64 choices_for(const struct search *search)
 		choices |= BIT(CLEARABLE_CORE);
 	if (smt_width > 1)
 		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER) | BIT(IDLE_CPU);
+	if (smt_width > 1 && !search->vacating && !is_scavenger(group_spec(search->group)->tier))
+		choices |= BIT(SCAVENGED_CPU);
 	return choices | BIT(IDLE_CORE);
 }
 
@@ -141,7 +152,7 @@ global s32 find_cpu(struct task_struct *p __arg_trusted, const struct search *se
 	for_each_bit(choice, choices_for(search)) {
 		bool own = choice == OWN_CORE || choice == OWN_CPU;
 		/* A better sibling is not worth a cold cache. */
-		bool stays = choice == IDLE_BESIDE_LOWER_TIER || choice == IDLE_BESIDE_SAME_TIER;
+		bool stays = choice >= IDLE_BESIDE_LOWER_TIER && choice < IDLE_CPU;
 		u64 domains = own ? group_spec(search->group)->owned_domains : search->domains;
 
 		for_range(n, stays ? 1 : nr_domains) {
@@ -171,7 +182,7 @@ static __always_inline struct search search_from(const struct task_state *task, 
 
 /* Whether a running task should leave a crowded core, or go back to its own. */
 global bool has_better_cpu(struct task_struct *p __arg_trusted,
-			   const struct task_state *task __arg_nonnull, s32 cpu, u64 now)
+			   struct task_state *task __arg_nonnull, s32 cpu, u64 now)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 	u64 siblings = siblings_of(cpu), *departure, last;
@@ -179,12 +190,19 @@ global bool has_better_cpu(struct task_struct *p __arg_trusted,
 	s32 better;
 
 	if (!(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
-	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu)))
+	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu))) {
+		task->restless = 0;
 		return false;
+	}
 	search = search_from(task, cpu, now);
 	search.vacating = search.only_idle = true;
 	better = find_cpu(p, &search);
-	if (better == NO_CPU || better == cpu)
+	if (better == NO_CPU || better == cpu) {
+		task->restless = 0;
+		return false;
+	}
+	/* A stranger on the sibling is mostly gone in a moment, and not worth stacking for. */
+	if (is_guarded(cpu) && is_shared(cpu) && ++task->restless < PATIENCE)
 		return false;
 
 	/* Siblings tick together, and only one of them needs to go. */

@@ -40,7 +40,11 @@ struct task_state {
 	u32 lane;
 	u32 runnable_in;
 	u8 rank;
+	/* Slices in a row at whose end it had a better CPU. */
+	u8 restless;
+	/* Its next slice, and its current one, is a rescue. */
 	bool overdue;
+	bool rescued;
 	bool yielded;
 };
 
@@ -65,7 +69,7 @@ struct lane {
 	u64 waiting;
 	u64 filled_at;
 	u64 served_at;
-	/* The dispatch that last found nothing in it that it could run. */
+	/* The dispatch that found nothing in it to run, until one does. The sweep sets it too. */
 	u64 refused_by;
 };
 
@@ -90,11 +94,14 @@ struct cpu_state {
 	u32 cursors[8];
 	/* The group that this CPU was kicked for, plus one. */
 	u32 summoned;
+	/* The current task guards its core, and could go on. */
+	bool keeps_core;
 
 	/* RANK_NONE less the rank that its domain shows, so that zero means none. */
 	u32 shown;
 	bool interrupted;
 	bool has_visitors;
+	u64 visitor_clock;
 	u64 last_departure;
 	u64 rescue_at;
 	u64 rescue_gap;

@@ -90,6 +90,7 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 	refresh(p, task);
 	/* A kernel thread is brief: moving away would cost more than waiting for it. */
 	if (state->interrupted && now < task->slice_end) {
+		task->overdue = task->rescued;
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
 		return;
 	}

@@ -10,12 +10,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use tempfile::TempDir;
+use anyhow::{Result, bail, ensure};
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
     cri::Cri,
-    eventually, output_of, parts,
+    eventually, parts,
     qemu::{self, Machine, Tethered},
 };
 
@@ -139,11 +139,18 @@ impl Guest {
 
     /// Runs a bash script as root, and gives its output. Any failing command fails it.
     pub fn sh(&self, script: &str) -> Result<String> {
+        // A file, because ssh's master would hold a pipe open past the timeout.
+        let [stdout, stderr] = [NamedTempFile::new()?, NamedTempFile::new()?];
         let mut ssh = Command::new("timeout");
         self.aim(ssh.args(["--foreground", COMMAND_TIMEOUT, "ssh"]).stdin(Stdio::null()));
-        let result = output_of(ssh.arg(format!("set -e\n{script}")));
+        ssh.arg(format!("set -e\n{script}")).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
+        let status = ssh.status()?;
         self.check_alive()?;
-        result.with_context(|| format!("in the guest: {script}"))
+        let read = |file| {
+            fs::read(file).map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned())
+        };
+        ensure!(status.success(), "in the guest, `{script}` failed ({status}): {}", read(&stderr)?);
+        Ok(read(&stdout)?)
     }
 
     pub fn write(&self, path: &str, text: &str) -> Result<()> {

@@ -13,6 +13,6 @@ impl Guest {
     }
 
     pub fn start_spinners(&self) -> Result<()> {
-        self.sh("sleep 2 >/run/load/go").map(drop)
+        self.sh("sleep 2; exec 3>/run/load/go; sleep 1").map(drop)
     }
 }

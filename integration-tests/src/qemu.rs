@@ -12,6 +12,10 @@ use anyhow::{Context, Result};
 
 use crate::parts::cached;
 
+const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 oops=panic loglevel=5 \
+    systemd.show_status=0 systemd.tty.term.console=dumb net.ifnames=0 tsc=reliable no_timer_check \
+    mitigations=off init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
     /// A name from guest/kernel.sh.
@@ -88,7 +92,8 @@ pub fn start(machine: &Machine, payload: &Path, logs: &Path, ssh_port: u16) -> R
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-m", "3G"]);
     qemu.args(match has_kvm() {
         true => ["-accel", "kvm", "-cpu", "host,topoext=on"],
-        false => ["-accel", "tcg,thread=multi", "-cpu", "Skylake-Server"],
+        // An old model, because emulating AVX is slower than doing without.
+        false => ["-accel", "tcg,thread=multi", "-cpu", "Westmere"],
     });
 
     let Machine { sockets, cores, threads, .. } = machine;
@@ -103,7 +108,7 @@ pub fn start(machine: &Machine, payload: &Path, logs: &Path, ssh_port: u16) -> R
     if kernel.join("initrd").exists() {
         qemu.arg("-initrd").arg(kernel.join("initrd"));
     }
-    qemu.args(["-append", "root=/dev/vda rw console=ttyS0 panic=-1 oops=panic loglevel=5 systemd.show_status=0 net.ifnames=0 mitigations=off tsc=reliable no_timer_check"]);
+    qemu.args(["-append", KERNEL_ARGUMENTS]);
     for disk in [&rootfs, payload] {
         let file = disk.to_string_lossy().replace(',', ",,");
         qemu.args(["-drive", &format!("file={file},format=raw,if=virtio,snapshot=on")]);

@@ -75,12 +75,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut runtime =
         tokio::spawn(nri::serve(options.endpoint, NodeLink { events, resync: resync_receiver }));
     let mut daemon = Daemon {
-        roster: Roster::new(
-            topology,
-            config,
-            scheduler_changes.borrow_and_update().is_expected(),
-            saved,
-        ),
+        roster: Roster::new(topology, config, scheduler.health().is_expected(), saved),
         scheduler,
         run_dir,
         runtime: String::new(),
@@ -153,11 +148,7 @@ impl Daemon {
         }
         let about_to_run = matches!(event, Event::Starting(_));
         let now = Instant::now();
-        let answer = catch_unwind(AssertUnwindSafe(|| self.roster.handle(event, now)))
-            .unwrap_or_else(|_| {
-                error!("an internal error; the container goes ahead unchanged");
-                self.roster.handle(Event::Missed, now)
-            });
+        let answer = self.guarded(|roster| roster.handle(event, now));
         let registered = self.publish();
         if about_to_run {
             registered.wait().await;
@@ -166,6 +157,15 @@ impl Daemon {
             self.roster.handle(Event::Missed, now);
         }
         Ok(())
+    }
+
+    /// A bug in placement must neither fail a container nor end the plugin.
+    fn guarded<T: Default>(&mut self, change: impl FnOnce(&mut Roster) -> T) -> T {
+        catch_unwind(AssertUnwindSafe(|| change(&mut self.roster))).unwrap_or_else(|_| {
+            error!("an internal error; containers go ahead unchanged");
+            self.roster.handle(Event::Missed, Instant::now());
+            T::default()
+        })
     }
 
     /// A runtime that launches the plugin hands it the text of its config.
@@ -193,7 +193,7 @@ impl Daemon {
             Change::Config(Ok(config)) => {
                 info!("read the changed config");
                 self.config_error = None;
-                self.roster.set_config(config);
+                self.guarded(|roster| roster.set_config(config));
             }
             Change::Config(Err(error)) => {
                 warn!("keeping the last good config: {}", printable(&error.to_string()));
@@ -201,7 +201,7 @@ impl Daemon {
             }
             Change::Topology(topology) => {
                 info!("the online CPUs are {}", topology.cpus());
-                self.roster.set_topology(topology);
+                self.guarded(|roster| roster.set_topology(topology));
             }
         }
         self.publish();
@@ -212,7 +212,7 @@ impl Daemon {
         if demand == Demand::Required && health.never_loaded_and_cannot() {
             bail!("--scheduler is required, but {}", health.reason);
         }
-        self.roster.set_scheduler_runs(health.is_expected());
+        self.guarded(|roster| roster.set_scheduler_runs(health.is_expected()));
         self.publish();
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     mem::MaybeUninit,
+    panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -100,7 +101,7 @@ impl Supervisor {
         // A predecessor may have been killed in the fallback.
         self.fallback.undo();
         let mut last_logged = String::new();
-        while let Ok(setback) = self.obstacle().map_or_else(|| self.schedule(), Ok) {
+        while let Ok(setback) = self.attempt() {
             self.counters.send_replace(HashMap::new());
             if setback.reason != last_logged && setback.state != State::Starting {
                 warn!(
@@ -116,6 +117,15 @@ impl Supervisor {
                 if setback.state == State::Fallback { setback.reason } else { String::new() };
         }
         self.fallback.undo();
+    }
+
+    fn attempt(&mut self) -> Result<Setback, Stopped> {
+        if let Some(setback) = self.obstacle() {
+            return Ok(setback);
+        }
+        // Unwinding detaches the scheduler, so a bug here is one more ejection.
+        catch_unwind(AssertUnwindSafe(|| self.schedule()))
+            .unwrap_or_else(|_| Ok(self.after_ejection("an internal error".into(), false)))
     }
 
     fn report(&self, state: State, reason: &str) {
@@ -281,7 +291,7 @@ impl Supervisor {
             health.ejections += 1;
             health.last_ejection.clone_from(&reason);
         });
-        let reason = format!("the kernel ejected it ({reason})");
+        let reason = format!("it was ejected ({reason})");
         if asks_for_restart {
             return Setback::passing(reason, TICK);
         }

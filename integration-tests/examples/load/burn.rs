@@ -6,7 +6,11 @@ use std::{
     hint::black_box,
     io::Write,
     num::NonZeroU64,
-    sync::Barrier,
+    path::Path,
+    sync::{
+        Barrier,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -40,18 +44,21 @@ pub fn compute(amount: Duration) {
     }
 }
 
-pub fn spin(threads: usize, pin: Option<usize>, yields: bool) -> Result<()> {
+pub fn spin(threads: usize, pin: Option<usize>, yields: bool, after: Option<&Path>) -> Result<()> {
     if let Some(cpu) = pin {
         let mut cpus = CpuSet::new();
         cpus.set(cpu);
         sched_setaffinity(None, &cpus)?;
     }
-    let waits = File::options().create(true).append(true).open("/run/load/waits")?;
+    // Spinners make no system call to report, or one would wait for another's lock.
+    static LONGEST_WAIT_MS: AtomicU64 = AtomicU64::new(0);
+    thread::spawn(|| report_waits(&LONGEST_WAIT_MS));
     // Otherwise the first threads would starve the one that starts the rest.
     let all_started = Barrier::new(threads);
     let spinner = |_| -> Result<()> {
         all_started.wait();
-        let (mut last, mut longest) = (Instant::now(), Duration::from_secs(1));
+        after.map(File::open).transpose()?;
+        let mut last = Instant::now();
         loop {
             if yields {
                 thread::yield_now()
@@ -59,14 +66,20 @@ pub fn spin(threads: usize, pin: Option<usize>, yields: bool) -> Result<()> {
                 unit()
             }
             let now = Instant::now();
-            if now - last > longest {
-                longest = now - last;
-                (&waits).write_all(format!("{}\n", longest.as_millis()).as_bytes())?;
+            if now - last > Duration::from_millis(100) {
+                LONGEST_WAIT_MS.fetch_max((now - last).as_millis() as u64, Ordering::Relaxed);
             }
             last = now;
         }
     };
     on_threads(threads, spinner).map(drop)
+}
+
+/// Sleeps until a writer opens the FIFO.
+fn report_waits(longest: &AtomicU64) -> std::io::Result<()> {
+    File::open("/run/load/report")?;
+    let mut waits = File::options().append(true).open("/run/load/waits")?;
+    waits.write_all(format!("{}\n", longest.load(Ordering::Relaxed)).as_bytes())
 }
 
 pub fn work(duration: Duration, nice: &[i32]) -> Result<()> {

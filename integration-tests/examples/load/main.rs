@@ -13,7 +13,7 @@ use clap::Parser;
 enum Load {
     /// Sleep for ever
     Idle,
-    /// Busy threads, which log any wait of over a second to /run/load/waits
+    /// Busy threads, which add their longest wait to /run/load/waits once /run/load/report is opened
     Spin {
         threads: usize,
         #[arg(long)]
@@ -40,7 +40,7 @@ enum Load {
     Ask { seconds: u64, threads: usize },
     /// Prints each cgroup's CPU use, in millicores
     Usage { seconds: u64, cgroups: Vec<PathBuf> },
-    /// Prints, 20 times a second, the CPUs of a cgroup's runnable threads
+    /// Prints, 25 times a second, the CPUs of a cgroup's runnable threads
     Where { seconds: u64, cgroup: PathBuf },
 }
 
@@ -51,8 +51,7 @@ fn main() -> Result<()> {
             std::thread::park();
         },
         Load::Spin { threads, pin, yields, after } => {
-            after.map(std::fs::File::open).transpose()?;
-            burn::spin(threads, pin, yields)
+            burn::spin(threads, pin, yields, after.as_deref())
         }
         Load::Work { seconds, nice } => burn::work(secs(seconds), &nice),
         Load::Roam { seconds, threads } => burn::roam(secs(seconds), threads),

@@ -42,7 +42,7 @@ pub fn sample_cpus(duration: Duration, cgroup: &Path) -> Result<()> {
     let until = Instant::now() + duration;
     let mut samples: Vec<Vec<usize>> = Vec::new();
     while Instant::now() < until {
-        sleep(Duration::from_millis(50));
+        sleep(Duration::from_millis(40));
         samples.push(threads.lines().filter_map(cpu_if_runnable).collect());
     }
     samples.into_iter().for_each(print);

@@ -5,17 +5,15 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use temper_rig::{ContainerSpec, Guest, PodSpec};
 
-use crate::support::{expect, mains, owner, pod};
-
-const SECONDS: u32 = 10;
+use crate::support::{expect, mains, owner, pod, window};
 
 pub fn high_keeps_its_cpu_against_background(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
     let neighbours = guest.run_neighbours(16, 75)?;
     let high = guest.run_pod(&pod("high", "high", "spin 2", 500))?;
-    let idle = guest.usage_of(&[high.main()], SECONDS)?[0];
+    let idle = guest.usage_of(&[high.main()], window())?[0];
     guest.start_spinners()?;
-    let usage = guest.usage_of(&[vec![high.main()], mains(&neighbours)].concat(), SECONDS)?;
+    let usage = guest.usage_of(&[vec![high.main()], mains(&neighbours)].concat(), window())?;
     expect("high keeps, % of its idle-node CPU", 100.0 * usage[0] / idle, 90.0..)?;
     expect(
         "the slowest neighbour gets, µs a second",
@@ -27,7 +25,7 @@ pub fn high_keeps_its_cpu_against_background(guest: &Guest) -> Result<()> {
     guest.stop_plugin()?;
     expect(
         "without the plugin it keeps, %",
-        100.0 * guest.usage_of(&[high.main()], 5)?[0] / idle,
+        100.0 * guest.usage_of(&[high.main()], window())?[0] / idle,
         ..60.0,
     )
 }
@@ -44,13 +42,13 @@ pub fn limits_hold(guest: &Guest) -> Result<()> {
             .in_pod(&format!("t{threads}"), "normal")
     };
     let pods = guest.run_pods(&[limited(2, 200), limited(16, 1500)])?;
-    let usage = guest.usage_of(&mains(&pods), SECONDS)?;
+    let usage = guest.usage_of(&mains(&pods), window())?;
     expect_near("2 threads, limit 200m", usage[0], 200)?;
     expect_near("16 threads, limit 1500m", usage[1], 1500)?;
 
     guest.resize(&pods[1], 100, Some(200))?;
     guest.resize(&pods[0], 100, Some(1500))?;
-    let usage = guest.usage_of(&mains(&pods), SECONDS)?;
+    let usage = guest.usage_of(&mains(&pods), window())?;
     expect_near("2 threads, resized to 1500m", usage[0], 1500)?;
     expect_near("16 threads, resized to 200m", usage[1], 200)?;
     expect(
@@ -72,7 +70,7 @@ pub fn pod_and_unit_limits_hold(guest: &Guest) -> Result<()> {
     guest.sh("systemd-run -q --collect -u quota -p CPUQuota=30% load spin 4; sleep 3")?;
     let usage = guest.usage(
         &[&pod.cgroup, "/sys/fs/cgroup/system.slice/quota.service", &pod.main().cgroup],
-        SECONDS,
+        window(),
     )?;
     expect_near("a pod of two containers, limit 700m", usage[0], 700)?;
     expect_near("a unit, CPUQuota=30%", usage[1], 300)?;
@@ -88,7 +86,7 @@ pub fn an_owner_leaves_its_sidecar_its_limit(guest: &Guest) -> Result<()> {
     };
     spec.containers.push(ContainerSpec::new("spin 2", 300).guaranteed());
     let pod = guest.run_pod(&spec)?;
-    let usage = guest.usage_of(&[&pod.containers[0], &pod.containers[1]], SECONDS)?;
+    let usage = guest.usage_of(&[&pod.containers[0], &pod.containers[1]], window())?;
     expect_near("the owner of one CPU", usage[0], 1000)?;
     expect_near("its sidecar, left 200m by the pod's limit", usage[1], 200)
 }
@@ -103,7 +101,7 @@ pub fn shares_split_the_surplus(guest: &Guest) -> Result<()> {
             &format!("spin {threads}"),
             100,
         ))?;
-        let usage = guest.usage_of(&[large.main(), small.main()], SECONDS)?;
+        let usage = guest.usage_of(&[large.main(), small.main()], window())?;
         expect(
             &format!("300m against 100m with {threads} threads, % of 3:1"),
             100.0 * usage[0] / usage[1] / 3.0,
@@ -133,7 +131,7 @@ pub fn requests_and_floors_hold_against_high(guest: &Guest) -> Result<()> {
     guest.sh("systemd-run -q --collect -u busy load spin 2")?;
     let usage = guest.usage(
         &[&pods[0].cgroup, &pods[1].cgroup, &pods[2].cgroup, "/sys/fs/cgroup/system.slice"],
-        SECONDS,
+        window(),
     )?;
     expect("normal, request 500m, m", usage[0], 425.0..700.0)?;
     expect("normal, request 10m, by the floor, m", usage[1], 30.0..150.0)?;
@@ -154,7 +152,7 @@ pub fn a_pinned_container_gets_its_cpu(guest: &Guest) -> Result<()> {
         pod("pinned", "high", "spin 1 --pin 1", 100),
         pod("noise", "background", "spin 8", 500),
     ])?;
-    let usage = guest.usage_of(&mains(&pods), SECONDS)?;
+    let usage = guest.usage_of(&mains(&pods), window())?;
     expect("high, pinned, m", usage[0], 850.0..)?;
     expect("background, on the other CPU, m", usage[1], 750.0..)
 }

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use temper_rig::{Container, ContainerSpec, Guest};
 
-use crate::support::{expect, expect_cpus, expect_output, mains, owner, pod};
+use crate::support::{expect, expect_cpus, expect_output, mains, owner, pod, window};
 
 pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
@@ -11,16 +11,16 @@ pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
     let owner = guest.run_pod(&owner("owner", "spin 3", 3000))?;
     expect(
         "alone, % of samples on three cores",
-        100.0 * guest.share_spread(owner.main(), 3, 10)?,
+        100.0 * guest.share_spread(owner.main(), 3, window())?,
         80.0..,
     )?;
     guest.start_spinners()?;
-    expect("with 8 neighbours, %", 100.0 * guest.share_spread(owner.main(), 3, 10)?, 80.0..)?;
+    expect("with 8 neighbours, %", 100.0 * guest.share_spread(owner.main(), 3, window())?, 80.0..)?;
     expect("the neighbours get, m", guest.usage_of(&mains(&neighbours), 3)?.iter().sum(), 100.0..)
 }
 
 fn cpus_visited(guest: &Guest, container: &Container) -> Result<Vec<usize>> {
-    Ok(guest.probe(container, "roam 4 12")?.iter().map(|&cpu| cpu as usize).collect())
+    Ok(guest.probe(container, "roam 2 12")?.iter().map(|&cpu| cpu as usize).collect())
 }
 
 pub fn strangers_stay_off_owned_cores(guest: &Guest) -> Result<()> {
@@ -32,7 +32,7 @@ pub fn strangers_stay_off_owned_cores(guest: &Guest) -> Result<()> {
     expect_cpus(guest, &[(&unmanaged, "0-7")])?;
     let visited = cpus_visited(guest, unmanaged.main())?;
     ensure!(visited == [0, 1, 6, 7], "a container ran on {visited:?}");
-    let visited = guest.sh("load roam 4 12")?;
+    let visited = guest.sh("load roam 2 12")?;
     ensure!(visited == "0 1 6 7", "a process outside pods ran on {visited}");
     let visited = cpus_visited(guest, owner.main())?;
     ensure!((2..6).all(|cpu| visited.contains(&cpu)), "the owner ran on {visited:?}");
@@ -51,7 +51,7 @@ pub fn idle_cores_are_lent(guest: &Guest) -> Result<()> {
         pod("normal", "normal", "idle", 75),
     ])?;
     expect_cpus(guest, &[(&owner, "1"), (&pods[0], "0-1"), (&pods[1], "0")])?;
-    let usage = guest.usage_of(&[owner.main(), pods[0].main()], 10)?;
+    let usage = guest.usage_of(&[owner.main(), pods[0].main()], window())?;
     expect("the owner uses, m", usage[0], 150.0..300.0)?;
     // Counts the shared CPU as all the borrower's, which understates what it borrowed.
     expect(
@@ -96,7 +96,7 @@ pub fn work_and_tiers_cross_domains(guest: &Guest) -> Result<()> {
     for pod in pods.iter().rev() {
         guest.sh(&pod.main().background_command("spin 4"))?;
     }
-    let usage = guest.usage_of(&mains(&pods), 5)?;
+    let usage = guest.usage_of(&mains(&pods), window())?;
     expect(
         "background's part of the CPU time, %",
         100.0 * usage[1] / usage.iter().sum::<f64>(),

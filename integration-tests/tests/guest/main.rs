@@ -1,6 +1,6 @@
 //! End-to-end tests in QEMU guests. Cases that want the same machine share one boot.
 //!
-//! `TEMPER_KERNEL` names the sched_ext kernel, and `TEMPER_SOAK_SECONDS` the length of the soak.
+//! docs/testing.md lists the variables that choose the kernel and the lengths of measurements.
 
 mod budgets;
 mod fallback;

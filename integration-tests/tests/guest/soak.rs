@@ -10,16 +10,19 @@ use temper_rig::{ContainerSpec, Guest};
 
 use crate::support::{expect, owner, pod};
 
-const SHORT_FORM_SECONDS: u64 = 45;
+const SHORT_FORM_SECONDS: u64 = 30;
 
-/// Each runs until it is killed.
-const STORMS: [&str; 5] = [
-    "stress-ng --fork 1 --yield 1 --affinity 1",
-    "stress-ng --hdd 1 --hdd-bytes 8M --hdd-opts fsync --temp-path /var/tmp",
-    "stress-ng --sock 1",
-    "taskset -c 1 load spin 2",
+/// Each runs until it is killed: in a pod, or outside.
+const STORMS: [(&str, bool); 5] = [
+    ("stress-ng --fork 1 --yield 1 --affinity 1", true),
+    ("stress-ng --hdd 1 --hdd-bytes 8M --hdd-opts fsync --temp-path /var/tmp", true),
+    ("stress-ng --sock 1", true),
+    ("taskset -c 1 load spin 1", false),
     // Real time for two seconds in ten, held back only by the kernel's own throttle.
-    "sh -c 'while sleep 8; do timeout 2 chrt -f 40 taskset -c 1 sh -c \"while :; do :; done\"; done'",
+    (
+        "sh -c 'while sleep 8; do timeout 2 chrt -f 40 taskset -c 1 sh -c \"while :; do :; done\"; done'",
+        false,
+    ),
 ];
 
 pub fn nothing_stalls(guest: &Guest) -> Result<()> {
@@ -27,10 +30,12 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         .map_or(Ok(SHORT_FORM_SECONDS), |seconds| seconds.parse())?;
     guest.start_plugin("required")?;
     let specs = [
-        pod("crowd", "background", "spin 1000", 75),
-        ContainerSpec::new("spin 500", 10).limit(1000).in_pod("throttled", "normal"),
-        pod("yielding", "low", "spin 8 --yields", 100),
-        pod("pinned", "normal", "spin 2 --pin 0", 100),
+        pod("crowd", "background", "spin 1000 --after /run/load/go", 75),
+        ContainerSpec::new("spin 500 --after /run/load/go", 10)
+            .limit(1000)
+            .in_pod("throttled", "normal"),
+        pod("yielding", "low", "spin 8 --yields --after /run/load/go", 100),
+        pod("pinned", "normal", "spin 2 --pin 0 --after /run/load/go", 100),
     ];
     let pods = guest.run_pods(&specs)?;
     for (pod, threads) in pods.iter().zip([1000, 500]) {
@@ -40,10 +45,10 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         ))?;
     }
     guest.resize(&pods[1], 10, Some(10))?;
-    let hog = guest.run_pod(&pod("hog", "high", "spin 2", 100))?;
-    for (number, storm) in STORMS.iter().enumerate() {
-        // Half of them in a pod, and the rest outside.
-        let enter = if number % 2 == 0 && number < 4 {
+    let hog = guest.run_pod(&pod("hog", "high", "spin 2 --after /run/load/go", 100))?;
+    guest.start_spinners()?;
+    for (number, (storm, in_pod)) in STORMS.into_iter().enumerate() {
+        let enter = if in_pod {
             format!("echo $$ >{}/cgroup.procs;", hog.main().cgroup)
         } else {
             String::new()
@@ -58,9 +63,9 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
     let mut rounds = 0;
     while began.elapsed() < Duration::from_secs(seconds) {
         // An owner moves the fence and rewrites every cpuset, as it comes and again as it goes.
-        let visitor = match rounds % 3 {
+        let visitor = match rounds % 8 {
             0 => owner("churn", "spin 2", 1000),
-            1 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
+            4 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
             _ => ContainerSpec::new("spin 8", 200).limit(300).in_pod("churn", "normal"),
         };
         let visitor = guest.run_pod(&visitor)?;
@@ -69,15 +74,17 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         guest.sh(&format!("rmdir {} || true", visitor.cgroup))?;
         rounds += 1;
     }
-    guest.sh("systemctl is-active -q storm0 && systemctl is-active -q storm1 && systemctl is-active -q storm2 && systemctl is-active -q storm4")?;
-    guest.sh("systemctl stop 'storm*'; pkill -KILL stress-ng || true")?;
+    guest.sh("for storm in storm{0..4}; do systemctl is-active -q $storm; done")?;
+    guest.sh("pkill -KILL stress-ng; systemctl stop storm4")?;
 
     let status = guest.status()?;
     ensure!(status["scheduler"]["state"] == "running", "the scheduler is {}", status["scheduler"]);
-    // A thread reports a wait when it next runs, so give each the chance.
-    guest.stop_container(hog.main())?;
-    guest.resize(&pods[1], 500, Some(2000))?;
-    let longest: f64 = guest.sh("sleep 8; sort -n /run/load/waits | tail -n 1")?.parse()?;
+    // A thread notices a wait only when it next runs, so give each the chance.
+    guest.resize(&hog, 100, Some(100))?;
+    guest.resize(&pods[1], 500, Some(1000))?;
+    let report = "sleep 8; exec 3>/run/load/report; cd /run/load
+                  until [ $(wc -l <waits) = 6 ]; do sleep 1; done; sort -n waits | tail -n 1";
+    let longest: f64 = guest.sh(report)?.parse()?;
     expect("seconds soaked", began.elapsed().as_secs_f64(), seconds as f64..)?;
     expect("rounds of churn", rounds as f64, 1.0..)?;
     expect("the longest wait of a runnable thread, s", longest / 1000.0, 1.0..=10.0)

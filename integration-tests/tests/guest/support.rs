@@ -5,6 +5,14 @@ use std::{fmt::Debug, io::Write, ops::RangeBounds};
 use anyhow::{Result, ensure};
 use temper_rig::{Container, ContainerSpec, Guest, Pod, PodSpec, eventually};
 
+/// How many seconds each figure is measured over.
+pub fn window() -> u32 {
+    std::env::var("TEMPER_WINDOW_SECONDS")
+        .ok()
+        .and_then(|seconds| seconds.parse().ok())
+        .unwrap_or(4)
+}
+
 /// Prints a figure, and holds it to bounds that are wide enough for a busy host.
 pub fn expect(what: &str, value: f64, bounds: impl RangeBounds<f64> + Debug) -> Result<()> {
     print!("\n    {what}: {value:.1}");
