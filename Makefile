@@ -1,5 +1,5 @@
 GUEST_TESTS = cargo test --locked --test guest --
-BPF_SOURCES = $(wildcard bpf/*) integration-tests/guest/rival.bpf.c
+BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c)
 SCRIPTS = .ci/run scripts/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/boot.sh \
 	integration-tests/guest/payload/runc
 # Real machines' hwloc exports to check placement on, where there are some.

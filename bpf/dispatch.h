@@ -47,21 +47,20 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 	return 0;
 }
 
-/* Visitors are tasks whose affinity leaves them nothing but other containers' cores. */
-global bool take_visitor(s32 cpu)
+/*
+ * An inbox holds threads on their way to a core of their own, and visitors: tasks whose affinity
+ * leaves them nothing but other containers' cores.
+ */
+global bool take_from_inbox(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	bool owner_waits = state->best.rank != RANK_NONE && owns(state->best.group, cpu);
 	struct task_struct *p;
 
-	if (scx_bpf_dsq_nr_queued(VISITOR_QUEUE(cpu)) <= 0) {
-		state->has_visitors = false;
-		return false;
-	}
-	for_each_queued(p, it, VISITOR_QUEUE(cpu)) {
+	for_each_queued(p, it, INBOX(cpu)) {
 		struct task_state *task = task_state(p);
 
-		if (task && !is_dying(p)) {
+		if (task && !is_dying(p) && !owns(task->group, cpu)) {
 			bool throttled = rank_on(task->group, cpu, state->now) == RANK_NONE;
 
 			if (throttled)
@@ -141,7 +140,7 @@ global int choose(s32 cpu, struct task_state *task)
 	for_range(misses, MAX_MISSES) {
 		/* A running visitor is outside the fence, so it queues again behind the others. */
 		arbitrate(cpu, task ? task->group + 1 : 0);
-		if (state->has_visitors && take_visitor(cpu))
+		if (state->inbox_length && take_from_inbox(cpu))
 			return TOOK_ANOTHER;
 		if (best->rank == RANK_NONE)
 			return NOTHING;

@@ -49,12 +49,15 @@ static __always_inline void unlist_lane(const struct lane *lane, u32 group, u32 
 		list_lane(group, domain);
 }
 
+/* Or an inbox. */
 static __always_inline void leave_lane(struct task_state *task)
 {
 	struct lane *lane = task->lane ? lane_at(task->lane - 1) : NULL;
 	u64 left;
 
-	task->lane = 0;
+	if (task->inbox)
+		__sync_fetch_and_sub(&cpu_state(task->inbox - 1)->inbox_length, 1);
+	task->lane = task->inbox = 0;
 	if (!lane)
 		return;
 	left = atomic_add(&lane->waiting, -1) - 1;
@@ -78,6 +81,14 @@ static __always_inline void join_lane(struct task_struct *p, struct task_state *
 	list_lane(task->group, domain);
 	task->lane = number + 1;
 	dsq_sort_in(p, number, SLICE, task_vtime(p, task));
+}
+
+/* Only that CPU can take the task from there. */
+static __always_inline void join_inbox(struct task_struct *p, struct task_state *task, s32 cpu)
+{
+	atomic_add(&cpu_state(cpu)->inbox_length, 1);
+	task->inbox = cpu + 1;
+	dsq_append(p, INBOX(cpu), SLICE, 0);
 }
 
 /* Queues are never destroyed: a slot's next tenant inherits them. */

@@ -27,7 +27,7 @@ static __always_inline u64 rescue_slice(s32 cpu, u64 now)
 {
 	u64 switch_cost = now - cpu_state(cpu)->now;
 
-	return min(max(16 * switch_cost, MIN_RESCUE_SLICE), MAX_RESCUE_SLICE);
+	return min(max(32 * switch_cost, MIN_RESCUE_SLICE), MAX_RESCUE_SLICE);
 }
 
 static __always_inline bool is_taken(s32 cpu, u64 now)

@@ -38,6 +38,7 @@ struct task_state {
 	u64 slice_end;
 	/* Where it is counted, plus one; 0 for nowhere. */
 	u32 lane;
+	u32 inbox;
 	u32 runnable_in;
 	u8 rank;
 	/* Slices in a row at whose end it had a better CPU. */
@@ -100,7 +101,7 @@ struct cpu_state {
 	/* RANK_NONE less the rank that its domain shows, so that zero means none. */
 	u32 shown;
 	bool interrupted;
-	bool has_visitors;
+	u64 inbox_length;
 	u64 visitor_clock;
 	u64 last_departure;
 	u64 rescue_at;
@@ -167,7 +168,7 @@ struct {
 
 /* A lane's number is also its queue's id. Each CPU has two more queues. */
 #define RESCUE_QUEUE(cpu) ((1ULL << 32) | (u32)(cpu))
-#define VISITOR_QUEUE(cpu) ((2ULL << 32) | (u32)(cpu))
+#define INBOX(cpu) ((2ULL << 32) | (u32)(cpu))
 
 static __always_inline struct task_state *task_state(struct task_struct *p)
 {

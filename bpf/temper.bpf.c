@@ -31,7 +31,7 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 
 /*
  * A task is never pushed onto another CPU's local queue: a cpuset change in between would eject the
- * scheduler. It waits in a lane, and that CPU is kicked to pull it.
+ * scheduler. It waits in one of ours, and that CPU is kicked to pull it.
  */
 static __always_inline void place(struct task_struct *p, struct task_state *task, s32 cpu, u64 now)
 {
@@ -63,8 +63,13 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 			scx_bpf_kick_cpu(search.previous, SCX_KICK_IDLE);
 		return;
 	}
-	join_lane(p, task, cpu_spec(target)->domain, now);
-	cpu_state(target)->summoned = task->group + 1;
+	/* From a lane, the crowded core that the thread is leaving could take it straight back. */
+	if (may_spread(task->group, search.rank) && !is_taken(target, now)) {
+		join_inbox(p, task, target);
+	} else {
+		join_lane(p, task, cpu_spec(target)->domain, now);
+		cpu_state(target)->summoned = task->group + 1;
+	}
 	scx_bpf_kick_cpu(target, SCX_KICK_PREEMPT);
 }
 
@@ -107,8 +112,7 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 		dsq_append(p, SCX_DSQ_GLOBAL, SLICE, 0);
 		return;
 	}
-	state->has_visitors = true;
-	dsq_append(p, VISITOR_QUEUE(cpu), SLICE, 0);
+	join_inbox(p, task, cpu);
 	scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
 }
 
@@ -222,8 +226,7 @@ s32 SLEEPABLE_OP(temper_init)
 	for_range(cpu, nr_cpus) {
 		timer = new_timer(cpu);
 		if (!timer || bpf_timer_set_callback(timer, on_alarm) ||
-		    scx_bpf_create_dsq(RESCUE_QUEUE(cpu), -1) ||
-		    scx_bpf_create_dsq(VISITOR_QUEUE(cpu), -1))
+		    scx_bpf_create_dsq(RESCUE_QUEUE(cpu), -1) || scx_bpf_create_dsq(INBOX(cpu), -1))
 			return -ENOMEM;
 	}
 	timer = new_timer(SWEEP_ALARM);

@@ -10,9 +10,8 @@ struct Arguments {
     kernel: String,
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Run only the scenarios whose names contain this
-    #[arg(default_value = "")]
-    filter: String,
+    /// Run only the scenarios whose names contain one of these
+    filters: Vec<String>,
 }
 
 /// A figure from one arm, and the same from the arm that it is compared with.
@@ -31,12 +30,18 @@ const SCENARIOS: [(&str, Scenario); 4] =
 const SECONDS: u32 = 5;
 
 fn main() -> Result<()> {
-    let Arguments { kernel, rounds, filter } = Arguments::parse();
+    let Arguments { kernel, rounds, filters } = Arguments::parse();
     let machine = Machine::new(&kernel, 2, 1);
     let mut slot = None;
     let mut rows = Vec::new();
-    for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| name.contains(&filter)) {
-        let run = |guest: &Guest| guest.remove_all_pods().and_then(|()| scenario(guest, rounds));
+    for (name, scenario) in SCENARIOS.into_iter().filter(|(name, _)| {
+        filters.is_empty() || filters.iter().any(|filter| name.contains(filter))
+    }) {
+        let run = |guest: &Guest| {
+            guest.make_timers_prompt()?;
+            guest.remove_all_pods()?;
+            scenario(guest, rounds)
+        };
         let results =
             step(&format!("measuring {name}"), || with_retries(&mut slot, &machine, name, run))?;
         for (index, Pair { what, against, .. }) in results.first().into_iter().flatten().enumerate()

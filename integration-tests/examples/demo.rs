@@ -41,6 +41,7 @@ fn show_placement(guest: &Guest) -> Result<String> {
 }
 
 fn compare(guest: &Guest) -> Result<String> {
+    guest.make_timers_prompt()?;
     let (neighbours, workload) = step("starting the workload and its neighbours", || {
         let neighbours = guest.run_neighbours(NEIGHBOURS, 150)?;
         let workload = guest.run_pod(&ContainerSpec::new("idle", 500).in_pod("trainer", "high"))?;

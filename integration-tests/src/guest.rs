@@ -157,6 +157,12 @@ impl Guest {
         self.sh(&format!("mkdir -p $(dirname {path}); cat >{path} <<'END'\n{text}\nEND")).map(drop)
     }
 
+    /// For measuring latency. QEMU's main thread is the guest's timer hardware, and with every host
+    /// core running a vCPU it would wait milliseconds for its turn, whatever the guest schedules.
+    pub fn make_timers_prompt(&self) -> Result<()> {
+        self.qemu.lock().map_err(|_| Died)?.demote_workers()
+    }
+
     fn check_alive(&self) -> Result<()> {
         ensure!(self.qemu.lock().is_ok_and(|mut qemu| !qemu.has_ended()), Died);
         Ok(())

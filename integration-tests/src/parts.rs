@@ -32,14 +32,13 @@ pub fn make_payload(folder: &Path) -> Result<()> {
         fs::copy(built.join(program), payload.join(name))
             .context("build the programs first, with `make build`")?;
     }
-    let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));
-    output_of(
+    for program in ["rival", "waits"] {
+        let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));
         clang
             .args(["-target", "bpf", "-O2", "-g", "-c"])
-            .arg(rig.join("guest/rival.bpf.c"))
-            .arg("-o")
-            .arg(payload.join("rival.bpf.o")),
-    )?;
+            .arg(rig.join(format!("guest/{program}.bpf.c")));
+        output_of(clang.arg("-o").arg(payload.join(format!("{program}.bpf.o"))))?;
+    }
     output_of(
         Command::new("ssh-keygen")
             .args(["-q", "-t", "ed25519", "-N", "", "-f"])

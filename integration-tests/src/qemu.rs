@@ -68,6 +68,19 @@ impl Tethered {
         command.spawn().map(Self).context("cannot run setpriv, from util-linux")
     }
 
+    /// Puts every thread but the first behind all other work on the host.
+    pub fn demote_workers(&self) -> Result<()> {
+        let main = self.0.id().to_string();
+        for thread in fs::read_dir(format!("/proc/{main}/task"))? {
+            let thread = thread?.file_name();
+            if thread != *main {
+                // It may have just ended.
+                Command::new("chrt").args(["--idle", "--pid", "0"]).arg(thread).output()?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.0.try_wait(), Ok(None))
     }

@@ -4,13 +4,9 @@ use std::{
     collections::BTreeSet,
     fs::File,
     hint::black_box,
-    io::Write,
     num::NonZeroU64,
     path::Path,
-    sync::{
-        Barrier,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::Barrier,
     thread,
     time::{Duration, Instant},
 };
@@ -50,36 +46,16 @@ pub fn spin(threads: usize, pin: Option<usize>, yields: bool, after: Option<&Pat
         cpus.set(cpu);
         sched_setaffinity(None, &cpus)?;
     }
-    // Spinners make no system call to report, or one would wait for another's lock.
-    static LONGEST_WAIT_MS: AtomicU64 = AtomicU64::new(0);
-    thread::spawn(|| report_waits(&LONGEST_WAIT_MS));
     // Otherwise the first threads would starve the one that starts the rest.
     let all_started = Barrier::new(threads);
     let spinner = |_| -> Result<()> {
         all_started.wait();
         after.map(File::open).transpose()?;
-        let mut last = Instant::now();
         loop {
-            if yields {
-                thread::yield_now()
-            } else {
-                unit()
-            }
-            let now = Instant::now();
-            if now - last > Duration::from_millis(100) {
-                LONGEST_WAIT_MS.fetch_max((now - last).as_millis() as u64, Ordering::Relaxed);
-            }
-            last = now;
+            if yields { thread::yield_now() } else { unit() }
         }
     };
     on_threads(threads, spinner).map(drop)
-}
-
-/// Sleeps until a writer opens the FIFO.
-fn report_waits(longest: &AtomicU64) -> std::io::Result<()> {
-    File::open("/run/load/report")?;
-    let mut waits = File::options().append(true).open("/run/load/waits")?;
-    waits.write_all(format!("{}\n", longest.load(Ordering::Relaxed)).as_bytes())
 }
 
 pub fn work(duration: Duration, nice: &[i32]) -> Result<()> {

@@ -13,7 +13,7 @@ use clap::Parser;
 enum Load {
     /// Sleep for ever
     Idle,
-    /// Busy threads, which add their longest wait to /run/load/waits once /run/load/report is opened
+    /// Busy threads
     Spin {
         threads: usize,
         #[arg(long)]

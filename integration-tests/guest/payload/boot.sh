@@ -5,7 +5,7 @@ set -eu
 cp /payload/*.service /etc/systemd/system/
 cp /payload/temper /payload/load /payload/runc /usr/local/bin/
 mkdir -p /etc/containerd /etc/temper /run/sshd /run/load /root/.ssh /var/log/pods
-mkfifo /run/load/go /run/load/report
+mkfifo /run/load/go
 cp /payload/containerd.toml /etc/containerd/config.toml
 cp /payload/nri.toml /etc/containerd/nri.toml
 install -m 600 /payload/key.pub /root/.ssh/authorized_keys

@@ -77,7 +77,7 @@ fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
 }
 
 fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
-    guest.sh("pkill -KILL -x load || true; : >/etc/temper/config.yaml; : >/run/load/waits")?;
+    guest.sh("pkill -KILL -x load || true; : >/etc/temper/config.yaml")?;
     guest.remove_all_pods()?;
     let ejections = || {
         guest.sh(

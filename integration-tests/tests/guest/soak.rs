@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use temper_rig::{ContainerSpec, Guest};
 
 use crate::support::{expect, owner, pod};
@@ -46,6 +46,7 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
     }
     guest.resize(&pods[1], 10, Some(10))?;
     let hog = guest.run_pod(&pod("hog", "high", "spin 2 --after /run/load/go", 100))?;
+    guest.sh("bpftool prog loadall /payload/waits.bpf.o /sys/fs/bpf/waits autoattach")?;
     guest.start_spinners()?;
     for (number, (storm, in_pod)) in STORMS.into_iter().enumerate() {
         let enter = if in_pod {
@@ -79,13 +80,13 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
 
     let status = guest.status()?;
     ensure!(status["scheduler"]["state"] == "running", "the scheduler is {}", status["scheduler"]);
-    // A thread notices a wait only when it next runs, so give each the chance.
-    guest.resize(&hog, 100, Some(100))?;
-    guest.resize(&pods[1], 500, Some(1000))?;
-    let report = "sleep 8; exec 3>/run/load/report; cd /run/load
-                  until [ $(wc -l <waits) = 6 ]; do sleep 1; done; sort -n waits | tail -n 1";
-    let longest: f64 = guest.sh(report)?.parse()?;
     expect("seconds soaked", began.elapsed().as_secs_f64(), seconds as f64..)?;
+    // A wait is recorded when it ends, and every thread has to run to exit.
+    guest.remove_all_pods()?;
+    let dump = guest.sh("bpftool -j map dump name waits.bss; rm -r /sys/fs/bpf/waits")?;
+    let dump: serde_json::Value = serde_json::from_str(&dump)?;
+    let longest =
+        dump[0]["formatted"]["value"][".bss"][0]["longest_ms"].as_f64().context(dump.clone())?;
     expect("rounds of churn", rounds as f64, 1.0..)?;
     expect("the longest wait of a runnable thread, s", longest / 1000.0, 1.0..=10.0)
 }
