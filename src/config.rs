@@ -183,6 +183,8 @@ mod tests {
             ("mode: full\nmode: tiers", 2, "mode"),
             ("rules:\n- match: {namespace: a}\n  set:\n    teir: low", 4, "did you mean \"tier\""),
             ("rules:\n- match: {namespace: a}", 2, "sets nothing"),
+            ("mode:\u{a0}full\nrules: []", 1, "no-break space"),
+            ("rules:\n- match:\n  set: {tier: low}", 2, "match has no value"),
             ("mode: full\nrules: [\n", 2, "fix the YAML"),
         ];
         for (text, line, fix) in cases {

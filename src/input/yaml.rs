@@ -45,13 +45,22 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
         },
     };
     let documents: Vec<Node> = serde_saphyr::from_str_multiple_with_options(text, options)
-        .map_err(|error| {
-            let line = error.location().map(|location| location.line());
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            let message = message.split(" at line ").next().unwrap_or_default();
-            Fault::new(line, format!("{message}; fix the YAML here or just above"))
-        })?;
+        .map_err(|error| explain(&error, text))?;
     Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+}
+
+fn explain(error: &serde_saphyr::Error, text: &str) -> Fault {
+    let line = error.location().map(|location| location.line());
+    // Pasted from a web page, it looks right, and the parser trips only on a later line.
+    let pasted = (1..=line.unwrap_or(0)).zip(text.lines()).find(|(_, text)| {
+        text.contains(":\u{a0}") || text.trim_start_matches([' ', '-']).starts_with('\u{a0}')
+    });
+    if let Some((line, _)) = pasted {
+        return Fault::new(line, "a no-break space (U+00A0); replace it with an ordinary one");
+    }
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    let message = message.split(" at line ").next().unwrap_or_default();
+    Fault::new(line, format!("{message}; fix the YAML here or just above"))
 }
 
 impl Node {

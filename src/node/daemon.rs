@@ -128,14 +128,13 @@ impl Daemon {
                 self.not_ready = Some(std::mem::take(reason));
                 return Ok(());
             }
-            Event::Synchronize(listed) => {
-                if self.not_ready.take().is_some() {
-                    info!(
-                        "synchronized with {}: {} containers",
-                        printable(&self.runtime),
-                        listed.len()
-                    );
-                }
+            Event::Synchronize(listed) if self.not_ready.is_some() => {
+                self.not_ready = None;
+                info!(
+                    "synchronized with {}: {} containers",
+                    printable(&self.runtime),
+                    listed.len()
+                );
             }
             Event::Started(sighting) => {
                 let folder =

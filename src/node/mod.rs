@@ -1,6 +1,7 @@
 //! The node's state, and the one task that owns it.
 
 mod daemon;
+mod member;
 mod roster;
 mod run_dir;
 mod state_file;

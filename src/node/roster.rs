@@ -1,59 +1,30 @@
 //! The containers on the node, what each should have and what it was last given. No I/O.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     mem,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use tracing::{info, warn};
+use tracing::warn;
 
-use super::state_file::{CpusetOrigin, Saved, SavedContainer};
+use super::{
+    member::Member,
+    state_file::{CpusetOrigin, Saved, SavedContainer},
+};
 use crate::{
     config::{Config, Mode},
-    cpuset::CpuSet,
     nri::{Event, Reply, Resize, Sighting},
     observe::PlanReport,
     placement::{self, Assignment, Plan, Setting, Tenant},
     scheduler::{ContainerPolicy, Policy},
-    text::printable,
     topology::Topology,
     workload::{Container, Placement},
 };
 
 /// A creation that fails may be followed by no event at all.
 const CREATION_TIMEOUT: Duration = Duration::from_secs(60);
-
-struct Member {
-    tenant: Tenant,
-    cgroup: Option<PathBuf>,
-    has_started: bool,
-    /// The cpuset that it has, as far as we know. Empty for none.
-    applied: CpuSet,
-    origin: CpusetOrigin,
-    /// Its cgroup missed an update that its spec shows, so the spec is not to be believed.
-    lagging: bool,
-    /// Until the runtime confirms that it exists.
-    announced: Option<Instant>,
-    last_logged: String,
-}
-
-impl Member {
-    fn id(&self) -> &str {
-        &self.tenant.container.id
-    }
-
-    fn treat(&mut self, container: Container, config: &Config) {
-        self.tenant = Tenant::new(container, config);
-        if self.origin == CpusetOrigin::Foreign {
-            self.tenant.treatment.ignore = true;
-            let why = "it arrived with a cpuset from the kubelet's static policy or another plugin; beside those, set mode: tiers";
-            self.tenant.treatment.complaints.push(why.into());
-        }
-    }
-}
 
 pub struct Roster {
     topology: Arc<Topology>,
@@ -102,7 +73,7 @@ impl Roster {
 
     pub fn set_config(&mut self, config: Config) {
         for member in &mut self.members {
-            member.treat(member.tenant.container.clone(), &config);
+            member.reconsider(&config);
         }
         self.config = config;
         self.replan();
@@ -147,7 +118,10 @@ impl Roster {
         };
         self.in_doubt
             || self.pairs().any(|(member, assignment)| {
-                abandoned(member) || self.update_for(member, assignment).is_some()
+                abandoned(member)
+                    || member
+                        .update_due(assignment, self.config.mode, self.topology.cpus())
+                        .is_some()
             })
     }
 
@@ -168,77 +142,29 @@ impl Roster {
     }
 
     fn admit(&mut self, sighting: Sighting, origin: CpusetOrigin) -> &mut Member {
-        let mut member = Member {
-            tenant: Tenant::new(Container::default(), &self.config),
-            cgroup: sighting.cgroup,
-            has_started: sighting.has_started,
-            applied: sighting.cpus,
-            origin,
-            lagging: false,
-            announced: None,
-            last_logged: String::new(),
-        };
-        member.treat(sighting.container, &self.config);
         let index = self.members.len();
-        self.members.push(member);
+        self.members.push(Member::new(sighting, origin, &self.config));
         &mut self.members[index]
     }
 
     fn replan(&mut self) {
         let tenants: Vec<_> = self.members.iter().map(|member| &member.tenant).collect();
         self.plan = placement::plan(self.setting(), &tenants, &self.plan.grants);
-        for (member, Assignment { owned, reason, .. }) in
-            self.members.iter_mut().zip(&self.plan.assignments)
-        {
-            let news =
-                if owned.is_empty() { reason.clone() } else { format!("CPUs {owned}: {reason}") };
-            if news == member.last_logged {
-                continue;
-            }
-            if member.tenant.treatment.complaints.is_empty() {
-                info!("{}: {}", member.tenant.container, printable(&news));
-            } else {
-                warn!("{}: {}", member.tenant.container, printable(&news));
-            }
-            member.last_logged = news;
+        for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
+            member.log_if_changed(assignment);
         }
-    }
-
-    /// The cpuset that it should have, unless that is not ours to say.
-    fn wanted<'a>(&'a self, member: &Member, assignment: &'a Assignment) -> Option<&'a CpuSet> {
-        if self.config.mode == Mode::Full && !member.tenant.treatment.ignore {
-            Some(&assignment.cpus)
-        } else {
-            // Stop managing it, but not while it is confined to cores that are no longer its own.
-            (member.origin == CpusetOrigin::Ours).then(|| self.topology.cpus())
-        }
-    }
-
-    fn update_for<'a>(&'a self, member: &Member, assignment: &'a Assignment) -> Option<&'a CpuSet> {
-        let effective =
-            if member.applied.is_empty() { self.topology.cpus() } else { &member.applied };
-        self.wanted(member, assignment)
-            .filter(|&wanted| wanted != effective && !member.tenant.container.has_hooked_gpu)
-    }
-
-    fn give(&mut self, index: usize, cpus: &CpuSet) {
-        let member = &mut self.members[index];
-        let managed = self.config.mode == Mode::Full && !member.tenant.treatment.ignore;
-        member.applied = cpus.clone();
-        member.lagging = false;
-        member.origin = if managed { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
     }
 
     /// Every update that is due, which from here on counts as applied.
     fn reply(&mut self) -> Reply {
-        let due = |(index, (member, assignment))| {
-            Some((index, self.update_for(member, assignment)?.clone()))
-        };
-        let due: Vec<(usize, CpuSet)> = self.pairs().enumerate().filter_map(due).collect();
         let mut reply = Reply::default();
-        for (index, cpus) in due {
-            self.give(index, &cpus);
-            reply.updates.push((self.members[index].id().to_owned(), cpus));
+        for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
+            if let Some(cpus) =
+                member.update_due(assignment, self.config.mode, self.topology.cpus())
+            {
+                member.give(cpus, self.config.mode);
+                reply.updates.push((member.id().to_owned(), cpus.clone()));
+            }
         }
         reply
     }
@@ -256,7 +182,7 @@ impl Roster {
 
         let mut before: HashMap<String, Member> =
             self.members.drain(..).map(|member| (member.id().to_owned(), member)).collect();
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         listed.retain(|sighting| seen.insert(sighting.container.id.clone()));
         for sighting in listed {
             let origin =
@@ -296,11 +222,12 @@ impl Roster {
 
         let index = self.members.len() - 1;
         let assignment = &self.plan.assignments[index];
-        let cpus = self.wanted(&self.members[index], assignment).cloned();
+        let cpus =
+            self.members[index].wanted(assignment, self.config.mode, self.topology.cpus()).cloned();
         let binds = self.config.bind_memory && assignment.placement == Placement::Confined;
         let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
         if let Some(cpus) = &cpus {
-            self.give(index, cpus);
+            self.members[index].give(cpus, self.config.mode);
         }
         Reply { cpus, mems, ..self.reply() }
     }

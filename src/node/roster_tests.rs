@@ -1,12 +1,12 @@
 //! The roster against a model runtime: by example, and over seeded random machines and histories.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
 use crate::{
-    cpuset::cpus,
+    cpuset::{CpuSet, cpus},
     millicores::Millicores,
     observe::ContainerReport,
     topology::{Source, machine, uniform},

@@ -1,7 +1,7 @@
 //! The loaded scheduler: its maps, and the link that keeps it attached.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     mem::{MaybeUninit, replace},
     sync::atomic::{Ordering, fence},
 };
@@ -89,16 +89,11 @@ impl<'a> Loaded<'a> {
     }
 
     fn shared(&mut self) -> anyhow::Result<&mut types::bss> {
-        self.skeleton.maps.bss_data.as_deref_mut().context("the scheduler's memory is not mapped")
+        shared_memory(&mut self.skeleton)
     }
 
     fn describe_machine(&mut self, topology: &Topology) -> anyhow::Result<()> {
-        let shared = self
-            .skeleton
-            .maps
-            .bss_data
-            .as_deref_mut()
-            .context("the scheduler's memory is not mapped")?;
+        let shared = shared_memory(&mut self.skeleton)?;
         for ((number, domain), spec) in (0..).zip(&self.domains).zip(&mut shared.domain_specs) {
             spec.all = domain.mask(topology.cpus());
             spec.first_of_core = domain.mask(&domain.first_of_core);
@@ -189,8 +184,7 @@ impl<'a> Loaded<'a> {
         let generation = &mut self.shared()?.generation;
         *generation = generation.wrapping_add(1);
 
-        let live: std::collections::HashSet<&GroupKey> =
-            next.groups.iter().map(|group| &group.key).collect();
+        let live: HashSet<&GroupKey> = next.groups.iter().map(|group| &group.key).collect();
         self.free_slots
             .extend(self.slots.extract_if(|key, _| !live.contains(key)).map(|(_, slot)| slot));
         if fence_moved && self.is_attached() { self.kick() } else { Ok(()) }
@@ -255,12 +249,7 @@ impl<'a> Loaded<'a> {
             .flat_map(|group| group.owned.iter().map(|cpu| (cpu, self.slot(&group.key))))
             .collect();
         let owned: CpuSet = owners.keys().copied().collect();
-        let shared = self
-            .skeleton
-            .maps
-            .bss_data
-            .as_deref_mut()
-            .context("the scheduler's memory is not mapped")?;
+        let shared = shared_memory(&mut self.skeleton)?;
         let mut moved = false;
         for (domain, spec) in self.domains.iter().zip(&mut shared.domain_specs) {
             for cpu in &domain.cpus {
@@ -304,6 +293,10 @@ impl<'a> Loaded<'a> {
     "the scheduler handles {MAX_GROUPS} containers and limited cgroups, and this node has more"
 )]
 pub struct TooManyGroups;
+
+fn shared_memory<'a>(skeleton: &'a mut TemperSkel) -> anyhow::Result<&'a mut types::bss> {
+    skeleton.maps.bss_data.as_deref_mut().context("the scheduler's memory is not mapped")
+}
 
 /// Runs one of the scheduler's `syscall` programs.
 fn call(program: &ProgramMut, argument: u32) -> anyhow::Result<()> {

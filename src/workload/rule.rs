@@ -47,6 +47,7 @@ impl Patterns {
 impl Rule {
     pub fn read(node: &Node) -> Result<Self, Fault> {
         node.allow_only(&["match", "set"])?;
+        refuse_blanks(node)?;
         let nothing =
             || node.fault("this rule sets nothing; add, for example, \"set: {tier: high}\"");
         let set = node.get("set").ok_or_else(nothing)?;
@@ -84,13 +85,7 @@ impl Selector {
             "container",
             "image",
         ])?;
-        // Read as absent, a condition that a template left blank would match every container.
-        if let Some(blank) = node.entries()?.iter().find(|entry| entry.value.is_null()) {
-            return Err(Fault::new(
-                blank.line,
-                format!("{} has no value; give one, or remove it", blank.key),
-            ));
-        }
+        refuse_blanks(node)?;
         Ok(Self {
             namespace: Patterns::read(node, "namespace")?,
             labels: node.read("labels", Node::pairs)?.unwrap_or_default(),
@@ -99,6 +94,17 @@ impl Selector {
             container: Patterns::read(node, "container")?,
             image: Patterns::read(node, "image")?,
         })
+    }
+}
+
+/// Read as absent, a condition that a template left blank would match every container.
+fn refuse_blanks(node: &Node) -> Result<(), Fault> {
+    match node.entries()?.iter().find(|entry| entry.value.is_null()) {
+        Some(blank) => Err(Fault::new(
+            blank.line,
+            format!("{} has no value; give one, or remove it", blank.key),
+        )),
+        None => Ok(()),
     }
 }
 
