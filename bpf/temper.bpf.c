@@ -33,7 +33,8 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
  * A task is never pushed onto another CPU's local queue: a cpuset change in between would eject the
  * scheduler. It waits in one of ours, and that CPU is kicked to pull it.
  */
-static __always_inline void place(struct task_struct *p, struct task_state *task, s32 cpu, u64 now)
+static __always_inline void place(struct task_struct *p, struct task_state *task, s32 cpu,
+				  bool waking, u64 now)
 {
 	struct search search = search_from(task, waiting_place(p, task, cpu), now);
 	s32 target = NO_CPU;
@@ -47,8 +48,8 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 		if (reserve(target, rank))
 			break;
 	}
-	if (target == cpu && rank == RANK_IDLE) {
-		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
+	if (target == cpu && (rank == RANK_IDLE || (waking && !is_taken(cpu, now)))) {
+		dsq_append(p, SCX_DSQ_LOCAL, SLICE, rank == RANK_IDLE ? 0 : SCX_ENQ_PREEMPT);
 		return;
 	}
 
@@ -105,7 +106,7 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 	if (!task->queued_at)
 		task->queued_at = now;
 	if (task->home != NO_CPU) {
-		place(p, task, cpu, now);
+		place(p, task, cpu, flags & SCX_ENQ_WAKEUP, now);
 		return;
 	}
 	if (!allowed_on(p, cpu)) {
@@ -133,6 +134,9 @@ void OP(temper_running, struct task_struct *p)
 		advance(&group_state(task->group)->task_clock, task->vtime);
 	leave_lane(task);
 	task->queued_at = 0;
+	/* More than it could have left unbilled was used elsewhere, as in the real-time class. */
+	if (p->se.sum_exec_runtime - task->billed_runtime > SLICE)
+		task->billed_runtime = p->se.sum_exec_runtime;
 	refresh(p, task);
 	start_slice(p, task, cpu, bpf_ktime_get_ns());
 }
