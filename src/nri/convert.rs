@@ -39,7 +39,7 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
     let cpu = &container.linux.resources.cpu;
     let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
     let pod = Pod {
-        id: container.pod_sandbox_id.clone(),
+        id: if pod.id.is_empty() { &container.pod_sandbox_id } else { &pod.id }.clone(),
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         labels: pod.labels.clone().into_iter().collect(),

@@ -239,7 +239,9 @@ impl<'a> Session<'a> {
         let id = || request.container.id.clone();
         let sighting = || convert::sighting(&request.pod, &request.container);
         let event = match name {
-            "StopPodSandbox" | "RemovePodSandbox" => Event::RemovePod(request.pod.id.clone()),
+            "StopPodSandbox" | "RemovePodSandbox" if !request.pod.id.is_empty() => {
+                Event::RemovePod(request.pod.id.clone())
+            }
             _ if id().is_empty() => return Ok(Vec::new()),
             "CreateContainer" => Event::Create(sighting()),
             "PostCreateContainer" => Event::Created(sighting()),

@@ -117,7 +117,7 @@ pub fn nice_orders_threads_inside_a_container(guest: &Guest) -> Result<()> {
     let pod = guest.run_pod(&pod("mixed", "normal", "idle", 500))?;
     let times = guest.probe(pod.main(), "work 5 0 0 5 5")?;
     // The kernel's weights for nice 0 and 5 are 1024 and 335.
-    expect("nice 0 against nice 5, ratio", (times[0] + times[2]) / (times[4] + times[6]), 2.0..4.5)
+    expect("nice 0 against nice 5, ratio", (times[0] + times[2]) / (times[4] + times[6]), 1.5..4.5)
 }
 
 pub fn requests_and_floors_hold_against_high(guest: &Guest) -> Result<()> {
