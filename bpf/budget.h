@@ -193,6 +193,34 @@ static __always_inline bool may_spread(u32 group, u32 rank)
 	       (spec->owned_domains || rank == RANK_REQUEST + TIER_CRITICAL);
 }
 
+/* Counts the periods from `first` to `last` that are not counted yet. */
+static __always_inline void count_periods(u64 *count, u64 *counted, u64 first, u64 last)
+{
+	u64 before = READ_ONCE(*counted);
+
+	if (last > before && compare_and_swap(counted, before, last))
+		__sync_fetch_and_add(count, last - max(before, first - 1));
+}
+
+/* What cpu.stat would show. The group is held back from `from` until `until`, if that is later. */
+global int count_throttling(u32 group, u64 now, u64 from, u64 until)
+{
+	u64 period = max(group_spec(group)->period_us, 1) * US;
+	struct group_state *state = group_state(group);
+	struct group_stats *stats = stats_of(group);
+
+	if (!stats)
+		return 0;
+	count_periods(&stats->periods, &state->active_period, now / period,
+		      max(now, until) / period);
+	if (until <= from)
+		return 0;
+	__sync_fetch_and_add(&stats->throttled_ns, until - from);
+	count_periods(&stats->throttled_periods, &state->throttled_period, from / period,
+		      until / period);
+	return 0;
+}
+
 /* Returns the part of `used` that counted. */
 global u64 charge_limit(u32 group, u64 used, u64 now, bool on_own_core)
 {
@@ -202,14 +230,8 @@ global u64 charge_limit(u32 group, u64 used, u64 now, bool on_own_core)
 
 	spent = spend(clock, time_to_earn(used, spec->limit), now - used - spec->period_us * US,
 		      now + (on_own_core ? SPENT_MARGIN : MAX_DEBT));
-	if (on_own_core)
-		return spent * spec->limit / 1000;
-	if (*clock > before && release_time(group) > now) {
-		__sync_fetch_and_add(&stats_of(group)->throttled_ns, *clock - before);
-		if (before == now)
-			__sync_fetch_and_add(&stats_of(group)->throttles, 1);
-	}
-	return used;
+	count_throttling(group, now, before, !on_own_core && release_time(group) > now ? *clock : 0);
+	return on_own_core ? spent * spec->limit / 1000 : used;
 }
 
 global int charge_limits(u32 group, u64 used, u64 now, bool on_own_core)
@@ -256,14 +278,14 @@ global int charge_shares(u32 account, u64 used, u64 now)
 }
 
 /* Charges what the kernel counts in cpu.stat, so a yield or an interrupt costs nothing extra. */
-static __always_inline void charge(const struct task_struct *p, struct task_state *task, s32 cpu)
+static __always_inline u64 charge(const struct task_struct *p, struct task_state *task, s32 cpu)
 {
 	const struct group_spec *spec = group_spec(task->group);
 	u64 used = p->se.sum_exec_runtime - task->billed_runtime, now;
 	bool on_own_core = owns(task->group, cpu);
 
 	if (used < MIN_BILL && !(p->flags & PF_EXITING))
-		return;
+		return 0;
 	now = bpf_ktime_get_ns();
 	task->billed_runtime += used;
 	task->vtime = task_vtime(p, task) + by_nice(used, p);
@@ -276,4 +298,5 @@ static __always_inline void charge(const struct task_struct *p, struct task_stat
 		      now + BURST);
 	else if (!on_own_core)
 		charge_shares(spec->account, used, now);
+	return used;
 }

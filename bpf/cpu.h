@@ -4,6 +4,9 @@
 
 #include "state.h"
 
+/* A busy CPU that has not dispatched for this long is running real-time work. */
+#define TAKEN_AFTER (50 * MS)
+
 /* Widens a domain's mask to the whole cores that it touches. */
 static __always_inline u64 cores_touching(const struct domain_spec *spec, u64 mask)
 {
@@ -53,6 +56,13 @@ global u64 running_from_tier(u32 domain, u32 tier)
 static __always_inline u32 shown_rank(const struct cpu_state *state)
 {
 	return RANK_NONE - state->shown;
+}
+
+static __always_inline bool is_taken(s32 cpu, u64 now)
+{
+	const struct cpu_state *state = cpu_state(cpu);
+
+	return shown_rank(state) != RANK_IDLE && now > state->now + TAKEN_AFTER;
 }
 
 /* Also undoes a reservation. A CPU that goes on at one rank writes nothing. */

@@ -5,6 +5,7 @@
 #include "arbiter.h"
 #include "rescue.h"
 #include "search.h"
+#include "tally.h"
 
 /* A lane's reach can be wrong; this many misses end a dispatch. */
 #define MAX_MISSES 16
@@ -18,17 +19,21 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 
 	if (rank == RANK_NONE)
 		rank = RANK_SURPLUS + tier;
+	cpu_state(cpu)->group = group;
+	cpu_state(cpu)->class = task->class;
 	task->rank = rank;
 	task->yielded = false;
 	task->rescued = task->overdue;
 	if (task->overdue) {
+		struct group_stats *stats = stats_of(group);
 		u64 slice = rescue_slice(cpu, now);
 
 		task->overdue = false;
 		task->slice_end = now + slice;
 		p->scx.slice = slice;
 		set_alarm(cpu, slice);
-		__sync_fetch_and_add(&stats_of(group)->rescues, 1);
+		if (stats)
+			__sync_fetch_and_add(&stats->rescues, 1);
 		return 0;
 	}
 
@@ -78,14 +83,16 @@ global bool take_from_inbox(s32 cpu)
 }
 
 /* Whether the running task is still ahead of the first of its group that waits. */
-global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane)
+global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane, s32 cpu)
 {
 	struct task_struct *first;
 
 	if (task->yielded)
 		return false;
 	for_each_queued(first, it, lane) {
-		if ((s64)(first->scx.dsq_vtime - task->vtime) <= 0)
+		if (task->seat == cpu + 1)
+			return !lends_seat(task, first, cpu_state(cpu)->now);
+		if ((s64)(first->scx.dsq_vtime - lane_key(task, false)) <= 0)
 			return false;
 		break;
 	}
@@ -146,7 +153,7 @@ global int choose(s32 cpu, struct task_state *task)
 			return NOTHING;
 		if (task && (best->is_current ||
 			     (best->group == task->group &&
-			      is_ahead_of_lane(task, lane_number(best->group, best->domain))))) {
+			      is_ahead_of_lane(task, lane_number(best->group, best->domain), cpu)))) {
 			record_win(state);
 			return KEPT_CURRENT;
 		}
@@ -175,7 +182,7 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 	if (prev && task) {
 		task->slice_end = 0;
 		if (!is_per_cpu_kthread(prev))
-			charge(prev, task, cpu);
+			settle(prev, task, cpu);
 		refresh(prev, task);
 		/* It needs no rank: it takes every other turn, or every turn if it is alone. */
 		if (skips_queues(prev))

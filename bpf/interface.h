@@ -42,6 +42,8 @@ struct domain_spec {
 struct group_spec {
 	/* The domains where it owns CPUs. */
 	u64 owned_domains;
+	/* The domains next to its GPUs and NICs. */
+	u64 near_domains;
 	u32 tier;
 	/* The group whose request and shares this one draws on: itself, for a container. */
 	u32 account;
@@ -55,12 +57,42 @@ struct group_spec {
 	u32 period_us;
 	/* The nearest ancestor with a limit. */
 	u32 parent;
+	/* Its threads may have roles, and some of them seats. */
+	u16 has_roles;
+	u16 has_seats;
+};
+
+/* Lower runs first. */
+enum thread_class { CLASS_LATENCY = -1, CLASS_PLAIN, CLASS_YIELD };
+
+/* What a profile makes of one thread. */
+struct thread_role {
+	s32 class;
+	/* The owned CPU that is kept for it, plus one. */
+	u32 seat;
+};
+
+#define WAIT_BUCKETS 20
+/* In nanoseconds. Each bucket's bound is twice the last one's. */
+#define FIRST_WAIT_BOUND 16000
+
+/* What has happened to a thread, or to all those of a group. */
+struct tally {
+	u64 wait_ns;
+	u64 throttled_ns;
+	u64 beside_own_ns;
+	u64 beside_strangers_ns;
+	u64 migrations;
+	u64 preemptions;
+	u64 waits[WAIT_BUCKETS];
 };
 
 struct group_stats {
 	u64 throttled_ns;
-	u64 throttles;
+	u64 periods;
+	u64 throttled_periods;
 	u64 rescues;
+	struct tally threads;
 };
 
 struct exit_record {
@@ -79,7 +111,6 @@ const volatile u32 smt_width = 1;
 struct cpu_spec cpu_specs[MAX_CPUS];
 struct domain_spec domain_specs[MAX_DOMAINS];
 struct group_spec group_specs[MAX_GROUPS];
-struct group_stats group_stats[MAX_GROUPS];
 struct exit_record exit_record;
 
 /* Slots below this have their queues. */
@@ -96,3 +127,18 @@ struct {
 	__type(key, u64);
 	__type(value, u32);
 } cgroup_groups SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, MAX_GROUPS);
+	__type(key, u32);
+	__type(value, struct group_stats);
+} group_stats SEC(".maps");
+
+/* User space names a thread by a pidfd, and its role ends with it. */
+struct {
+	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__type(key, int);
+	__type(value, struct thread_role);
+} thread_roles SEC(".maps");

@@ -2,8 +2,7 @@
 /* Lanes: where a task waits when it finds no CPU. */
 #pragma once
 
-#include "budget.h"
-#include "task.h"
+#include "role.h"
 
 static __always_inline u32 lane_number(u32 group, u32 domain)
 {
@@ -66,7 +65,7 @@ static __always_inline void leave_lane(struct task_state *task)
 }
 
 static __always_inline void join_lane(struct task_struct *p, struct task_state *task, u32 domain,
-				      u64 now)
+				      bool waking, u64 now)
 {
 	u32 number = lane_number(task->group, domain);
 	struct lane *lane = lane_at(number);
@@ -80,7 +79,8 @@ static __always_inline void join_lane(struct task_struct *p, struct task_state *
 	set_bits(&lane->waiting, (u64)task->reach << 32);
 	list_lane(task->group, domain);
 	task->lane = number + 1;
-	dsq_sort_in(p, number, SLICE, task_vtime(p, task));
+	task_vtime(p, task);
+	dsq_sort_in(p, number, SLICE, lane_key(task, waking));
 }
 
 /* Only that CPU can take the task from there. */

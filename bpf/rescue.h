@@ -14,8 +14,6 @@
 #define MIN_RESCUE_SLICE (100 * US)
 #define MAX_RESCUE_SLICE (800 * US)
 #define SWEEP_ALARM MAX_CPUS
-/* A busy CPU that has not dispatched for this long is running real-time work. */
-#define TAKEN_AFTER (50 * MS)
 
 static __always_inline bool is_overdue(const struct task_state *task, u64 now)
 {
@@ -28,13 +26,6 @@ static __always_inline u64 rescue_slice(s32 cpu, u64 now)
 	u64 switch_cost = now - cpu_state(cpu)->now;
 
 	return min(max(32 * switch_cost, MIN_RESCUE_SLICE), MAX_RESCUE_SLICE);
-}
-
-static __always_inline bool is_taken(s32 cpu, u64 now)
-{
-	const struct cpu_state *state = cpu_state(cpu);
-
-	return shown_rank(state) != RANK_IDLE && now > state->now + TAKEN_AFTER;
 }
 
 /* Prefers a CPU that the fence admits the task to, and that will get round to it. */

@@ -2,9 +2,7 @@
 /* Finding a CPU for a task. The work depends on the machine, never on how many tasks it runs. */
 #pragma once
 
-#include "budget.h"
-#include "cpu.h"
-#include "task.h"
+#include "role.h"
 
 /* Preemption looks no further than this many domains; stealing evens out the rest. */
 #define MAX_PREEMPT_DOMAINS 4
@@ -24,6 +22,8 @@ enum choice {
 	/* Sending one scavenger away is better than disturbing a guarded core. */
 	SCAVENGED_CPU,
 	IDLE_CPU,
+	/* Where OWN_CPU comes for a group whose cores are seats. */
+	BESIDE_SEAT,
 };
 
 struct search {
@@ -33,6 +33,8 @@ struct search {
 	u32 rank;
 	/* Wins among equals, for its caches. */
 	s32 previous;
+	/* The domain to start in: that of `previous`, unless the group's devices are elsewhere. */
+	u32 origin;
 	/* The task is running on `previous`, so count that as idle. */
 	bool vacating;
 	bool only_idle;
@@ -72,6 +74,7 @@ global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, 
 	case CLEARABLE_CORE:
 		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) & open;
 	case OWN_CPU:
+	case BESIDE_SEAT:
 		return (idle | running_from_tier(domain, TIER_HIGH)) & ~spec->shared;
 	case IDLE_BESIDE_LOWER_TIER:
 		return cores_inside(spec, idle | running_from_tier(domain, tier + 1)) & idle & open;
@@ -105,9 +108,9 @@ global s32 first_allowed(struct task_struct *p __arg_trusted,
 
 /* The nearby CPU with the worst rank, if that is worse than the task's. */
 global s32 find_victim(struct task_struct *p __arg_trusted,
-		       const struct search *search __arg_nonnull)
+		       const struct search *search __arg_nonnull, u32 home)
 {
-	u32 home = cpu_spec(search->previous)->domain, tier = group_spec(search->group)->tier;
+	u32 tier = group_spec(search->group)->tier;
 	u32 nr_near = min(domain_spec(home)->nr_near, MAX_PREEMPT_DOMAINS);
 	/* A floor gives scavengers a turn, not the right to interrupt. */
 	u32 own_rank = search->rank == RANK_LOW_FLOOR ? RANK_SURPLUS + tier : search->rank;
@@ -133,7 +136,7 @@ static __always_inline u64 choices_for(const struct search *search)
 	u64 choices = 0;
 
 	if (group_spec(search->group)->owned_domains)
-		choices |= BIT(OWN_CORE) | BIT(OWN_CPU);
+		choices |= BIT(OWN_CORE) | BIT(group_spec(search->group)->has_seats ? BESIDE_SEAT : OWN_CPU);
 	if (search->rank == RANK_NONE)
 		return choices;
 	if (may_spread(search->group, search->rank))
@@ -148,15 +151,16 @@ static __always_inline u64 choices_for(const struct search *search)
 global s32 find_cpu(struct task_struct *p __arg_trusted, const struct search *search __arg_nonnull)
 {
 	u32 home = cpu_spec(search->previous)->domain;
+	s32 victim;
 
 	for_each_bit(choice, choices_for(search)) {
-		bool own = choice == OWN_CORE || choice == OWN_CPU;
+		bool own = choice == OWN_CORE || choice == OWN_CPU || choice == BESIDE_SEAT;
 		/* A better sibling is not worth a cold cache. */
 		bool stays = choice >= IDLE_BESIDE_LOWER_TIER && choice < IDLE_CPU;
 		u64 domains = own ? group_spec(search->group)->owned_domains : search->domains;
 
 		for_range(n, stays ? 1 : nr_domains) {
-			u32 domain = nth_nearest(home, n);
+			u32 domain = nth_nearest(search->origin, n);
 			u64 mask =
 				domains & BIT(domain) ? cpus_offering(search, choice, domain) : 0;
 			s32 cpu = mask ? first_allowed(p, search, domain, mask, own) : NO_CPU;
@@ -167,7 +171,13 @@ global s32 find_cpu(struct task_struct *p __arg_trusted, const struct search *se
 	}
 	if (search->rank == RANK_NONE || search->only_idle)
 		return NO_CPU;
-	return find_victim(p, search);
+	victim = find_victim(p, search, search->origin);
+	return victim != NO_CPU || search->origin == home ? victim : find_victim(p, search, home);
+}
+
+static __always_inline bool is_far(const struct task_state *task, s32 cpu)
+{
+	return task->near && !(group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain));
 }
 
 static __always_inline struct search search_from(const struct task_state *task, s32 cpu, u64 now)
@@ -177,19 +187,22 @@ static __always_inline struct search search_from(const struct task_state *task, 
 		.group = task->group,
 		.rank = rank_in(task->group, cpu_spec(cpu)->domain, now),
 		.previous = cpu,
+		.origin = is_far(task, cpu) ? task->near - 1 : cpu_spec(cpu)->domain,
 	};
 }
 
-/* Whether a running task should leave a crowded core, or go back to its own. */
+/* Whether a running task should leave a crowded core, or go back to its own, its seat or its devices. */
 global bool has_better_cpu(struct task_struct *p __arg_trusted,
 			   struct task_state *task __arg_nonnull, s32 cpu, u64 now)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 	u64 siblings = siblings_of(cpu), *departure, last;
 	struct search search;
-	s32 better;
+	s32 better = seat_of(task, now);
 
-	if (!(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
+	if (better != NO_CPU)
+		return better != cpu;
+	if (!is_far(task, cpu) && !(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
 	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu))) {
 		task->restless = 0;
 		return false;

@@ -23,6 +23,11 @@ enum rank {
 };
 
 struct task_state {
+	/* First, because user space reads it. */
+	struct tally tally;
+	struct tally reported;
+	u64 reported_at;
+
 	u64 cgroup_id;
 	/* Its affinity, as domains and as a lane's reach. */
 	u64 domains;
@@ -31,10 +36,18 @@ struct task_state {
 	s32 home;
 	u32 generation;
 	u32 group;
+	/* A domain next to its group's devices, plus one. */
+	u32 near;
+	/* Its role, with a seat only if it may sit there. */
+	s32 class;
+	u32 seat;
+	/* Plus one. */
+	s32 last_cpu;
 
 	u64 vtime;
 	u64 billed_runtime;
 	u64 queued_at;
+	u64 running_since;
 	u64 slice_end;
 	/* Where it is counted, plus one; 0 for nowhere. */
 	u32 lane;
@@ -62,6 +75,9 @@ struct group_state {
 	u64 usage_epoch;
 	/* Kept only for groups that may spread. */
 	u64 nr_runnable;
+	/* The last periods of its limit that were counted. */
+	u64 active_period;
+	u64 throttled_period;
 } cache_aligned;
 
 /* One group's waiting tasks in one domain. */
@@ -100,6 +116,9 @@ struct cpu_state {
 
 	/* RANK_NONE less the rank that its domain shows, so that zero means none. */
 	u32 shown;
+	/* Of the task that it last started. */
+	u32 group;
+	s32 class;
 	bool interrupted;
 	u64 inbox_length;
 	u64 visitor_clock;
@@ -164,7 +183,6 @@ struct {
 #define domain_state(domain) (&domains[within(domain, MAX_DOMAINS)])
 #define group_spec(group) (&group_specs[within(group, MAX_GROUPS)])
 #define group_state(group) (&groups[within(group, MAX_GROUPS)])
-#define stats_of(group) (&group_stats[within(group, MAX_GROUPS)])
 
 /* A lane's number is also its queue's id. Each CPU has two more queues. */
 #define RESCUE_QUEUE(cpu) ((1ULL << 32) | (u32)(cpu))
@@ -173,6 +191,11 @@ struct {
 static __always_inline struct task_state *task_state(struct task_struct *p)
 {
 	return bpf_task_storage_get(&tasks, p, NULL, 0);
+}
+
+static __always_inline struct group_stats *stats_of(u32 group)
+{
+	return bpf_map_lookup_elem(&group_stats, &group);
 }
 
 static __always_inline s32 cpu_at(u32 domain, u32 index)

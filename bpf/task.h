@@ -69,6 +69,7 @@ global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *
 	task->group = find_group(p);
 	task->domains = 0;
 	task->reach = 0;
+	task->near = 0;
 	task->home = NO_CPU;
 	for_range(i, nr_cpus) {
 		s32 cpu = (s32)((start + i) % nr_cpus);
@@ -80,6 +81,9 @@ global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *
 		if (fence_admits(task->group, cpu) &&
 		    (task->home == NO_CPU || !is_shared(task->home)))
 			task->home = cpu;
+		if (!task->near && is_shared(cpu) &&
+		    (group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain)))
+			task->near = cpu_spec(cpu)->domain + 1;
 	}
 	return 0;
 }
@@ -91,6 +95,18 @@ static __always_inline void count_asleep(struct task_state *task)
 	task->runnable_in = 0;
 }
 
+static __always_inline void read_role(struct task_struct *p, struct task_state *task)
+{
+	const struct thread_role *role = NULL;
+	s32 seat;
+
+	if (group_spec(task->group)->has_roles)
+		role = bpf_task_storage_get(&thread_roles, p, NULL, 0);
+	task->class = role ? role->class : CLASS_PLAIN;
+	seat = role ? (s32)role->seat - 1 : NO_CPU;
+	task->seat = seat != NO_CPU && owns(task->group, seat) && allowed_on(p, seat) ? seat + 1 : 0;
+}
+
 /* Brings a runnable task up to date with its cgroup, its affinity and user space's changes. */
 static __always_inline void refresh(struct task_struct *p, struct task_state *task)
 {
@@ -98,6 +114,7 @@ static __always_inline void refresh(struct task_struct *p, struct task_state *ta
 
 	if (task->generation != generation || task->cgroup_id != p->cgroups->dfl_cgrp->kn->id)
 		look_up_task(p, task);
+	read_role(p, task);
 	runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
 	if (task->runnable_in == runnable_in)
 		return;

@@ -15,18 +15,37 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 	struct task_state *task = task_state(p);
 	struct search search;
 	s32 cpu;
+	u64 now;
 
 	if (!task)
 		return previous;
 	refresh(p, task);
-	search = search_from(task, previous, bpf_ktime_get_ns());
-	search.only_idle = true;
-	cpu = find_cpu(p, &search);
+	now = bpf_ktime_get_ns();
+	cpu = seat_of(task, now);
+	if (cpu == NO_CPU) {
+		search = search_from(task, previous, now);
+		search.only_idle = true;
+		cpu = find_cpu(p, &search);
+	}
 	if (cpu == NO_CPU)
 		return waiting_place(p, task, previous);
-	if (reserve(cpu, RANK_IDLE))
+	if (reserve(cpu, RANK_IDLE)) {
+		task->queued_at = now;
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
+	}
 	return cpu;
+}
+
+/* A thread that has just lent its seat gets it back when that slice ends. */
+static __always_inline void send_to_seat(struct task_struct *p, struct task_state *task, s32 cpu,
+					 s32 seat, bool waking)
+{
+	if (cpu == seat && waking) {
+		dsq_append(p, SCX_DSQ_LOCAL, SLICE, SCX_ENQ_PREEMPT);
+		return;
+	}
+	join_inbox(p, task, seat);
+	scx_bpf_kick_cpu(seat, cpu == seat ? SCX_KICK_IDLE : SCX_KICK_PREEMPT);
 }
 
 /*
@@ -56,7 +75,11 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 	if (target == NO_CPU) {
 		u32 domain = cpu_spec(search.previous)->domain;
 
-		join_lane(p, task, domain, now);
+		join_lane(p, task, domain, waking, now);
+		if (waking && group_spec(task->group)->has_roles && task->class != CLASS_YIELD)
+			target = find_lesser_fellow(p, task, domain);
+		if (target != NO_CPU)
+			scx_bpf_kick_cpu(target, SCX_KICK_PREEMPT);
 		if (search.rank != RANK_NONE || group_spec(task->group)->owned_domains)
 			atomic_add(&domain_state(domain)->arrivals, 1);
 		/* If it is idle, it has to set an alarm for the task's release. */
@@ -68,7 +91,7 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 	if (may_spread(task->group, search.rank) && !is_taken(target, now)) {
 		join_inbox(p, task, target);
 	} else {
-		join_lane(p, task, cpu_spec(target)->domain, now);
+		join_lane(p, task, cpu_spec(target)->domain, waking, now);
 		cpu_state(target)->summoned = task->group + 1;
 	}
 	scx_bpf_kick_cpu(target, SCX_KICK_PREEMPT);
@@ -77,7 +100,7 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 void OP(temper_enqueue, struct task_struct *p, u64 flags)
 {
 	struct task_state *task = task_state(p);
-	s32 cpu = scx_bpf_task_cpu(p);
+	s32 cpu = scx_bpf_task_cpu(p), seat;
 	struct cpu_state *state = cpu_state(cpu);
 	u64 now;
 
@@ -94,6 +117,9 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 	now = bpf_ktime_get_ns();
 	leave_lane(task);
 	refresh(p, task);
+	/* A change of affinity or cgroup queues a waiting task again. Its wait goes on. */
+	if (!task->queued_at)
+		task->queued_at = now;
 	/* A kernel thread is brief: moving away would cost more than waiting for it. */
 	if (state->interrupted && now < task->slice_end) {
 		task->overdue = task->rescued;
@@ -101,10 +127,11 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 		return;
 	}
 	task->slice_end = 0;
-	/* A change of affinity or cgroup queues a waiting task again, and must not hide its wait.
-	 */
-	if (!task->queued_at)
-		task->queued_at = now;
+	seat = seat_of(task, now);
+	if (seat != NO_CPU) {
+		send_to_seat(p, task, cpu, seat, flags & SCX_ENQ_WAKEUP);
+		return;
+	}
 	if (task->home != NO_CPU) {
 		place(p, task, cpu, flags & SCX_ENQ_WAKEUP, now);
 		return;
@@ -126,19 +153,23 @@ void OP(temper_running, struct task_struct *p)
 {
 	struct task_state *task = task_state(p);
 	s32 cpu = scx_bpf_task_cpu(p);
+	u64 now;
 
 	if (!task || is_per_cpu_kthread(p))
 		return;
+	now = bpf_ktime_get_ns();
 	cpu_state(cpu)->interrupted = false;
 	if (task->lane && !task->overdue)
 		advance(&group_state(task->group)->task_clock, task->vtime);
 	leave_lane(task);
+	tally_start(task, cpu, now);
 	task->queued_at = 0;
+	task->running_since = now;
 	/* More than it could have left unbilled was used elsewhere, as in the real-time class. */
 	if (p->se.sum_exec_runtime - task->billed_runtime > SLICE)
 		task->billed_runtime = p->se.sum_exec_runtime;
 	refresh(p, task);
-	start_slice(p, task, cpu, bpf_ktime_get_ns());
+	start_slice(p, task, cpu, now);
 }
 
 void OP(temper_stopping, struct task_struct *p, bool runnable)
@@ -148,7 +179,9 @@ void OP(temper_stopping, struct task_struct *p, bool runnable)
 
 	if (!task || is_per_cpu_kthread(p))
 		return;
-	charge(p, task, cpu);
+	if (runnable && !task->yielded)
+		task->tally.preemptions++;
+	settle(p, task, cpu);
 	/* Real-time work has taken the CPU. With no slice left, the task is free to go elsewhere.
 	 */
 	if (runnable && p->scx.slice) {
@@ -275,6 +308,7 @@ int forgive_debt(const u32 *group)
 	struct group_state *state = group_state(*group);
 
 	state->request_clock = state->limit_clock = bpf_ktime_get_ns();
+	state->active_period = state->throttled_period = 0;
 	return 0;
 }
 

@@ -51,7 +51,7 @@ if ! cargo --version >/dev/null 2>&1; then
   echo "installing Rust with rustup" >&2
   rustup default stable
 fi
-if [ "$(cargo --version | cut -d. -f2)" -lt 89 ]; then
-  echo "$(cargo --version) is too old. Install Rust 1.89 or later from https://rustup.rs." >&2
+if [ "$(cargo --version | cut -d. -f2)" -lt 91 ]; then
+  echo "$(cargo --version) is too old. Install Rust 1.91 or later from https://rustup.rs." >&2
   exit 1
 fi

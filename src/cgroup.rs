@@ -6,12 +6,32 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{cpuset::CpuSet, millicores::Limit, workload::Qos};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 
 /// The kernel's number for a cgroup, which is its folder's inode.
 pub type CgroupId = u64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Throttling {
+    pub periods: u64,
+    pub throttled_periods: u64,
+    pub throttled_ns: u64,
+}
+
+/// Percentages of the last 10 seconds in which some of its threads, or all, waited for a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pressure {
+    pub some: f64,
+    pub full: Option<f64>,
+}
+
+pub fn folder(path: &Path) -> PathBuf {
+    Path::new(ROOT).join(path)
+}
 
 pub fn is_v2(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
@@ -70,6 +90,29 @@ pub fn limit(folder: &Path) -> Option<Limit> {
 
 pub fn cpuset(folder: &Path) -> Option<CpuSet> {
     fs::read_to_string(folder.join("cpuset.cpus")).ok()?.parse().ok()
+}
+
+/// Its CPU time in nanoseconds, and the default scheduler's throttling.
+pub fn cpu_stat(folder: &Path) -> Option<(u64, Throttling)> {
+    let text = fs::read_to_string(folder.join("cpu.stat")).ok()?;
+    let field = |name: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())
+    };
+    let throttling = Throttling {
+        periods: field("nr_periods").unwrap_or(0),
+        throttled_periods: field("nr_throttled").unwrap_or(0),
+        throttled_ns: field("throttled_usec").unwrap_or(0).saturating_mul(1000),
+    };
+    Some((field("usage_usec")?.saturating_mul(1000), throttling))
+}
+
+pub fn pressure(folder: &Path) -> Option<Pressure> {
+    let text = fs::read_to_string(folder.join("cpu.pressure")).ok()?;
+    let field = |start: &str| {
+        text.lines().find_map(|line| line.strip_prefix(start)?.split(' ').next()?.parse().ok())
+    };
+    Some(Pressure { some: field("some avg10=")?, full: field("full avg10=") })
 }
 
 #[cfg(test)]

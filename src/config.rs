@@ -1,6 +1,10 @@
 //! The operator's configuration file. docs/configuration.md lists its keys.
 
-use std::path::{Path, PathBuf};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
 use wildmatch::WildMatch;
 
@@ -11,6 +15,8 @@ use crate::{
         yaml::{self, Node},
     },
     millicores::Millicores,
+    profile::Catalog,
+    text::quoted,
     topology::Topology,
     workload::Rule,
 };
@@ -26,6 +32,7 @@ const KEYS: &[&str] = &[
     "rules",
     "bindMemory",
     "fallback",
+    "metricsAddress",
 ];
 
 words! {
@@ -53,6 +60,9 @@ pub struct Config {
     pub rules: Vec<Rule>,
     pub bind_memory: bool,
     pub fallback: FallbackMethod,
+    pub metrics_address: Option<SocketAddr>,
+    /// Not from this file, but from a folder that changes on its own.
+    pub profiles: Arc<Catalog>,
 }
 
 impl Default for Config {
@@ -65,6 +75,8 @@ impl Default for Config {
             rules: Vec::new(),
             bind_memory: false,
             fallback: FallbackMethod::Weight,
+            metrics_address: None,
+            profiles: Arc::default(),
         }
     }
 }
@@ -92,7 +104,7 @@ impl Config {
             [file] => file,
             [_, second, ..] => return Err(second.fault("a second document; put every key in one")),
         };
-        file.read("version", check_version)?;
+        file.read("version", |node| node.check_version(VERSION))?;
         file.allow_only(KEYS)?;
         let patterns = |node: &Node| Ok(node.texts()?.into_iter().map(WildMatch::new).collect());
         let rules = |node: &Node| node.list()?.iter().map(Rule::read).collect();
@@ -108,6 +120,8 @@ impl Config {
             rules: file.read("rules", rules)?.unwrap_or_default(),
             bind_memory: file.read("bindMemory", Node::word)?.unwrap_or(default.bind_memory),
             fallback: file.read("fallback", Node::word)?.unwrap_or(default.fallback),
+            metrics_address: file.read("metricsAddress", read_address)?,
+            profiles: default.profiles,
         })
     }
 
@@ -123,13 +137,17 @@ impl Config {
     }
 }
 
-fn check_version(node: &Node) -> Result<(), Fault> {
-    match node.integer()? {
-        VERSION => Ok(()),
-        other => {
-            Err(node.fault(format!("this temper reads version {VERSION}, not {other}; upgrade it")))
-        }
-    }
+fn read_address(node: &Node) -> Result<SocketAddr, Fault> {
+    node.parse_with(|text| {
+        let text = text.trim();
+        let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
+        whole.parse().map_err(|_| {
+            format!(
+                "{} is not an IP address and a port; write it as 127.0.0.1:9477 or :9477",
+                quoted(text)
+            )
+        })
+    })
 }
 
 fn read_reserved(node: &Node, topology: &Topology) -> Result<CpuSet, Fault> {

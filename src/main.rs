@@ -10,10 +10,13 @@ mod millicores;
 mod node;
 mod nri;
 mod observe;
+mod pace;
 mod placement;
+mod profile;
 mod scheduler;
 mod stored;
 mod text;
+mod threads;
 mod topology;
 mod workload;
 

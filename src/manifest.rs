@@ -7,7 +7,7 @@ use crate::{
     },
     millicores::{Millicores, parse_quantity},
     text::quoted,
-    workload::{Container, GPU_VARIABLE, Pod, Qos, names_gpus},
+    workload::{Container, Given, Pod, Qos},
 };
 
 #[derive(Debug, Default)]
@@ -133,10 +133,12 @@ fn read_pod(template: &Node, namespace: &str, name: String) -> Result<Vec<Contai
 
 fn read_container(node: &Node, pod: &Pod) -> Result<Container, Fault> {
     node.entries()?;
-    let is_gpu_variable = |variable: &Node| {
+    let variables = node.get("env").map_or(Ok(&[][..]), Node::list)?.iter();
+    let env = variables.filter_map(|variable| {
         let text = |key| variable.get(key).and_then(|value| value.text().ok());
-        text("name") == Some(GPU_VARIABLE) && text("value").is_some_and(names_gpus)
-    };
+        Some((text("name")?, text("value").unwrap_or_default()))
+    });
+    let given = Given { env: env.collect(), ..Given::default() };
     Ok(Container {
         pod: pod.clone(),
         name: node
@@ -144,11 +146,9 @@ fn read_container(node: &Node, pod: &Pod) -> Result<Container, Fault> {
             .ok_or_else(|| node.fault("this container has no name; add \"name\""))?,
         image: node.string_at("image")?.unwrap_or_default(),
         request: Resources::of(node)?.cpu.request.unwrap_or_default(),
-        has_hooked_gpu: node
-            .read("env", |env| Ok(env.list()?.iter().any(is_gpu_variable)))?
-            .unwrap_or(false),
         ..Container::default()
-    })
+    }
+    .with(&given))
 }
 
 #[derive(Clone, Copy, Default)]

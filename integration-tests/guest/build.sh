@@ -3,6 +3,7 @@
 #
 #   build.sh qemu          a recent QEMU that runs from its own tree
 #   build.sh rootfs        Debian with systemd, containerd and runc
+#   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
 #   build.sh kernel NAME   see kernel.sh for the names
 set -euo pipefail
 shopt -s inherit_errexit
@@ -37,12 +38,13 @@ build_qemu() {
   bootstrap "$1/tree" --variant=apt --include=qemu-system-x86,busybox-static
 }
 
+# build_rootfs OUT SIZE [PACKAGES]
 build_rootfs() {
   local packages=systemd-sysv,dbus,containerd,runc,iproute2,busybox-static,procps,openssh-server
-  packages+=,stress-ng,bpftool,libhwloc15,libelf1t64
+  packages+=,stress-ng,bpftool,libhwloc15,libelf1t64${3:+,$3}
   bootstrap "$1/tree" --variant=minbase --include="$packages"
   as_root bash "$here/configure-rootfs.sh" "$1/tree"
-  as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" 3G
+  as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" "$2"
   as_root rm -rf "$1/tree"
 }
 
@@ -50,7 +52,11 @@ qemu() { cached qemu /dev/null build_qemu; }
 
 case ${1:-} in
   qemu) qemu ;;
-  rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs ;;
+  rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs 3G ;;
+  workloads)
+    cached workloads "$here/configure-rootfs.sh" build_rootfs 8G \
+      python3-torch,python3-onnxruntime,python3-onnx,python3-gguf,llama.cpp-tools
+    ;;
   kernel)
     tools=$(qemu)/tree
     if [ "${2:?name a kernel}" = 6.12 ]; then
@@ -59,5 +65,5 @@ case ${1:-} in
       cached "kernel-$2" "$here/initramfs-init.sh" download_kernel "$tools" "$2"
     fi
     ;;
-  *) echo "usage: $0 qemu | rootfs | kernel NAME" >&2 && exit 2 ;;
+  *) echo "usage: $0 qemu | rootfs | workloads | kernel NAME" >&2 && exit 2 ;;
 esac

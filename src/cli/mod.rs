@@ -1,7 +1,12 @@
 //! The command line.
 
+mod explain;
 mod plan;
+mod profile;
+mod refine;
 mod render;
+mod target;
+mod top;
 
 use std::{
     io::{self, Write},
@@ -12,9 +17,11 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use serde::Serialize;
 
 use crate::{
+    input::BadInput,
     node,
     nri::{self, Endpoint},
-    observe,
+    observe::Client,
+    profile::{Catalog, DEFAULT_FOLDER},
     scheduler::Demand,
     topology::Source,
 };
@@ -33,6 +40,8 @@ enum Command {
     Run {
         #[command(flatten)]
         config: ConfigArg,
+        #[command(flatten)]
+        profiles: ProfilesArg,
         /// The runtime's NRI socket
         #[arg(long, value_name = "PATH", default_value = "/var/run/nri/nri.sock")]
         nri_socket: PathBuf,
@@ -61,6 +70,26 @@ enum Command {
         #[command(flatten)]
         format: FormatArg,
     },
+    /// Watch the node's cores, containers and threads
+    Top(top::Arguments),
+    /// Say why a pod has its tier and cores, and what is holding it back
+    Explain(explain::Arguments),
+    /// List, check, learn and refine workload profiles
+    #[command(subcommand)]
+    Profile(profile::Command),
+}
+
+#[derive(Args)]
+struct ProfilesArg {
+    /// The folder of profiles
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_FOLDER)]
+    profiles: PathBuf,
+}
+
+impl ProfilesArg {
+    fn load(&self) -> Result<Catalog, BadInput> {
+        Catalog::load(&self.profiles)
+    }
 }
 
 #[derive(Args)]
@@ -82,6 +111,12 @@ struct RunDirArg {
     /// The folder for the state file and the admin socket
     #[arg(long, value_name = "DIR", default_value = "/run/temper")]
     run_dir: PathBuf,
+}
+
+impl RunDirArg {
+    fn client(&self) -> Client {
+        Client::new(&self.run_dir)
+    }
 }
 
 #[derive(Args)]
@@ -109,7 +144,7 @@ pub fn run() -> anyhow::Result<()> {
     let launched = nri::was_launched() && std::env::args_os().len() == 1;
     let cli = if launched { Cli::parse_from(["temper", "run"]) } else { Cli::parse() };
     match cli.command {
-        Command::Run { config, nri_socket, machine, scheduler, folder } => {
+        Command::Run { config, profiles, nri_socket, machine, scheduler, folder } => {
             let endpoint =
                 if launched { Endpoint::inherit()? } else { Endpoint::Socket(nri_socket) };
             // A full disk or a closed pipe under the log must not end the plugin.
@@ -121,6 +156,7 @@ pub fn run() -> anyhow::Result<()> {
             let topology = machine.topology.unwrap_or_default();
             block_on(node::run(node::Options {
                 config: config.config,
+                profiles: profiles.profiles,
                 endpoint,
                 topology,
                 scheduler,
@@ -137,13 +173,20 @@ pub fn run() -> anyhow::Result<()> {
             }
         }
         Command::Status { folder, format } => {
-            show(format.output, &block_on(observe::fetch_status(&folder.run_dir))?, render::status)
+            show(format.output, &block_on(folder.client().status())?, render::status)
         }
+        Command::Top(arguments) => top::run(&arguments),
+        Command::Explain(arguments) => block_on(explain::run(arguments)),
+        Command::Profile(command) => profile::run(command),
     }
 }
 
 fn block_on<T>(task: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(task)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(task);
+    // An observation in progress is not worth waiting for.
+    runtime.shutdown_background();
+    result
 }
 
 fn show<T: Serialize>(

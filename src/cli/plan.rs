@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{ConfigArg, FormatArg, MachineArg, render, show};
+use super::{ConfigArg, FormatArg, MachineArg, ProfilesArg, render, show};
 use crate::{
     config::Config,
     input::{self, BadInput},
     manifest,
-    observe::PlanReport,
+    observe::{ContainerReport, PlanReport, Pools},
     placement::{self, Plan, Setting, Tenant},
     text::warn,
     workload::Container,
@@ -17,6 +17,8 @@ use crate::{
 pub struct Arguments {
     #[command(flatten)]
     config: ConfigArg,
+    #[command(flatten)]
+    profiles: ProfilesArg,
     #[command(flatten)]
     machine: MachineArg,
     #[command(flatten)]
@@ -31,13 +33,16 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let topology = arguments.machine.topology.unwrap_or_default().load()?;
-    let config = Config::load(Config::locate(arguments.config.config).as_deref(), &topology)?;
+    let config = Config {
+        profiles: arguments.profiles.load()?.into(),
+        ..Config::load(Config::locate(arguments.config.config).as_deref(), &topology)?
+    };
     let mut tenants = Vec::new();
     for file in &arguments.files {
         for pod in read_pods(file)? {
             for mut container in replicate(&pod, arguments.replicas) {
                 container.id = tenants.len().to_string();
-                tenants.push(Tenant::new(container, &config));
+                tenants.push(Tenant::new(container, &config, &topology));
             }
         }
     }
@@ -50,9 +55,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 
     let setting = Setting { topology: &topology, config: &config, scheduler_runs: true };
     let plan = place_in_turn(setting, &tenants.iter().collect::<Vec<_>>());
-    let mut report = PlanReport::new(&plan, tenants.iter());
-    report.containers.iter_mut().for_each(|container| container.id = None);
-    show(arguments.format.output, &report, |report| render::plan(&topology, report))
+    let containers = tenants.iter().zip(&plan.assignments).map(|(tenant, assignment)| {
+        ContainerReport { id: String::new(), ..ContainerReport::new(tenant, assignment) }
+    });
+    let report = PlanReport { pools: Pools::of(&plan), containers: containers.collect() };
+    show(arguments.format.output, &report, |report| {
+        render::plan(&topology, &report.pools, &report.containers)
+    })
 }
 
 /// One at a time, as a runtime would create them, since earlier owners keep their cores.

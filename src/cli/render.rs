@@ -6,7 +6,7 @@ use comfy_table::{Table, presets};
 
 use crate::{
     cpuset::CpuSet,
-    observe::{ContainerReport, PlanReport, Status},
+    observe::{ContainerReport, NodeStatus, Pools, Status},
     text::{count, printable},
     topology::{Core, Topology},
 };
@@ -14,7 +14,7 @@ use crate::{
 const OWNER_MARKS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqstuvwxyz";
 const MAP_WIDTH: usize = 72;
 
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
     table.add_rows(
@@ -26,7 +26,7 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     table.trim_fmt()
 }
 
-fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
+pub fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
     let mut caches = BTreeMap::<_, Vec<_>>::new();
     for core in topology.cores() {
         caches.entry((core.numa_node, core.cache)).or_default().push(core);
@@ -62,19 +62,33 @@ pub fn topology(topology: &Topology) -> String {
     format!("{}\n\n{cores}", summary.map(|(n, noun)| count(n, noun)).join(", "))
 }
 
-pub fn plan(topology: &Topology, plan: &PlanReport) -> String {
-    let owners = plan.containers.iter().filter(|container| !container.owned_cpus.is_empty());
-    let marks: Vec<(&CpuSet, char)> = owners
-        .map(|owner| &owner.owned_cpus)
-        .zip(OWNER_MARKS.chars().chain(std::iter::repeat('#')))
-        .collect();
-    let mark_of =
-        |cpus: &CpuSet| marks.iter().find(|(owned, _)| owned.overlaps(cpus)).map(|&(_, mark)| mark);
+/// A letter for each owner's cores.
+pub struct Marks<'a>(Vec<(&'a CpuSet, char)>);
+
+impl<'a> Marks<'a> {
+    pub fn of(containers: impl IntoIterator<Item = &'a ContainerReport>) -> Self {
+        let owned = containers.into_iter().map(|container| &container.owned_cpus);
+        let letters = OWNER_MARKS.chars().chain(std::iter::repeat('#'));
+        Self(owned.filter(|cpus| !cpus.is_empty()).zip(letters).collect())
+    }
+
+    pub fn owner(&self, cpus: &CpuSet) -> Option<char> {
+        self.0.iter().find(|(owned, _)| owned.overlaps(cpus)).map(|&(_, mark)| mark)
+    }
+
+    pub fn core(&self, core: &Core, pools: &Pools) -> char {
+        let unowned = if core.cpus.overlaps(&pools.reserved_cpus) { 'r' } else { '.' };
+        self.owner(&core.cpus).unwrap_or(unowned)
+    }
+}
+
+pub fn plan(topology: &Topology, pools: &Pools, containers: &[ContainerReport]) -> String {
+    let marks = Marks::of(containers);
     let row = |container: &ContainerReport| {
-        let ContainerReport { namespace, pod, container: name, owned_cpus, .. } = container;
-        let owned = mark_of(owned_cpus).map(|mark| format!("{owned_cpus} ({mark})"));
+        let owned_cpus = &container.owned_cpus;
+        let owned = marks.owner(owned_cpus).map(|mark| format!("{owned_cpus} ({mark})"));
         [
-            format!("{namespace}/{pod}/{name}"),
+            container.path(),
             container.tier.to_string(),
             container.placement.to_string(),
             owned.unwrap_or_default(),
@@ -82,17 +96,15 @@ pub fn plan(topology: &Topology, plan: &PlanReport) -> String {
             container.reason.clone(),
         ]
     };
-    let containers = match plan.containers.as_slice() {
+    let containers = match containers {
         [] => "No containers.".to_owned(),
         all => {
             table(["CONTAINER", "TIER", "PLACEMENT", "OWNS", "CPUS", "REASON"], all.iter().map(row))
         }
     };
 
-    let draw = |core: &&Core| {
-        let unowned = if core.cpus.overlaps(&plan.reserved_cpus) { 'r' } else { '.' };
-        format!("[{}]", mark_of(&core.cpus).unwrap_or(unowned).to_string().repeat(core.cpus.len()))
-    };
+    let draw =
+        |core: &&Core| format!("[{}]", marks.core(core, pools).to_string().repeat(core.cpus.len()));
     let mut map = Vec::new();
     for ((node, cache), cores) in by_cache(topology) {
         let widest = cores.iter().map(|core| core.cpus.len() + 2).max().unwrap_or(1);
@@ -109,11 +121,11 @@ pub fn plan(topology: &Topology, plan: &PlanReport) -> String {
     let map = table(["NODE", "CACHE", "CPUS", "CORES"], map.into_iter());
     format!(
         "{containers}\n\n{map}\n\nr reserved ({})   . shared (the pool is {})   letters: owners",
-        plan.reserved_cpus, plan.shared_cpus
+        pools.reserved_cpus, pools.shared_cpus
     )
 }
 
-pub fn status(status: &Status) -> String {
+pub fn health(status: &NodeStatus) -> Vec<String> {
     let health = &status.scheduler;
     let mut lines = vec![
         format!("temper {}, mode {}", status.version, status.mode),
@@ -132,14 +144,15 @@ pub fn status(status: &Status) -> String {
         ));
     }
     lines.extend(status.problems.iter().map(|problem| format!("problem:    {problem}")));
-    for ContainerReport { namespace, pod, container, counters, .. } in &status.plan.containers {
-        if let Some(counters) = counters.filter(|counters| counters.throttles > 0) {
-            lines.push(format!(
-                "throttled:  {namespace}/{pod}/{container}, {:.1} s",
-                counters.throttled_seconds
-            ));
+    lines.iter().map(|line| printable(line)).collect()
+}
+
+pub fn status(Status { node, containers, topology }: &Status) -> String {
+    let mut lines = health(node);
+    for container in containers {
+        if let Some(seconds) = container.throttled_seconds.filter(|&seconds| seconds > 0.0) {
+            lines.push(format!("throttled:  {}, {seconds:.1} s", printable(&container.path())));
         }
     }
-    let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    format!("{}\n\n{}", lines.join("\n"), plan(&status.topology, &status.plan))
+    format!("{}\n\n{}", lines.join("\n"), plan(topology, &node.pools, containers))
 }

@@ -49,7 +49,7 @@ pub fn read(reader: impl Read) -> Result<String, Fault> {
     decode(&bytes)
 }
 
-fn unreadable(error: std::io::Error) -> Fault {
+pub fn unreadable(error: std::io::Error) -> Fault {
     Fault::new(None, format!("cannot read it: {error}; check the path and its permissions"))
 }
 

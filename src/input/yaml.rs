@@ -1,6 +1,6 @@
 //! YAML as a tree that remembers its lines, so that every complaint can name one.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr};
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
 use serde_saphyr::Spanned;
@@ -89,17 +89,48 @@ impl Node {
     }
 
     pub fn parse<T: FromStr<Err: fmt::Display>>(&self) -> Result<T, Fault> {
-        self.text()?.parse().map_err(|problem| self.fault(problem))
+        self.parse_with(str::parse)
+    }
+
+    pub fn parse_with<T, E: fmt::Display>(
+        &self,
+        parse: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, Fault> {
+        parse(self.text()?).map_err(|problem| self.fault(problem))
     }
 
     pub fn word<T: Word>(&self) -> Result<T, Fault> {
-        T::from_word(self.text()?).map_err(|problem| self.fault(problem))
+        self.parse_with(T::from_word)
     }
 
     pub fn integer(&self) -> Result<i64, Fault> {
         let text = self.text()?;
         let problem = || format!("{} is not a whole number; write digits alone", quoted(text));
         text.trim().parse().map_err(|_| self.fault(problem()))
+    }
+
+    /// One number, or `{min: 1, max: 2}` with either left out.
+    pub fn range(&self) -> Result<RangeInclusive<i64>, Fault> {
+        if !self.is_map() {
+            return self.integer().map(|only| only..=only);
+        }
+        self.allow_only(&["min", "max"])?;
+        let min = self.read("min", Node::integer)?.unwrap_or(i64::MIN);
+        let max = self.read("max", Node::integer)?.unwrap_or(i64::MAX);
+        if min > max {
+            return Err(self.fault("min is above max; swap them"));
+        }
+        Ok(min..=max)
+    }
+
+    pub fn check_version(&self, known: i64) -> Result<(), Fault> {
+        match self.integer()? {
+            version if version == known => Ok(()),
+            other => {
+                Err(self
+                    .fault(format!("this temper reads version {known}, not {other}; upgrade it")))
+            }
+        }
     }
 
     pub fn list(&self) -> Result<&[Node], Fault> {
@@ -116,6 +147,10 @@ impl Node {
             Value::Scalar(text) => Ok(vec![text]),
             _ => self.list()?.iter().map(Node::text).collect(),
         }
+    }
+
+    pub fn strings(&self) -> Result<Vec<String>, Fault> {
+        Ok(self.texts()?.into_iter().map(String::from).collect())
     }
 
     pub fn entries(&self) -> Result<&[Entry], Fault> {

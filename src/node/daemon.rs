@@ -1,8 +1,9 @@
 //! The task that owns the roster. It feeds it events, config and topology, and passes the results on.
 
 use std::{
+    collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,6 +17,7 @@ use tokio::{
 use tracing::{error, info, warn};
 
 use super::{
+    arranger::Arranger,
     roster::Roster,
     run_dir::RunDir,
     state_file::Saved,
@@ -26,7 +28,8 @@ use crate::{
     config::Config,
     input::Fault,
     nri::{self, Endpoint, Event, NodeLink, Reply},
-    observe::{self, Status},
+    observe::{NodeStatus, Query, Server, Snapshot},
+    profile::Catalog,
     scheduler::{Applied, Demand, Scheduler},
     stored::Stored,
     text::printable,
@@ -38,6 +41,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Options {
     pub config: Option<PathBuf>,
+    pub profiles: PathBuf,
     pub endpoint: Endpoint,
     pub topology: Source,
     pub scheduler: Demand,
@@ -47,11 +51,14 @@ pub struct Options {
 struct Daemon {
     roster: Roster,
     scheduler: Scheduler,
+    arranger: Arranger,
+    server: Server,
     run_dir: Option<RunDir>,
     runtime: String,
     /// Why the runtime is not synchronized, unless it is.
     not_ready: Option<String>,
-    config_error: Option<String>,
+    /// By what they are about.
+    problems: BTreeMap<&'static str, String>,
     resync: watch::Sender<()>,
     was_waiting: bool,
 }
@@ -61,14 +68,22 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let topology = Arc::new(options.topology.load()?);
     let config_path = Config::locate(options.config);
-    let mut changes = watcher::watch(config_path.clone(), options.topology, topology.clone())?;
-    let config = Config::load(config_path.as_deref(), &topology)?;
+    let mut changes = watcher::watch(
+        config_path.clone(),
+        options.profiles.clone(),
+        options.topology,
+        topology.clone(),
+    )?;
+    let config = Config {
+        profiles: Catalog::load(&options.profiles)?.into(),
+        ..Config::load(config_path.as_deref(), &topology)?
+    };
     let run_dir = RunDir::open(&options.run_dir)?;
     let folder = run_dir.as_ref().map(|run_dir| run_dir.path.clone());
     let scheduler = Scheduler::start(options.scheduler, topology.clone(), folder.clone())?;
     let mut scheduler_changes = scheduler.subscribe();
     let saved = folder.as_deref().map(Saved::load).unwrap_or_default();
-    let mut queries = observe::serve(folder.as_deref());
+    let (server, mut queries) = Server::start(folder.as_deref())?;
 
     let (events, mut received) = mpsc::channel(1);
     let (resync, resync_receiver) = watch::channel(());
@@ -76,11 +91,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         tokio::spawn(nri::serve(options.endpoint, NodeLink { events, resync: resync_receiver }));
     let mut daemon = Daemon {
         roster: Roster::new(topology, config, scheduler.health().is_expected(), saved),
+        arranger: Arranger::start(scheduler.probe().clone())?,
+        server,
         scheduler,
         run_dir,
         runtime: String::new(),
         not_ready: Some("connecting to the runtime".into()),
-        config_error: None,
+        problems: BTreeMap::new(),
         resync,
         was_waiting: false,
     };
@@ -95,13 +112,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 }
             }
             Some(change) = changes.recv() => daemon.apply(change),
-            Some(query) = queries.recv() => drop(query.send(daemon.status())),
+            Some(query) = queries.recv() => daemon.serve(query),
             Ok(()) = scheduler_changes.changed() => {
                 if let Err(error) = daemon.follow_scheduler(options.scheduler) {
                     break Err(error);
                 }
             }
-            _ = ticks.tick() => daemon.resync_if_waiting(),
+            _ = ticks.tick() => daemon.tick(),
             ended = &mut runtime => break ended.map_err(Into::into).flatten(),
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
@@ -109,8 +126,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     runtime.abort();
     daemon.scheduler.stop();
+    drop(daemon.server);
     if let Some(run_dir) = daemon.run_dir {
-        observe::remove_socket(&run_dir.path);
         run_dir.close();
     }
     result
@@ -137,8 +154,7 @@ impl Daemon {
                 );
             }
             Event::Started(sighting) => {
-                let folder =
-                    sighting.cgroup.as_ref().map(|path| Path::new(cgroup::ROOT).join(path));
+                let folder = sighting.cgroup.as_deref().map(cgroup::folder);
                 if let Some(actual) = folder.and_then(|folder| cgroup::cpuset(&folder)) {
                     sighting.cpus = actual;
                 }
@@ -173,14 +189,32 @@ impl Daemon {
         if !config.trim().is_empty() {
             let parsed = crate::input::read(config.as_bytes())
                 .and_then(|text| Config::parse(&text, self.roster.topology()));
-            self.roster.set_config(parsed.map_err(|fault: Fault| {
+            self.set_config(parsed.map_err(|fault: Fault| {
                 fault.within("the plugin's file in the runtime's conf.d")
             })?);
         }
         Ok(())
     }
 
-    fn publish(&self) -> Applied {
+    fn set_config(&mut self, config: Config) {
+        let profiles = self.roster.config().profiles.clone();
+        self.guarded(|roster| roster.set_config(Config { profiles, ..config }));
+    }
+
+    /// Logs a problem when it is new, and shows it in the status while it lasts.
+    fn note(&mut self, topic: &'static str, problem: Option<String>) {
+        let Some(problem) = problem else {
+            self.problems.remove(topic);
+            return;
+        };
+        if self.problems.get(topic) != Some(&problem) {
+            warn!("{}", printable(&problem));
+            self.problems.insert(topic, problem);
+        }
+    }
+
+    fn publish(&mut self) -> Applied {
+        self.arranger.order(self.roster.arrangements());
         if let Some(run_dir) = self.run_dir.as_ref().filter(|_| self.roster.has_synchronized()) {
             run_dir.save(self.roster.saved());
         }
@@ -191,12 +225,20 @@ impl Daemon {
         match change {
             Change::Config(Ok(config)) => {
                 info!("read the changed config");
-                self.config_error = None;
-                self.guarded(|roster| roster.set_config(config));
+                self.note("config", None);
+                self.set_config(config);
             }
             Change::Config(Err(error)) => {
-                warn!("keeping the last good config: {}", printable(&error.to_string()));
-                self.config_error = Some(error.to_string());
+                self.note("config", Some(format!("keeping the last good config: {error}")));
+            }
+            Change::Profiles(Ok(profiles)) => {
+                info!("read the changed profiles");
+                self.note("profiles", None);
+                let config = Config { profiles: profiles.into(), ..self.roster.config().clone() };
+                self.guarded(|roster| roster.set_config(config));
+            }
+            Change::Profiles(Err(error)) => {
+                self.note("profiles", Some(format!("keeping the last good profiles: {error}")));
             }
             Change::Topology(topology) => {
                 info!("the online CPUs are {}", topology.cpus());
@@ -216,7 +258,17 @@ impl Daemon {
         Ok(())
     }
 
-    fn resync_if_waiting(&mut self) {
+    fn tick(&mut self) {
+        let address = self.roster.config().metrics_address;
+        let failure = self.server.listen_on(address).err().zip(address);
+        self.note(
+            "metrics",
+            failure.map(|(error, address)| format!("cannot serve metrics on {address}: {error}")),
+        );
+        if self.guarded(|roster| roster.end_lapsed_trials(Instant::now())) {
+            self.publish();
+        }
+
         let waiting = self.not_ready.is_none() && self.roster.needs_sync(Instant::now());
         if waiting && self.was_waiting {
             self.resync.send_replace(());
@@ -224,21 +276,36 @@ impl Daemon {
         self.was_waiting = waiting && !self.was_waiting;
     }
 
-    fn status(&self) -> Status {
-        let mut plan = self.roster.report();
-        let counters = self.scheduler.counters();
-        for container in &mut plan.containers {
-            container.counters = container.id.as_ref().and_then(|id| counters.get(id)).copied();
+    fn serve(&mut self, query: Query) {
+        match query {
+            Query::Snapshot(answer) => drop(answer.send(self.snapshot())),
+            Query::Trial(trial, answer) => {
+                let now = Instant::now();
+                let result = self.guarded(|roster| Some(roster.try_profile(&trial, now)));
+                self.publish();
+                let result = result.unwrap_or(Err("an internal error".into()));
+                let _ = answer.send(result.map(|()| !self.roster.needs_sync(now)));
+            }
         }
-        Status {
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let node = NodeStatus {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: self.not_ready.is_none(),
             runtime: self.runtime.clone(),
-            problems: self.not_ready.iter().chain(&self.config_error).cloned().collect(),
+            problems: self.not_ready.iter().chain(self.problems.values()).cloned().collect(),
             mode: self.roster.config().mode,
             scheduler: self.scheduler.health(),
-            topology: (**self.roster.topology()).clone(),
-            plan,
+            pools: self.roster.pools(),
+        };
+        Snapshot {
+            node,
+            topology: self.roster.topology().clone(),
+            profiles: self.roster.config().profiles.clone(),
+            subjects: self.roster.subjects(),
+            roles: self.arranger.roles(),
+            probe: self.scheduler.probe().borrow().clone(),
         }
     }
 }

@@ -4,13 +4,14 @@ use std::{mem, path::PathBuf, time::Instant};
 
 use tracing::{info, warn};
 
-use super::state_file::CpusetOrigin;
+use super::{state_file::CpusetOrigin, trial::Lease};
 use crate::{
     config::{Config, Mode},
     cpuset::CpuSet,
     nri::Sighting,
     placement::{Assignment, Tenant},
     text::printable,
+    topology::Topology,
     workload::Container,
 };
 
@@ -26,10 +27,16 @@ pub struct Member {
     /// Until the runtime confirms that it exists.
     pub announced: Option<Instant>,
     pub last_logged: String,
+    pub lease: Option<Lease>,
 }
 
-fn tenant(container: Container, origin: CpusetOrigin, config: &Config) -> Tenant {
-    let mut tenant = Tenant::new(container, config);
+fn tenant(
+    container: Container,
+    origin: CpusetOrigin,
+    config: &Config,
+    topology: &Topology,
+) -> Tenant {
+    let mut tenant = Tenant::new(container, config, topology);
     if origin == CpusetOrigin::Foreign {
         let why = "it arrived with a cpuset from the kubelet's static policy or another plugin; \
                    beside those, set mode: tiers";
@@ -40,9 +47,14 @@ fn tenant(container: Container, origin: CpusetOrigin, config: &Config) -> Tenant
 }
 
 impl Member {
-    pub fn new(sighting: Sighting, origin: CpusetOrigin, config: &Config) -> Self {
+    pub fn new(
+        sighting: Sighting,
+        origin: CpusetOrigin,
+        config: &Config,
+        topology: &Topology,
+    ) -> Self {
         Self {
-            tenant: tenant(sighting.container, origin, config),
+            tenant: tenant(sighting.container, origin, config, topology),
             cgroup: sighting.cgroup,
             has_started: sighting.has_started,
             applied: sighting.cpus,
@@ -50,6 +62,7 @@ impl Member {
             lagging: false,
             announced: None,
             last_logged: String::new(),
+            lease: None,
         }
     }
 
@@ -57,8 +70,11 @@ impl Member {
         &self.tenant.container.id
     }
 
-    pub fn reconsider(&mut self, config: &Config) {
-        self.tenant = tenant(mem::take(&mut self.tenant.container), self.origin, config);
+    pub fn reconsider(&mut self, config: &Config, topology: &Topology) {
+        self.tenant = tenant(mem::take(&mut self.tenant.container), self.origin, config, topology);
+        if let Some(lease) = &self.lease {
+            lease.apply(&mut self.tenant, topology);
+        }
     }
 
     fn is_managed(&self, mode: Mode) -> bool {

@@ -10,13 +10,16 @@ use std::{
 use tracing::warn;
 
 use super::{
+    arranger::Order,
     member::Member,
     state_file::{CpusetOrigin, Saved, SavedContainer},
+    trial::Lease,
 };
 use crate::{
     config::{Config, Mode},
+    cpuset::CpuSet,
     nri::{Event, Reply, Resize, Sighting},
-    observe::PlanReport,
+    observe::{Pools, Subject, Trial},
     placement::{self, Assignment, Plan, Setting, Tenant},
     scheduler::{ContainerPolicy, Policy},
     topology::Topology,
@@ -72,16 +75,43 @@ impl Roster {
     }
 
     pub fn set_config(&mut self, config: Config) {
-        for member in &mut self.members {
-            member.reconsider(&config);
-        }
         self.config = config;
-        self.replan();
+        self.reconsider();
     }
 
     pub fn set_topology(&mut self, topology: Arc<Topology>) {
         self.topology = topology;
+        self.reconsider();
+    }
+
+    fn reconsider(&mut self) {
+        for member in &mut self.members {
+            member.reconsider(&self.config, &self.topology);
+        }
         self.replan();
+    }
+
+    pub fn try_profile(&mut self, trial: &Trial, now: Instant) -> Result<(), String> {
+        if self.config.mode == Mode::Observe {
+            return Err("no profile has any effect in mode observe".into());
+        }
+        let index = self.position(&trial.container).ok_or("the container has gone")?;
+        let member = &mut self.members[index];
+        member.lease = Lease::after(member.lease.as_ref(), trial, now)?;
+        member.reconsider(&self.config, &self.topology);
+        self.replan();
+        Ok(())
+    }
+
+    /// Whether any had run out.
+    pub fn end_lapsed_trials(&mut self, now: Instant) -> bool {
+        let leases = self.members.iter_mut().map(|member| &mut member.lease);
+        let lapsed =
+            leases.filter_map(|lease| lease.take_if(|lease| lease.has_run_out(now))).count() > 0;
+        if lapsed {
+            self.reconsider();
+        }
+        lapsed
     }
 
     pub fn set_scheduler_runs(&mut self, runs: bool) {
@@ -143,7 +173,7 @@ impl Roster {
 
     fn admit(&mut self, sighting: Sighting, origin: CpusetOrigin) -> &mut Member {
         let index = self.members.len();
-        self.members.push(Member::new(sighting, origin, &self.config));
+        self.members.push(Member::new(sighting, origin, &self.config, &self.topology));
         &mut self.members[index]
     }
 
@@ -187,14 +217,19 @@ impl Roster {
         for sighting in listed {
             let origin =
                 age(&sighting).map_or(CpusetOrigin::Unmanaged, |age| known.containers[age].cpuset);
-            let member = self.admit(sighting, origin);
+            let mut member = Member::new(sighting, origin, &self.config, &self.topology);
             if let Some(earlier) = before.remove(member.id()) {
                 member.last_logged = earlier.last_logged;
                 member.has_started |= earlier.has_started;
                 if earlier.lagging {
                     member.applied = earlier.applied;
                 }
+                member.lease = earlier.lease;
+                if let Some(lease) = &member.lease {
+                    lease.apply(&mut member.tenant, &self.topology);
+                }
             }
+            self.members.push(member);
         }
         let running: Vec<_> =
             self.members.iter().map(|member| (&member.tenant, &member.applied)).collect();
@@ -226,10 +261,14 @@ impl Roster {
             self.members[index].wanted(assignment, self.config.mode, self.topology.cpus()).cloned();
         let binds = self.config.bind_memory && assignment.placement == Placement::Confined;
         let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
+        let env = match self.config.mode {
+            Mode::Observe => Vec::new(),
+            _ => self.members[index].tenant.variables_to_set(assignment),
+        };
         if let Some(cpus) = &cpus {
             self.members[index].give(cpus, self.config.mode);
         }
-        Reply { cpus, mems, ..self.reply() }
+        Reply { cpus, mems, env, ..self.reply() }
     }
 
     /// Also adopts a container that was created while nobody was listening.
@@ -278,6 +317,7 @@ impl Roster {
             }
             member.applied = cpus;
         }
+        member.reconsider(&self.config, &self.topology);
         self.replan();
         self.reply()
     }
@@ -311,13 +351,32 @@ impl Roster {
         }
     }
 
-    pub fn report(&self) -> PlanReport {
-        PlanReport::new(&self.plan, self.members.iter().map(|member| &member.tenant))
+    pub fn pools(&self) -> Pools {
+        Pools::of(&self.plan)
+    }
+
+    pub fn subjects(&self) -> Vec<Subject> {
+        let subject = |(member, assignment): (&Member, &Assignment)| Subject {
+            tenant: member.tenant.clone(),
+            assignment: assignment.clone(),
+            cgroup: member.cgroup.clone(),
+        };
+        self.pairs().map(subject).collect()
+    }
+
+    pub fn arrangements(&self) -> Vec<Order> {
+        let order = |member: &Member| {
+            let profile = member.tenant.treatment.fitted().filter(|_| member.has_started)?.clone();
+            let grant = self.plan.grants.iter().find(|grant| grant.container == member.id());
+            let cores = grant.map(|grant| grant.cores.clone()).unwrap_or_default();
+            Some(Order { id: member.id().into(), cgroup: member.cgroup.clone()?, profile, cores })
+        };
+        self.members.iter().filter_map(order).collect()
     }
 
     pub fn policy(&self) -> Policy {
         let container = |(member, assignment): (&Member, &Assignment)| {
-            let Tenant { container, treatment } = &member.tenant;
+            let Tenant { container, treatment, near } = &member.tenant;
             ContainerPolicy {
                 id: container.id.clone(),
                 cgroup: member.cgroup.clone(),
@@ -327,6 +386,9 @@ impl Roster {
                 pod_request: container.pod.request,
                 limit: container.limit,
                 owned: assignment.owned.clone(),
+                near: CpuSet::union(near),
+                has_profile: treatment.profile.is_some(),
+                has_exclusive_threads: treatment.exclusive_threads() > 0,
             }
         };
         Policy {

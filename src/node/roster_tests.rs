@@ -8,7 +8,7 @@ use super::*;
 use crate::{
     cpuset::{CpuSet, cpus},
     millicores::Millicores,
-    observe::ContainerReport,
+    observe::{ContainerReport, PlanReport},
     topology::{Source, machine, uniform},
     workload::{Qos, Tier, container},
 };
@@ -87,6 +87,14 @@ impl Runtime {
             .into_iter()
             .map(|report| (report.pod, report.owned_cpus))
             .collect()
+    }
+}
+
+impl Roster {
+    fn report(&self) -> PlanReport {
+        let reports =
+            self.pairs().map(|(member, given)| ContainerReport::new(&member.tenant, given));
+        PlanReport { pools: self.pools(), containers: reports.collect() }
     }
 }
 
@@ -323,14 +331,14 @@ fn check_rules(topology: &Topology, runtime: &Runtime, owned_before: &BTreeMap<S
         owned.len(),
         "a core is owned twice"
     );
-    assert_eq!(report.shared_cpus, topology.cpus() - &owned);
-    assert!(topology.cores()[0].cpus.is_subset(&report.shared_cpus), "the reserved core is owned");
+    assert_eq!(report.pools.shared_cpus, topology.cpus() - &owned);
+    assert!(topology.cores()[0].cpus.is_subset(&report.pools.shared_cpus), "the reserved core is owned");
 
     let promised = all.iter().filter(|(_, report)| !report.tier.scavenges());
     let uncovered: Millicores = promised
         .map(|(sighting, report)| sighting.container.request.less(capacity(&report.owned_cpus)))
         .sum();
-    let free = cores_in(&(&report.shared_cpus - &report.reserved_cpus));
+    let free = cores_in(&(&report.pools.shared_cpus - &report.pools.reserved_cpus));
     let lenders = all.iter().filter(|(sighting, _)| {
         sighting.container.pod.annotations.contains_key("lend-idle.temper.nri.io")
     });
@@ -354,7 +362,7 @@ fn check_rules(topology: &Topology, runtime: &Runtime, owned_before: &BTreeMap<S
             "a core too many"
         );
         assert!(
-            held <= request || capacity(&report.shared_cpus) >= uncovered,
+            held <= request || capacity(&report.pools.shared_cpus) >= uncovered,
             "a soft core should have yielded"
         );
 
@@ -366,7 +374,7 @@ fn check_rules(topology: &Topology, runtime: &Runtime, owned_before: &BTreeMap<S
                 "a firm core was left free"
             );
             if let Some(core) = free.first().filter(|_| equal_cores) {
-                let room = capacity(&(&report.shared_cpus - &core.cpus))
+                let room = capacity(&(&report.pools.shared_cpus - &core.cpus))
                     >= uncovered.less(request.less(held));
                 assert!(!room, "a soft core should have returned");
             }
@@ -383,8 +391,8 @@ fn check_rules(topology: &Topology, runtime: &Runtime, owned_before: &BTreeMap<S
         let expected = match placement {
             _ if container.has_hooked_gpu || ignored => topology.cpus().clone(),
             Placement::Confined => owned_cpus.clone(),
-            _ if tier.scavenges() => &report.shared_cpus | &lent,
-            _ => &report.shared_cpus | owned_cpus,
+            _ if tier.scavenges() => &report.pools.shared_cpus | &lent,
+            _ => &report.pools.shared_cpus | owned_cpus,
         };
         assert!(!expected.is_empty());
         assert_eq!(

@@ -1,4 +1,4 @@
-//! Noticing a changed config file or a CPU going on or off line, on a thread of its own.
+//! Noticing a changed config, profile, CPU or driver, on a thread of its own.
 //!
 //! It polls: a ConfigMap changes by swapping links, and sysfs does not report hotplug to inotify.
 
@@ -10,53 +10,87 @@ use tracing::warn;
 use crate::{
     config::Config,
     input::{self, BadInput},
-    topology::{Source, Topology, online_cpus},
+    profile::{Catalog, files_in},
+    topology::{Source, Topology, drivers_fingerprint, online_cpus},
 };
 
-const PERIOD: Duration = Duration::from_millis(500);
+const PERIOD: Duration = Duration::from_secs(1);
+const SETTLING: Duration = Duration::from_millis(300);
+const PERIODS_BETWEEN_DRIVER_CHECKS: usize = 10;
 
 pub enum Change {
     Config(Result<Config, BadInput>),
+    Profiles(Result<Catalog, BadInput>),
     Topology(Arc<Topology>),
 }
 
-/// Call before first reading the config, so that no change falls in between.
+struct Watched<T> {
+    read: Box<dyn Fn() -> T + Send>,
+    in_force: T,
+}
+
+impl<T: PartialEq> Watched<T> {
+    fn new(read: impl Fn() -> T + Send + 'static) -> Self {
+        Self { in_force: read(), read: Box::new(read) }
+    }
+
+    /// Takes two equal readings: a file that is being saved is briefly empty, which is valid.
+    fn has_changed(&mut self) -> bool {
+        let first = (self.read)();
+        if first == self.in_force {
+            return false;
+        }
+        thread::sleep(SETTLING);
+        let settled = (self.read)() == first;
+        if settled {
+            self.in_force = first;
+        }
+        settled
+    }
+}
+
+/// Call before first reading the files, so that no change falls in between.
 pub fn watch(
     config: Option<PathBuf>,
+    profiles: PathBuf,
     source: Source,
     mut topology: Arc<Topology>,
 ) -> io::Result<mpsc::Receiver<Change>> {
     let (sender, changes) = mpsc::channel(4);
     let config = config.filter(|path| path.is_file());
-    let path = config.clone();
-    let read = move || input::read_file(path.as_deref()?).ok();
-    let mut in_force = read();
-    let mut last_seen = in_force.clone();
+    let (path, folder) = (config.clone(), profiles.clone());
+    let mut config_text = Watched::new(move || input::read_file(path.as_deref()?).ok());
+    let mut profile_texts = Watched::new(move || {
+        let files = files_in(&folder).unwrap_or_default().into_iter();
+        files.map(|file| (input::read_file(&file).ok(), file)).collect::<Vec<_>>()
+    });
+    let mut drivers = Watched::new(drivers_fingerprint);
     let mut online = online_cpus();
 
     thread::Builder::new().name("watcher".into()).spawn(move || {
-        while !sender.is_closed() {
+        let send = |change| drop(sender.blocking_send(change));
+        for turn in (0..PERIODS_BETWEEN_DRIVER_CHECKS).cycle().take_while(|_| !sender.is_closed()) {
             thread::sleep(PERIOD);
-            // Two equal readings, because a file that is being saved is briefly empty, and an
-            // empty config is a valid one.
-            let text = read();
-            if text == last_seen && text != in_force {
-                in_force.clone_from(&text);
-                let _ = sender
-                    .blocking_send(Change::Config(Config::load(config.as_deref(), &topology)));
+            // First, since a new rule may name a new profile.
+            if profile_texts.has_changed() {
+                send(Change::Profiles(Catalog::load(&profiles)));
             }
-            last_seen = text;
+            if config_text.has_changed() {
+                send(Change::Config(Config::load(config.as_deref(), &topology)));
+            }
 
             let now = online_cpus();
-            if source == Source::ThisMachine && now != online {
+            if source == Source::ThisMachine
+                && (now != online || (turn == 0 && drivers.has_changed()))
+            {
                 match source.load() {
                     Ok(loaded) => {
                         topology = Arc::new(loaded);
                         // A CPU that changed during the scan makes for another.
                         online = now.filter(|now| Some(now) == online_cpus().as_ref());
-                        let _ = sender.blocking_send(Change::Topology(topology.clone()));
+                        send(Change::Topology(topology.clone()));
                     }
-                    Err(error) => warn!("the online CPUs have changed, but {error:#}"),
+                    Err(error) => warn!("the machine has changed, but {error:#}"),
                 }
             }
         }

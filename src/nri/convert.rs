@@ -9,7 +9,7 @@ use crate::{
     cgroup,
     cpuset::CpuSet,
     millicores::{Limit, Millicores},
-    workload::{Container, GPU_VARIABLE, Pod, Qos, is_our_annotation, names_gpus},
+    workload::{Container, Given, Pod, Qos, is_our_annotation},
 };
 
 const PAUSED: i32 = 2;
@@ -54,6 +54,13 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
         _ => Millicores::from_shares(cpu.shares.value),
     };
     let annotated_image = IMAGE_ANNOTATIONS.iter().find_map(|key| container.annotations.get(*key));
+    let env: Vec<_> =
+        container.env.iter().map(|variable| String::from_utf8_lossy(variable)).collect();
+    let given = Given {
+        nodes: container.linux.devices.iter().map(|device| device.path.as_str()).collect(),
+        cdi_names: container.cdi_devices.iter().map(|device| device.name.as_str()).collect(),
+        env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),
+    };
     Sighting {
         container: Container {
             id: container.id.clone(),
@@ -62,26 +69,13 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
             image: annotated_image.unwrap_or(&container.image.name).clone(),
             request,
             limit,
-            has_hooked_gpu: has_hooked_gpu(container),
-        },
+            ..Container::default()
+        }
+        .with(&given),
         cpus: cpu.cpus.parse().unwrap_or_default(),
         cgroup: cgroup::relative_path(&container.linux.cgroups_path),
         has_started: matches!(container.state, PAUSED | RUNNING),
     }
-}
-
-/// The variable names GPUs, yet the spec has none: a hook adds them behind the runtime's back.
-fn has_hooked_gpu(container: &api::Container) -> bool {
-    let value =
-        container.env.iter().rev().find_map(|variable| {
-            variable.strip_prefix(GPU_VARIABLE.as_bytes())?.strip_prefix(b"=")
-        });
-    let is_gpu_node = |path: &str| {
-        path.strip_prefix("/dev/nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    value.is_some_and(|value| names_gpus(&String::from_utf8_lossy(value)))
-        && !container.linux.devices.iter().any(|device| is_gpu_node(&device.path))
-        && !container.cdi_devices.iter().any(|device| device.name.contains("nvidia"))
 }
 
 /// Runtimes fill in a field that the kubelet left alone with zero.
@@ -124,39 +118,11 @@ pub fn create_response(reply: Reply) -> api::CreateContainerResponse {
         response.adjust.mut_or_insert_default().linux.mut_or_insert_default().resources =
             resources(cpus, reply.mems.as_ref());
     }
+    for (key, value) in &reply.env {
+        let variable =
+            api::KeyValue { key: key.clone(), value: value.clone(), ..Default::default() };
+        response.adjust.mut_or_insert_default().env.push(variable);
+    }
     response.update = updates(reply);
     response
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_gpu_that_the_spec_lacks_is_hooked() {
-        let cases = [
-            ("GPU-1f2e", "", "", true),
-            ("all", "/dev/fuse", "vendor.example/nic=0", true),
-            ("0", "/dev/nvidiactl", "", true),
-            ("0", "/dev/nvidia0", "", false),
-            ("0", "", "nvidia.com/gpu=0", false),
-            ("void", "", "", false),
-            ("none", "", "", false),
-            ("", "", "", false),
-        ];
-        for (value, path, name, hooked) in cases {
-            let mut container = api::Container::new();
-            container.env = vec![
-                b"NVIDIA_VISIBLE_DEVICES=all".into(),
-                format!("NVIDIA_VISIBLE_DEVICES={value}").into(),
-            ];
-            container
-                .linux
-                .mut_or_insert_default()
-                .devices
-                .push(api::LinuxDevice { path: path.into(), ..Default::default() });
-            container.cdi_devices.push(api::Named { name: name.into(), ..Default::default() });
-            assert_eq!(has_hooked_gpu(&container), hooked, "{value} {path} {name}");
-        }
-    }
 }

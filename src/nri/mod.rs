@@ -84,6 +84,7 @@ pub struct Reply {
     /// For the container being created.
     pub cpus: Option<CpuSet>,
     pub mems: Option<CpuSet>,
+    pub env: Vec<(String, String)>,
     pub updates: Vec<(ContainerId, CpuSet)>,
 }
 

@@ -1,80 +1,81 @@
-//! What the plugin tells about itself, and the admin socket that it tells it on.
+//! What the plugin tells about itself and its containers, and the sockets that it tells it on.
 
-mod admin;
+mod activity;
+mod client;
+mod findings;
+mod metrics;
+mod observation;
+mod reading;
+mod runtime;
+mod server;
+mod status;
+mod survey;
 
-pub use admin::{fetch_status, remove_socket, serve};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
+
+pub use activity::Activity;
+pub use client::Client;
+pub use findings::Finding;
+pub use observation::{ContainerObservation, Observation, Question, ThreadObservation};
 use serde::{Deserialize, Serialize};
+pub use server::Server;
+pub use status::{ContainerReport, NodeStatus, PlanReport, Pools, Status};
+use tokio::sync::oneshot;
 
 use crate::{
-    config::Mode,
-    cpuset::CpuSet,
-    placement::{Assignment, Plan, Tenant},
-    scheduler::{Counters, Health},
+    placement::{Assignment, Tenant},
+    profile::{Catalog, roles::Roles},
+    scheduler::Probe,
     topology::Topology,
-    workload::{ContainerId, Placement, Tier},
+    workload::ContainerId,
 };
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Status {
-    pub version: String,
-    /// Connected to the runtime, and synchronized.
-    pub ready: bool,
-    pub runtime: String,
-    pub problems: Vec<String>,
-    pub mode: Mode,
-    pub scheduler: Health,
-    #[serde(flatten)]
-    pub plan: PlanReport,
-    pub topology: Topology,
+/// The node at one moment, from the task that owns it.
+pub struct Snapshot {
+    pub node: NodeStatus,
+    pub topology: Arc<Topology>,
+    pub profiles: Arc<Catalog>,
+    pub subjects: Vec<Subject>,
+    pub roles: Arc<HashMap<ContainerId, Roles>>,
+    /// While the scheduler runs.
+    pub probe: Option<Arc<Probe>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PlanReport {
-    pub reserved_cpus: CpuSet,
-    pub shared_cpus: CpuSet,
-    pub containers: Vec<ContainerReport>,
+pub struct Subject {
+    pub tenant: Tenant,
+    pub assignment: Assignment,
+    /// Below the cgroup root.
+    pub cgroup: Option<PathBuf>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ContainerReport {
-    pub namespace: String,
-    pub pod: String,
-    pub container: String,
-    pub tier: Tier,
-    pub placement: Placement,
-    pub owned_cpus: CpuSet,
-    pub cpus: CpuSet,
-    pub reason: String,
-    /// The runtime's, so a manifest's containers have none.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub id: Option<ContainerId>,
-    #[serde(flatten)]
-    pub counters: Option<Counters>,
-}
-
-impl PlanReport {
-    pub fn new<'a>(plan: &Plan, tenants: impl Iterator<Item = &'a Tenant>) -> Self {
-        let report = |(Tenant { container, treatment }, assignment): (&Tenant, &Assignment)| {
-            ContainerReport {
-                namespace: container.pod.namespace.clone(),
-                pod: container.pod.name.clone(),
-                container: container.name.clone(),
-                tier: treatment.tier,
-                placement: assignment.placement,
-                owned_cpus: assignment.owned.clone(),
-                cpus: assignment.cpus.clone(),
-                reason: assignment.reason.clone(),
-                id: Some(container.id.clone()),
-                counters: None,
-            }
-        };
-        Self {
-            reserved_cpus: plan.reserved.clone(),
-            shared_cpus: plan.shared.clone(),
-            containers: tenants.zip(&plan.assignments).map(report).collect(),
-        }
+impl Subject {
+    fn id(&self) -> &ContainerId {
+        &self.tenant.container.id
     }
+}
+
+/// Puts a profile on a running container for a few seconds. Unless that is asked for again, the
+/// container goes back to its own, so a client that dies leaves nothing behind.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Trial {
+    pub container: ContainerId,
+    /// Tells one client's trials from another's.
+    pub client: u64,
+    pub arm: Arm,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Arm {
+    /// Ends the trial.
+    Current,
+    NoProfile,
+    /// Its YAML.
+    Profile(String),
+}
+
+pub enum Query {
+    Snapshot(oneshot::Sender<Snapshot>),
+    /// The answer says whether the runtime has been given the cpusets that follow from it.
+    Trial(Trial, oneshot::Sender<Result<bool, String>>),
 }

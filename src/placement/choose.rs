@@ -5,7 +5,9 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use super::Tenant;
 use crate::{
+    cpuset::CpuSet,
     millicores::Millicores,
     topology::{Core, CoreIndex, Topology},
 };
@@ -17,20 +19,75 @@ const NODE: Level = |core| core.numa_node;
 const PACKAGE: Level = |core| core.package;
 const MACHINE: Level = |_| 0;
 
-/// Free cores that add `needed` to `held`, best first; all of them if they fall short.
+/// What a container still lacks. A core counts against both.
+#[derive(Clone, Copy)]
+pub struct Need {
+    cpus: usize,
+    cores: usize,
+}
+
+impl Need {
+    pub fn of(tenant: &Tenant, topology: &Topology, held: &[CoreIndex]) -> Self {
+        let width = held.iter().map(|&core| topology.cores()[core].cpus.len()).sum();
+        Self {
+            cpus: tenant.container.request.less(Millicores::of_cpus(width)).whole_cpus() as usize,
+            cores: tenant.treatment.exclusive_threads().saturating_sub(held.len()),
+        }
+    }
+
+    pub fn is_met(self) -> bool {
+        self.cpus == 0 && self.cores == 0
+    }
+}
+
+/// Free cores that meet the tenant's need, best first; all of them if they fall short.
 pub fn choose(
     topology: &Topology,
     free: &BTreeSet<CoreIndex>,
+    tenant: &Tenant,
     held: &[CoreIndex],
-    needed: Millicores,
 ) -> Vec<CoreIndex> {
-    if needed == Millicores::ZERO {
+    let (mut free, mut all): (Vec<_>, _) = (free.iter().copied().collect(), held.to_vec());
+    while let Some(core) = next_near_devices(topology, &free, tenant, &all) {
+        free.retain(|&other| other != core);
+        all.push(core);
+    }
+    all.extend(nearest_together(topology, &free, &all, Need::of(tenant, topology, &all)));
+    all.split_off(held.len())
+}
+
+/// One core from beside the devices that are furthest below their share of the cores.
+fn next_near_devices(
+    topology: &Topology,
+    free: &[CoreIndex],
+    tenant: &Tenant,
+    held: &[CoreIndex],
+) -> Option<CoreIndex> {
+    let within = |cores: &[CoreIndex], near: &CpuSet| -> Vec<CoreIndex> {
+        cores.iter().copied().filter(|&core| topology.cores()[core].cpus.overlaps(near)).collect()
+    };
+    let need = Some(Need::of(tenant, topology, held)).filter(|need| !need.is_met())?;
+    let devices = |near: &CpuSet| tenant.near.iter().filter(|&other| other == near).count();
+    let fullness = |near: &CpuSet| (within(held, near).len() as f64 + 0.5) / devices(near) as f64;
+    let open = tenant.near.iter().filter(|near| !within(free, near).is_empty());
+    let near = open.min_by(|a, b| fullness(a).total_cmp(&fullness(b)))?;
+    let share = |whole: usize| (whole * devices(near)).div_ceil(tenant.near.len());
+    let need = Need { cpus: share(need.cpus), cores: share(need.cores) };
+    nearest_together(topology, &within(free, near), &within(held, near), need).first().copied()
+}
+
+fn nearest_together(
+    topology: &Topology,
+    free: &[CoreIndex],
+    held: &[CoreIndex],
+    need: Need,
+) -> Vec<CoreIndex> {
+    if need.is_met() {
         return Vec::new();
     }
-    let chooser = Chooser { cores: topology.cores(), held, cpus: needed.whole_cpus() as usize };
-    let free: Vec<CoreIndex> = free.iter().copied().collect();
+    let chooser = Chooser { cores: topology.cores(), held, need };
     let scopes =
-        [CACHE, NODE, PACKAGE, MACHINE].map(|level| chooser.split(&free, level).into_values());
+        [CACHE, NODE, PACKAGE, MACHINE].map(|level| chooser.split(free, level).into_values());
     let options =
         scopes.into_iter().flatten().map(|scope| (chooser.fill_from(&scope), scope.len()));
     // Among equals the tightest scope wins, which keeps the large ones whole for large claims.
@@ -43,7 +100,7 @@ pub fn choose(
 struct Chooser<'a> {
     cores: &'a [Core],
     held: &'a [CoreIndex],
-    cpus: usize,
+    need: Need,
 }
 
 impl Chooser<'_> {
@@ -72,10 +129,10 @@ impl Chooser<'_> {
             });
             (core.kind, Reverse(core.cpus.len()), nearness)
         });
-        let mut covered = 0;
+        let (mut cpus, mut cores) = (0, 0);
         order.retain(|&core| {
-            let needed = covered < self.cpus;
-            covered += self.cores[core].cpus.len();
+            let needed = cpus < self.need.cpus || cores < self.need.cores;
+            (cpus, cores) = (cpus + self.cores[core].cpus.len(), cores + 1);
             needed
         });
         order
@@ -85,7 +142,8 @@ impl Chooser<'_> {
     fn cost(&self, picked: &[CoreIndex]) -> [usize; 6] {
         let all = [self.held, picked].concat();
         let span = |level| self.split(&all, level).len();
-        let shortfall = self.cpus.saturating_sub(self.width(picked));
+        let shortfall = self.need.cpus.saturating_sub(self.width(picked))
+            + self.need.cores.saturating_sub(picked.len());
         let slowness = picked.iter().map(|&core| self.cores[core].kind).sum();
         [shortfall, span(NODE), slowness, picked.len(), span(CACHE), span(PACKAGE)]
     }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{Grant, Tenant, choose::choose};
+use super::{
+    Grant, Tenant,
+    choose::{Need, choose},
+};
 use crate::{
     cpuset::CpuSet,
     millicores::Millicores,
@@ -93,7 +96,7 @@ impl<'a> Ledger<'a> {
         Millicores::of_cpus(self.width(cores))
     }
 
-    pub fn uncovered(&self, claim: &Claim) -> Millicores {
+    fn uncovered(&self, claim: &Claim) -> Millicores {
         claim.request().less(self.capacity(&claim.cores))
     }
 
@@ -108,7 +111,23 @@ impl<'a> Ledger<'a> {
     }
 
     fn wanted(&self, claim: &Claim) -> Vec<CoreIndex> {
-        choose(self.topology, &self.free, &claim.cores, self.uncovered(claim))
+        choose(self.topology, &self.free, claim.tenant, &claim.cores)
+    }
+
+    pub fn need(&self, claim: &Claim) -> Need {
+        Need::of(claim.tenant, self.topology, &claim.cores)
+    }
+
+    /// The cores that it would hold if all that it wants were firm.
+    pub fn obtainable(&self, claim: &Claim) -> Vec<CoreIndex> {
+        let mut cores = [claim.cores.as_slice(), &self.wanted(claim)].concat();
+        let others = self.claims.iter().rev().filter(|other| other.id() != claim.id());
+        for &soft in others.flat_map(|other| other.cores[self.firm_count(other)..].iter().rev()) {
+            if !Need::of(claim.tenant, self.topology, &cores).is_met() {
+                cores.push(soft);
+            }
+        }
+        cores
     }
 
     pub fn next_core(&self, claim: &Claim) -> Option<CoreIndex> {
@@ -154,9 +173,9 @@ impl<'a> Ledger<'a> {
 
     fn shed_excess(&mut self, index: usize) {
         for position in (0..self.claims[index].cores.len()).rev() {
-            let claim = &self.claims[index];
-            let rest = self.capacity(&claim.cores).less(self.capacity(&[claim.cores[position]]));
-            if rest >= claim.request() {
+            let mut rest = self.claims[index].cores.clone();
+            rest.remove(position);
+            if Need::of(self.claims[index].tenant, self.topology, &rest).is_met() {
                 self.free.insert(self.claims[index].cores.remove(position));
             }
         }
@@ -178,7 +197,7 @@ impl<'a> Ledger<'a> {
             return;
         }
         for victim in (0..self.claims.len()).rev() {
-            if let Some(core) = self.soft_core(&self.claims[victim])
+            while let Some(core) = self.soft_core(&self.claims[victim])
                 && self.is_firm_for(claim, core)
             {
                 self.give_up_last(victim);
@@ -194,7 +213,7 @@ impl<'a> Ledger<'a> {
     }
 
     fn take_soft(&mut self, claim: usize) {
-        while self.uncovered(&self.claims[claim]) > Millicores::ZERO {
+        while !self.need(&self.claims[claim]).is_met() {
             let Some(core) = self.next_core(&self.claims[claim]) else {
                 return;
             };

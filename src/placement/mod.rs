@@ -2,12 +2,14 @@
 
 mod choose;
 mod ledger;
+mod reason;
 mod reveal;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 
+pub use reason::Demotion;
 pub use reveal::reveal;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,7 @@ use crate::{
     config::{Config, Mode},
     cpuset::CpuSet,
     millicores::Millicores,
-    text::count,
+    profile::Fitted,
     topology::Topology,
     workload::{Container, ContainerId, Placement, Qos, Tier, Treatment},
 };
@@ -26,11 +28,35 @@ use crate::{
 pub struct Tenant {
     pub container: Container,
     pub treatment: Treatment,
+    /// The CPUs next to each of its devices.
+    pub near: Vec<CpuSet>,
 }
 
 impl Tenant {
-    pub fn new(container: Container, config: &Config) -> Self {
-        Self { treatment: Treatment::of(&container, config), container }
+    pub fn new(container: Container, config: &Config, topology: &Topology) -> Self {
+        Self {
+            treatment: Treatment::of(&container, config, topology),
+            near: topology.cpus_near(&container.devices),
+            container,
+        }
+    }
+
+    /// The profile's variables that the container leaves unset. A demoted one gets no more threads
+    /// than it has CPUs for, as threads that spin at a barrier then wait on each other.
+    pub fn variables_to_set(&self, assignment: &Assignment) -> Vec<(String, String)> {
+        let Some(profile) = self.treatment.fitted() else {
+            return Vec::new();
+        };
+        let limit = self.container.limit.map_or(u32::MAX, |limit| limit.rate.whole_cpus());
+        let cpus = assignment.cpus.len().min(assignment.owned.len().max(limit as usize));
+        let unset = |name: &&String| !self.container.thread_variables.contains_key(*name);
+        let value = cpus.min(profile.threads as usize).to_string();
+        profile
+            .thread_variables
+            .iter()
+            .filter(unset)
+            .map(|name| (name.clone(), value.clone()))
+            .collect()
     }
 
     /// Why it gets no cores of its own, unless it does.
@@ -64,6 +90,7 @@ pub struct Assignment {
     pub owned: CpuSet,
     pub cpus: CpuSet,
     pub reason: String,
+    pub demotion: Option<Demotion>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -135,9 +162,9 @@ fn assign(
     tenant: &Tenant,
     claim: Option<&Claim>,
 ) -> Assignment {
-    let Tenant { container, treatment } = tenant;
+    let Tenant { container, treatment, .. } = tenant;
     let owned = claim.map(|claim| setting.topology.cpus_of(&claim.cores)).unwrap_or_default();
-    let placement = claim.map_or(Placement::Open, |claim| placement_of(claim, &owned));
+    let placement = claim.map_or(Placement::Open, |claim| placement_of(ledger, claim));
     let borrows = treatment.tier.scavenges() && !plan.lent.is_empty();
     let cpus = match placement {
         _ if container.has_hooked_gpu || treatment.ignore => setting.topology.cpus().clone(),
@@ -146,67 +173,24 @@ fn assign(
         Placement::Grouped | Placement::Open => &plan.shared | &owned,
     };
 
-    let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_source)];
-    reasons.extend(
-        tenant.bar_to_owning(setting.config).filter(|bar| !bar.is_empty()).map(String::from),
-    );
-    reasons.extend(claim.map(|claim| explain_claim(ledger, claim)));
-    if treatment.placement.is_some_and(|asked| asked != placement) {
-        reasons.push(format!("{placement}, not the placement that it asked for"));
-    }
-    if owned.overlaps(&plan.lent) {
-        reasons.push("lends its cores while they are idle".into());
-    }
-    if container.has_hooked_gpu {
-        reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
-    } else if borrows && !treatment.ignore {
-        reasons.push(format!("may borrow CPUs {}", plan.lent));
-    }
-    reasons.extend(treatment.complaints.iter().cloned());
-    Assignment { placement, owned, cpus, reason: reasons.join("; ") }
+    let demotion = claim.and_then(|claim| Demotion::of(ledger, claim));
+    let mut assignment = Assignment { placement, owned, cpus, reason: String::new(), demotion };
+    let firm = claim.map(|claim| (claim.cores.len(), ledger.firm_count(claim)));
+    assignment.reason = reason::explain(setting, plan, tenant, &assignment, firm);
+    assignment
 }
 
-fn placement_of(claim: &Claim, owned: &CpuSet) -> Placement {
-    let Tenant { container, treatment } = claim.tenant;
-    let whole = Millicores::of_cpus(owned.len()) >= container.request;
+fn placement_of(ledger: &Ledger, claim: &Claim) -> Placement {
+    let Tenant { container, treatment, .. } = claim.tenant;
     let core_per_cpu = container.pod.qos == Qos::Guaranteed
         && Millicores::of_cpus(claim.cores.len()) >= container.request;
-    let wants_confining =
-        treatment.placement.map_or(core_per_cpu, |asked| asked == Placement::Confined);
-    if owned.is_empty() {
+    let asked = treatment.placement.or(treatment.fitted().and_then(Fitted::asks_for));
+    let wants_confining = asked.map_or(core_per_cpu, |asked| asked == Placement::Confined);
+    if claim.cores.is_empty() {
         Placement::Open
-    } else if whole && wants_confining && !container.has_hooked_gpu {
+    } else if ledger.need(claim).is_met() && wants_confining && !container.has_hooked_gpu {
         Placement::Confined
     } else {
         Placement::Grouped
     }
-}
-
-fn explain_claim(ledger: &Ledger, claim: &Claim) -> String {
-    let (request, held) = (claim.tenant.container.request, claim.cores.len());
-    let soft = held - ledger.firm_count(claim);
-    let (missing, cpus) = (ledger.uncovered(claim), ledger.width(&claim.cores));
-    if missing == Millicores::ZERO {
-        let soft = if soft > 0 { format!(", {soft} soft") } else { String::new() };
-        return format!("owns {}{soft} for a request of {request}", count(held, "core"));
-    }
-
-    let mut fixes = Vec::new();
-    let next = ledger.next_core(claim);
-    if let Some(next) = next {
-        fixes.push(format!("cpu: {} (threads: {})", cpus + ledger.width(&[next]), held + 1));
-    }
-    if held > 0 {
-        fixes.push(format!("cpu: {cpus} (threads: {held})"));
-    }
-    let cause = if next.is_some() {
-        "the shared pool needs the next one for other requests"
-    } else {
-        "no other core can be owned"
-    };
-    let fix = match fixes.is_empty() {
-        true => "no cpu or threads value gives a firm grant until a core is freed".to_owned(),
-        false => format!("a firm grant takes {}", fixes.join(" or ")),
-    };
-    format!("demoted to {} for a request of {request}: {cause}; {fix}", count(held, "core"))
 }

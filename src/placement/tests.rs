@@ -1,9 +1,11 @@
 //! The placement rules, by example. src/node/roster_tests.rs checks them over random histories.
 
+use proptest::{prelude::*, test_runner::RngSeed};
+
 use super::*;
 use crate::{
     cpuset::cpus,
-    topology::{machine, uniform},
+    topology::{Device, Source, machine, uniform},
     workload::container,
 };
 
@@ -27,7 +29,7 @@ impl Node {
     }
 
     fn add(&mut self, container: Container) -> &mut Self {
-        self.tenants.push(Tenant::new(container, &self.config));
+        self.tenants.push(Tenant::new(container, &self.config, &self.topology));
         self.replan()
     }
 
@@ -179,4 +181,116 @@ fn only_scavengers_get_lent_cores() {
         (&node.of("low").cpus, &node.of("normal").cpus, &node.plan.shared),
         (&cpus("0-3"), &cpus("0-1"), &cpus("0-1"))
     );
+}
+
+fn onnx(name: &str, millicores: u32, threads: usize) -> Container {
+    let threads = threads.to_string();
+    container(name, "critical", millicores)
+        .annotated("profile", "onnx")
+        .annotated("threads", &threads)
+}
+
+#[test]
+fn exclusive_threads_get_a_core_each_or_a_reason() {
+    let mut node = Node::new(uniform(4, 2));
+    let full = node.add(onnx("a", 3000, 3)).of("a");
+    assert_eq!((full.placement, &full.cpus), (Placement::Confined, &cpus("2-7")));
+
+    let crowded = node.add(container("web", "normal", 2500)).of("a");
+    assert_eq!((crowded.placement, &crowded.owned), (Placement::Grouped, &cpus("2-5")));
+    assert!(crowded.reason.ends_with("cpu: 6 (threads: 3) or cpu: 4 (threads: 2)"), "{crowded:?}");
+    assert_eq!(node.remove("web").critical("firm", 4000).owned(), ["2-3", "4-7"]);
+}
+
+#[test]
+fn thread_variables_fill_gaps_and_never_exceed_the_cpus() {
+    let variables = |cores, container: Container| {
+        let mut node = Node::new(uniform(cores, 1));
+        let assignment = node.add(container).of("a").clone();
+        let set = node.tenants[0].variables_to_set(&assignment);
+        set.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
+    };
+    let mut chosen = onnx("a", 3000, 3);
+    assert_eq!(variables(8, chosen.clone()), "OMP_NUM_THREADS=3 ORT_INTRA_OP_NUM_THREADS=3");
+    chosen.thread_variables.insert("OMP_NUM_THREADS".into(), String::new());
+    assert_eq!(variables(2, chosen), "ORT_INTRA_OP_NUM_THREADS=2");
+}
+
+fn with_devices(name: &str, millicores: u32, devices: &str) -> Container {
+    let devices = devices.split(' ').map(String::from).collect();
+    Container { devices, ..container(name, "critical", millicores) }
+}
+
+#[test]
+fn cores_follow_devices_in_proportion() {
+    let device = |(name, near): (&str, &str)| Device { names: vec![name.into()], cpus: cpus(near) };
+    let devices =
+        [("a", "0-7,16-23"), ("b", "8-15,24-31"), ("c", "8-15,24-31"), ("anywhere", "0-31")];
+    let owned = |millicores, names| {
+        let topology = two_sockets().with_devices(devices.map(device).into());
+        Node::new(topology).add(with_devices("x", millicores, names)).owned().concat()
+    };
+    assert_eq!(owned(4000, "b"), "8-9,24-25");
+    assert_eq!(owned(12_000, "a b c"), "1-2,8-11,17-18,24-27");
+    assert_eq!(owned(18_000, "b"), "1,8-15,17,24-31");
+    assert_eq!(owned(4000, "anywhere unknown"), "1-2,17-18");
+}
+
+#[test]
+fn real_machines_gpus_and_nics_are_found() {
+    let folder =
+        std::path::PathBuf::from(std::env::var_os("TEMPER_TOPOLOGIES").unwrap_or_default());
+    let (xeon, dgx) = ("xeon-2numa-12core-gpus.xml", "nvidia-dgx2-trimmed.xml");
+    if !folder.join(xeon).exists() {
+        return eprintln!("SKIPPED: TEMPER_TOPOLOGIES has no {xeon}");
+    }
+    let cases = [
+        (xeon, 4000, "nvidia:0", vec![0, 0]),
+        (xeon, 4000, "/dev/nvidia2", vec![1, 1]),
+        (xeon, 4000, "mlx4_0", vec![0, 0]),
+        (xeon, 6000, "nvidia:0 nvidia:1 nvidia:2", vec![0, 1, 1]),
+        (dgx, 1000, "nvidia:8", vec![1]),
+        (dgx, 1000, "GPU-d3977428-7a30-086b-2e20-5c1eeed647c6", vec![0]),
+    ];
+    for (file, millicores, devices, expected) in cases {
+        let mut node = Node::new(Source::Xml(folder.join(file)).load().unwrap());
+        let owned = node.add(with_devices("x", millicores, devices)).of("x").owned.clone();
+        let cores = node.topology.cores().iter().filter(|core| core.cpus.overlaps(&owned));
+        let mut nodes: Vec<_> = cores.map(|core| core.numa_node).collect();
+        nodes.sort_unstable();
+        assert_eq!(
+            (nodes, node.tenants[0].near.len()),
+            (expected, devices.split(' ').count()),
+            "{devices}"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn following_a_demotions_advice_gives_a_firm_grant(
+        topology in prop_oneof![(2..9_usize, 1..5_usize).prop_map(|(cores, width)| uniform(cores, width)), Just(hybrid()), Just(two_sockets())],
+        wishes in prop::collection::vec((2..16_u32, 1..7_usize, any::<bool>()), 1..7),
+    ) {
+        let build = || {
+            let mut node = Node::new(topology.clone());
+            for (name, &(halves, threads, critical)) in wishes.iter().enumerate() {
+                let (name, request) = (name.to_string(), halves * 500);
+                node.add(if critical { onnx(&name, request, threads) } else { container(&name, "", request) });
+            }
+            node
+        };
+        for (index, assignment) in build().plan.assignments.iter().enumerate() {
+            for fix in assignment.demotion.iter().flat_map(|demotion| &demotion.fixes) {
+                let (mut node, name) = (build(), index.to_string());
+                let resized = onnx(&name, fix.cpu as u32 * 1000, fix.threads);
+                node.tenants[index] = Tenant::new(resized, &node.config, &node.topology);
+                // A firm grant also survives any pressure on the pool.
+                let after = node.replan().add(container("crowd", "high", 999_000)).of(&name);
+                prop_assert!(after.demotion.is_none() && after.owned.len() == fix.cpu, "{fix}: {after:?}");
+            }
+        }
+    }
 }

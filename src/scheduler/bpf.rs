@@ -3,23 +3,27 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     mem::{MaybeUninit, replace},
-    sync::atomic::{Ordering, fence},
+    sync::{
+        Arc,
+        atomic::{Ordering, fence},
+    },
 };
 
 use anyhow::{Context, bail, ensure};
 use libbpf_rs::{
-    Link, MapCore, MapFlags, OpenObject, PrintLevel, ProgramInput, ProgramMut,
+    Link, MapCore, MapFlags, MapHandle, OpenObject, PrintLevel, ProgramInput, ProgramMut,
     skel::{OpenSkel, SkelBuilder},
 };
 
-use self::skeleton::{TemperSkel, TemperSkelBuilder, types};
+pub use self::skeleton::types;
+use self::skeleton::{TemperSkel, TemperSkelBuilder};
 use super::{
-    Counters,
     groups::{Group, GroupKey, Groups},
     kernel,
     layout::{self, Domain},
+    probe::{Maps, Probe},
 };
-use crate::{cgroup::CgroupId, cpuset::CpuSet, topology::Topology, workload::ContainerId};
+use crate::{cgroup::CgroupId, cpuset::CpuSet, topology::Topology};
 
 #[allow(clippy::all, clippy::restriction)]
 mod skeleton {
@@ -32,7 +36,7 @@ const SYSTEM_SLOT: Slot = 0;
 /// In an exit code: the kernel asks for a reload, as it does after hotplug.
 const RESTART: i64 = 1 << 48;
 
-type Slot = u32;
+pub type Slot = u32;
 
 pub struct Ejection {
     pub reason: String,
@@ -43,6 +47,7 @@ pub struct Loaded<'a> {
     /// First, so that it detaches before the maps go.
     link: Option<Link>,
     skeleton: TemperSkel<'a>,
+    maps: Arc<Maps>,
     domains: Vec<Domain>,
     slots: HashMap<GroupKey, Slot>,
     free_slots: BTreeSet<Slot>,
@@ -63,8 +68,7 @@ impl<'a> Loaded<'a> {
         let constants = open.maps.rodata_data.as_deref_mut().context("no constants")?;
         constants.nr_cpus = topology.cpus().iter().last().map_or(1, |cpu| cpu as u32 + 1);
         constants.nr_domains = domains.len() as u32;
-        constants.smt_width =
-            topology.cores().iter().map(|core| core.cpus.len() as u32).max().unwrap_or(1);
+        constants.smt_width = topology.smt_width() as u32;
         open.maps.lanes.set_max_entries((MAX_GROUPS * domains.len()) as u32)?;
         open.struct_ops.temper_mut().hotplug_seq = hotplug_sequence;
 
@@ -74,7 +78,13 @@ impl<'a> Loaded<'a> {
             }
             _ => error.into(),
         })?;
+        let maps = Maps {
+            group_stats: MapHandle::try_from(&skeleton.maps.group_stats)?,
+            tasks: MapHandle::try_from(&skeleton.maps.tasks)?,
+            thread_roles: MapHandle::try_from(&skeleton.maps.thread_roles)?,
+        };
         let mut loaded = Self {
+            maps: maps.into(),
             link: None,
             skeleton,
             domains,
@@ -198,7 +208,8 @@ impl<'a> Loaded<'a> {
     fn open_slot(&mut self, key: &GroupKey) -> anyhow::Result<()> {
         let slot = self.free_slots.pop_first().context(TooManyGroups)?;
         self.slots.insert(key.clone(), slot);
-        self.shared()?.group_stats[slot as usize] = Default::default();
+        let zeros = [0; size_of::<types::group_stats>()];
+        self.maps.group_stats.update(&slot.to_ne_bytes(), &zeros, MapFlags::ANY)?;
         if slot < self.shared()?.nr_groups {
             Ok(())
         } else if self.is_attached() {
@@ -210,13 +221,16 @@ impl<'a> Loaded<'a> {
     }
 
     fn spec_of(&self, group: &Group) -> types::group_spec {
-        let owning = self
-            .domains
-            .iter()
-            .enumerate()
-            .filter(|(_, domain)| !group.owned.is_empty() && domain.mask(&group.owned) != 0);
+        let touching = |cpus: &CpuSet| {
+            let domains = self.domains.iter().enumerate();
+            let touched = domains.filter(|(_, domain)| !cpus.is_empty() && domain.mask(cpus) != 0);
+            touched.map(|(number, _)| 1 << number).sum()
+        };
         types::group_spec {
-            owned_domains: owning.map(|(number, _)| 1 << number).sum(),
+            owned_domains: touching(&group.owned),
+            near_domains: touching(&group.near),
+            has_roles: group.has_roles.into(),
+            has_seats: group.has_seats.into(),
             tier: group.tier as u32,
             account: self.slot(&group.account),
             shares: group.shares,
@@ -225,6 +239,7 @@ impl<'a> Loaded<'a> {
             limit: group.limit.map_or(0, |limit| limit.rate.0),
             period_us: group.limit.map_or(0, |limit| limit.period.as_micros() as u32),
             parent: group.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
+            ..Default::default()
         }
     }
 
@@ -264,27 +279,18 @@ impl<'a> Loaded<'a> {
         Ok(moved)
     }
 
-    /// A container is throttled when its pod is, so it counts its pod's throttling too.
-    pub fn counters(&self) -> HashMap<ContainerId, Counters> {
-        let Some(shared) = self.skeleton.maps.bss_data.as_deref() else {
-            return HashMap::new();
-        };
-        let stats = |key: &GroupKey| shared.group_stats[self.slot(key) as usize];
-        let count = |group: &Group| {
+    pub fn probe(&self) -> Probe {
+        let slots = |group: &Group| {
             let GroupKey::Container(id) = &group.key else { return None };
-            let (own, pod) =
-                (stats(&group.key), group.parent.as_ref().map(stats).unwrap_or_default());
-            let throttled_seconds = own.throttled_ns.max(pod.throttled_ns) as f64 / 1e9;
             Some((
                 id.clone(),
-                Counters {
-                    throttled_seconds,
-                    throttles: own.throttles.max(pod.throttles),
-                    rescues: own.rescues,
-                },
+                (self.slot(&group.key), group.parent.as_ref().map(|key| self.slot(key))),
             ))
         };
-        self.applied.groups.iter().filter_map(count).collect()
+        Probe {
+            maps: self.maps.clone(),
+            slots: self.applied.groups.iter().filter_map(slots).collect(),
+        }
     }
 }
 

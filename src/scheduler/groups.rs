@@ -41,6 +41,9 @@ pub struct Group {
     pub spread: u32,
     pub limit: Option<Limit>,
     pub owned: CpuSet,
+    pub near: CpuSet,
+    pub has_roles: bool,
+    pub has_seats: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -62,6 +65,9 @@ impl Group {
             spread: if tier == Tier::Critical { request.whole_cpus() } else { 0 },
             limit: None,
             owned: CpuSet::default(),
+            near: CpuSet::default(),
+            has_roles: false,
+            has_seats: false,
         }
     }
 }
@@ -102,6 +108,9 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
             promise: group.promise.less(Millicores::of_cpus(container.owned.len())),
             limit: container.limit,
             owned: container.owned.clone(),
+            near: container.near.clone(),
+            has_roles: container.has_profile,
+            has_seats: container.has_exclusive_threads,
             ..group
         });
     }

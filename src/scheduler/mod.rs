@@ -6,12 +6,12 @@ mod fallback;
 mod groups;
 mod kernel;
 mod layout;
+mod probe;
 mod supervisor;
 mod survey;
 mod tree_watch;
 
 use std::{
-    collections::HashMap,
     path::{Path, PathBuf},
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
@@ -25,6 +25,7 @@ use tokio::{
     time::timeout,
 };
 
+pub use self::probe::{Probe, Tally};
 use self::supervisor::Supervisor;
 use crate::{
     config::FallbackMethod,
@@ -71,6 +72,10 @@ pub struct ContainerPolicy {
     pub pod_request: Millicores,
     pub limit: Option<Limit>,
     pub owned: CpuSet,
+    /// The CPUs next to its devices.
+    pub near: CpuSet,
+    pub has_profile: bool,
+    pub has_exclusive_threads: bool,
 }
 
 impl ContainerPolicy {
@@ -113,21 +118,12 @@ impl Health {
     }
 }
 
-/// What `cpu.stat` cannot show under sched_ext. Counted since the scheduler was last loaded.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Counters {
-    pub throttled_seconds: f64,
-    pub throttles: u64,
-    pub rescues: u64,
-}
-
 type Order = (Policy, oneshot::Sender<()>);
 
 pub struct Scheduler {
     worker: Option<(mpsc::Sender<Order>, JoinHandle<()>)>,
     health: watch::Receiver<Health>,
-    counters: watch::Receiver<HashMap<ContainerId, Counters>>,
+    probe: watch::Receiver<Option<Arc<Probe>>>,
 }
 
 impl Scheduler {
@@ -153,17 +149,17 @@ impl Scheduler {
             ejections: 0,
             last_ejection: String::new(),
         });
-        let (counters_sender, counters) = watch::channel(HashMap::new());
+        let (probe_sender, probe) = watch::channel(None);
         let mut worker = None;
         if demand != Demand::Off {
             let (orders, received) = mpsc::channel();
             let supervise = move || {
-                Supervisor::new(topology, received, run_dir, health_sender, counters_sender).run()
+                Supervisor::new(topology, received, run_dir, health_sender, probe_sender).run()
             };
             worker =
                 Some((orders, thread::Builder::new().name("scheduler".into()).spawn(supervise)?));
         }
-        Ok(Self { worker, health, counters })
+        Ok(Self { worker, health, probe })
     }
 
     /// Builds the policy only if there is anything to enforce it.
@@ -183,8 +179,9 @@ impl Scheduler {
         self.health.borrow().clone()
     }
 
-    pub fn counters(&self) -> HashMap<ContainerId, Counters> {
-        self.counters.borrow().clone()
+    /// It holds one while the scheduler runs.
+    pub fn probe(&self) -> &watch::Receiver<Option<Arc<Probe>>> {
+        &self.probe
     }
 
     /// Detaches the scheduler, or undoes the fallback.
@@ -218,5 +215,8 @@ fn policy_for(pod: &str, id: &str, tier: Tier, request: u32) -> ContainerPolicy 
         pod_request: Millicores::ZERO,
         limit: None,
         owned: CpuSet::default(),
+        near: CpuSet::default(),
+        has_profile: false,
+        has_exclusive_threads: false,
     }
 }

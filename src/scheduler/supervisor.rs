@@ -1,7 +1,6 @@
 //! Keeping something in force: load the scheduler, watch it, fall back when it goes, load it again.
 
 use std::{
-    collections::HashMap,
     mem::MaybeUninit,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
@@ -16,7 +15,7 @@ use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use super::{
-    Counters, Health, Order, Policy, State,
+    Health, Order, Policy, Probe, State,
     bpf::{Loaded, TooManyGroups},
     fallback::Fallback,
     groups, kernel,
@@ -27,7 +26,6 @@ use crate::{
     cgroup,
     text::printable,
     topology::{Topology, online_cpus},
-    workload::ContainerId,
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -72,7 +70,7 @@ pub struct Supervisor {
     recent_ejections: Vec<Instant>,
     unsettled_since: Option<Instant>,
     health: watch::Sender<Health>,
-    counters: watch::Sender<HashMap<ContainerId, Counters>>,
+    probe: watch::Sender<Option<Arc<Probe>>>,
 }
 
 impl Supervisor {
@@ -81,7 +79,7 @@ impl Supervisor {
         orders: Receiver<Order>,
         run_dir: Option<PathBuf>,
         health: watch::Sender<Health>,
-        counters: watch::Sender<HashMap<ContainerId, Counters>>,
+        probe: watch::Sender<Option<Arc<Probe>>>,
     ) -> Self {
         let fallback = Fallback::new(Path::new(cgroup::ROOT), run_dir);
         Self {
@@ -93,7 +91,7 @@ impl Supervisor {
             recent_ejections: Vec::new(),
             unsettled_since: None,
             health,
-            counters,
+            probe,
         }
     }
 
@@ -102,7 +100,7 @@ impl Supervisor {
         self.fallback.undo();
         let mut last_logged = String::new();
         while let Ok(setback) = self.attempt() {
-            self.counters.send_replace(HashMap::new());
+            self.probe.send_replace(None);
             if setback.reason != last_logged && setback.state != State::Starting {
                 warn!(
                     "going on with cpusets and cgroup weights, without the scheduler: {}",
@@ -219,7 +217,7 @@ impl Supervisor {
             if let Some(ejection) = loaded.ejection() {
                 return Ok(self.after_ejection(ejection.reason, ejection.asks_for_restart));
             }
-            if self.topology != topology
+            if self.topology.cores() != topology.cores()
                 || (!loaded.is_attached() && online_cpus().as_ref() != Some(topology.cpus()))
             {
                 return Ok(Setback::passing("the online CPUs have changed".into(), Duration::ZERO));
@@ -252,7 +250,7 @@ impl Supervisor {
                     (_, Some(ejection)) => {
                         return Ok(self.after_ejection(ejection.reason, ejection.asks_for_restart));
                     }
-                    (Ok(()), None) => {}
+                    (Ok(()), None) => drop(self.probe.send_replace(Some(loaded.probe().into()))),
                     (Err(error), None) if error.is::<TooManyGroups>() => {
                         return Ok(Setback::lasting(error.to_string(), Some(2 * COURTESY)));
                     }
@@ -267,7 +265,6 @@ impl Supervisor {
                     }
                 }
             }
-            self.counters.send_replace(loaded.counters());
         }
     }
 

@@ -1,10 +1,16 @@
 //! Reading a topology through hwloc: from this machine, an XML export or a synthetic description.
 
-use std::{collections::HashMap, convert::Infallible, fmt, path::PathBuf, str::FromStr};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
 
 use anyhow::Context;
 use hwlocality::{
-    object::{TopologyObject, types::ObjectType},
+    object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
     topology::{
         builder::{BuildFlags, TopologyBuilder, TypeFilter},
         export::xml::XMLExportFlags,
@@ -12,7 +18,7 @@ use hwlocality::{
 };
 
 use super::{
-    Core, Topology,
+    Core, Device, Topology, devices, nvidia_index,
     xml::{self, EXPORT_HINT},
 };
 use crate::{
@@ -56,21 +62,22 @@ impl fmt::Display for Source {
 
 impl Source {
     pub fn load(&self) -> anyhow::Result<Topology> {
-        Ok(convert(&self.open(TypeFilter::KeepNone)?).map_err(|fault| fault.within(self))?)
+        let machine = self.open()?;
+        let topology = convert(&machine).map_err(|fault| fault.within(self))?;
+        Ok(topology.with_devices(pci_devices(&machine, *self == Self::ThisMachine)))
     }
 
-    /// With the GPUs and NICs, so that an export describes the whole node.
     pub fn export_xml(&self) -> anyhow::Result<String> {
-        let machine = self.open(TypeFilter::KeepImportant)?;
+        let machine = self.open()?;
         let xml = machine.export_xml(XMLExportFlags::empty()).context("hwloc cannot write XML")?;
         Ok(xml.to_string())
     }
 
-    fn open(&self, devices: TypeFilter) -> anyhow::Result<hwlocality::Topology> {
+    fn open(&self) -> anyhow::Result<hwlocality::Topology> {
         // The plugin's own cpuset must not hide the rest of the machine from it.
         let builder = TopologyBuilder::new()
             .with_flags(BuildFlags::INCLUDE_DISALLOWED)?
-            .with_io_type_filter(devices)?;
+            .with_io_type_filter(TypeFilter::KeepImportant)?;
         let machine = match self {
             Self::ThisMachine => return builder.build().context("hwloc cannot read this machine"),
             Self::Xml(path) => input::read_file(path).and_then(|xml| from_xml(builder, &xml)),
@@ -157,6 +164,43 @@ fn convert(machine: &hwlocality::Topology) -> Result<Topology, Fault> {
         return Err(Fault::new(None, format!("it has no CPU; {EXPORT_HINT}")));
     }
     Ok(Topology::new(cores, nodes.iter().map(|&(node, _)| node).collect()))
+}
+
+fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
+    const NVIDIA: u16 = 0x10de;
+    const DISPLAY: u16 = 0x03;
+    let mut found = Vec::new();
+    for object in machine.pci_devices() {
+        if let Some(ObjectAttributes::PCIDevice(pci)) = object.attributes() {
+            let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
+            let address = format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function());
+            found.push((
+                address,
+                pci.vendor_id() == NVIDIA && pci.class_id() >> 8 == DISPLAY,
+                object,
+            ));
+        }
+    }
+    // NVIDIA's indices follow the addresses.
+    found.sort_by(|a, b| a.0.cmp(&b.0));
+    let mut gpus = 0..;
+    let describe = |(address, is_gpu, object): (String, bool, &TopologyObject)| {
+        let mut names =
+            if is_live { devices::live_names(Path::new("/"), &address) } else { Vec::new() };
+        if let Some(index) = is_gpu.then(|| gpus.next()).flatten() {
+            if !names.iter().any(|name| name.starts_with("/dev/nvidia")) {
+                names.push(format!("/dev/nvidia{index}"));
+            }
+            names.push(nvidia_index(index));
+        }
+        for child in object.io_children() {
+            let known = [child.name(), child.info("NVIDIAUUID")].into_iter().flatten();
+            names.extend(known.map(|name| name.to_string_lossy().into_owned()));
+        }
+        names.insert(0, address);
+        Device { names, cpus: object.first_non_io_ancestor().map(cpus_in).unwrap_or_default() }
+    };
+    found.into_iter().map(describe).collect()
 }
 
 /// hwloc also tells apart cores that differ only in their best turbo bin. Where it names core

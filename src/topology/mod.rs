@@ -1,8 +1,10 @@
 //! The machine: which CPUs share a core, a cache and a NUMA node.
 
+mod devices;
 mod hwloc;
 mod xml;
 
+pub use devices::{Device, drivers_fingerprint, nvidia_index};
 pub use hwloc::Source;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +31,7 @@ pub struct Topology {
     /// Includes those that are no core's nearest, such as a GPU's memory.
     numa_nodes: CpuSet,
     cores: Vec<Core>,
+    devices: Vec<Device>,
 }
 
 /// A core's place in [`Topology::cores`].
@@ -37,7 +40,36 @@ pub type CoreIndex = usize;
 impl Topology {
     pub fn new(mut cores: Vec<Core>, numa_nodes: CpuSet) -> Self {
         cores.sort_by_key(|core| core.cpus.iter().next());
-        Self { cpus: CpuSet::union(cores.iter().map(|core| &core.cpus)), numa_nodes, cores }
+        Self {
+            cpus: CpuSet::union(cores.iter().map(|core| &core.cpus)),
+            numa_nodes,
+            cores,
+            devices: Vec::new(),
+        }
+    }
+
+    pub fn with_devices(self, devices: Vec<Device>) -> Self {
+        Self { devices, ..self }
+    }
+
+    pub fn smt_width(&self) -> usize {
+        self.cores.iter().map(|core| core.cpus.len()).max().unwrap_or(1)
+    }
+
+    pub fn core_of(&self, cpu: usize) -> Option<CoreIndex> {
+        self.cores.iter().position(|core| core.cpus.contains(cpu))
+    }
+
+    /// The CPUs next to each device that has one of these names, unless it is next to them all.
+    pub fn cpus_near(&self, names: &[String]) -> Vec<CpuSet> {
+        let named = self
+            .devices
+            .iter()
+            .filter(|device| device.names.iter().any(|name| names.contains(name)));
+        let local = named.filter(|device| {
+            device.cpus.overlaps(&self.cpus) && !self.cpus.is_subset(&device.cpus)
+        });
+        local.map(|device| device.cpus.clone()).collect()
     }
 
     pub fn cpus(&self) -> &CpuSet {

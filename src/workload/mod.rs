@@ -1,18 +1,21 @@
 //! What a container is and asks for, whether a runtime or a manifest described it.
 
 mod annotations;
+mod devices;
 mod rule;
 mod treatment;
 
 use std::{collections::BTreeMap, fmt};
 
 pub use annotations::is_our_annotation;
+pub use devices::Given;
 pub use rule::Rule;
-pub use treatment::Treatment;
+pub use treatment::{Basis, Treatment};
 
 use crate::{
     input::words,
     millicores::{Limit, Millicores},
+    profile::is_thread_variable,
     text::printable,
 };
 
@@ -76,19 +79,27 @@ pub struct Container {
     pub limit: Option<Limit>,
     /// NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
     pub has_hooked_gpu: bool,
+    pub devices: Vec<String>,
+    /// The thread-count variables that it has.
+    pub thread_variables: BTreeMap<String, String>,
+}
+
+impl Container {
+    pub fn with(self, given: &Given) -> Self {
+        let variables = given.env.iter().filter(|(name, _)| is_thread_variable(name));
+        Self {
+            has_hooked_gpu: given.has_hooked_gpu(),
+            devices: given.names(),
+            thread_variables: variables.map(|&(name, value)| (name.into(), value.into())).collect(),
+            ..self
+        }
+    }
 }
 
 impl fmt::Display for Container {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(&format!("{}/{}/{}", self.pod.namespace, self.pod.name, self.name)))
     }
-}
-
-pub const GPU_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
-
-/// Whether a value of [`GPU_VARIABLE`] makes the legacy hook inject devices.
-pub fn names_gpus(value: &str) -> bool {
-    !["", "void", "none"].contains(&value.trim())
 }
 
 #[cfg(test)]

@@ -5,12 +5,17 @@ use std::ops::RangeInclusive;
 use wildmatch::WildMatch;
 
 use super::{Container, Placement, Tier};
-use crate::input::{Fault, yaml::Node};
+use crate::{
+    input::{Fault, yaml::Node},
+    profile::parse_thread_count,
+};
 
 #[derive(Clone, Debug)]
 pub struct Rule {
     selector: Selector,
     pub tier: Option<Tier>,
+    pub profile: Option<String>,
+    pub threads: Option<u32>,
     pub placement: Option<Placement>,
     pub lend_idle: Option<bool>,
     pub ignore: Option<bool>,
@@ -51,14 +56,20 @@ impl Rule {
         let nothing =
             || node.fault("this rule sets nothing; add, for example, \"set: {tier: high}\"");
         let set = node.get("set").ok_or_else(nothing)?;
-        set.allow_only(&["tier", "placement", "lendIdle", "ignore"])?;
+        set.allow_only(&["tier", "profile", "threads", "placement", "lendIdle", "ignore"])?;
         Ok(Self {
             selector: node.read("match", Selector::read)?.unwrap_or_default(),
             tier: set.read("tier", Node::word)?,
+            profile: set.string_at("profile")?,
+            threads: set.read("threads", |node| node.parse_with(parse_thread_count))?,
             placement: set.read("placement", Node::word)?,
             lend_idle: set.read("lendIdle", Node::word)?,
             ignore: set.read("ignore", Node::word)?,
         })
+    }
+
+    pub fn names_container(&self) -> bool {
+        self.selector.container.0.is_some() || self.selector.image.0.is_some()
     }
 
     pub fn matches(&self, container: &Container) -> bool {
@@ -90,7 +101,7 @@ impl Selector {
             namespace: Patterns::read(node, "namespace")?,
             labels: node.read("labels", Node::pairs)?.unwrap_or_default(),
             priority_class: Patterns::read(node, "priorityClass")?,
-            priority: node.read("priority", read_range)?,
+            priority: node.read("priority", Node::range)?,
             container: Patterns::read(node, "container")?,
             image: Patterns::read(node, "image")?,
         })
@@ -106,14 +117,4 @@ fn refuse_blanks(node: &Node) -> Result<(), Fault> {
         )),
         None => Ok(()),
     }
-}
-
-fn read_range(node: &Node) -> Result<RangeInclusive<i64>, Fault> {
-    node.allow_only(&["min", "max"])?;
-    let min = node.read("min", Node::integer)?.unwrap_or(i64::MIN);
-    let max = node.read("max", Node::integer)?.unwrap_or(i64::MAX);
-    if min > max {
-        return Err(node.fault("min is above max; swap them"));
-    }
-    Ok(min..=max)
 }

@@ -1,12 +1,21 @@
 //! Deciding a container's tier and settings: rules, then annotations, then its class, then defaults.
 
 use super::{Container, Placement, Qos, Rule, Tier, annotations};
-use crate::{config::Config, input::Word};
+use crate::{
+    config::Config,
+    input::Word,
+    millicores::Millicores,
+    profile::{Fitted, parse_thread_count},
+    topology::Topology,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Treatment {
     pub tier: Tier,
-    pub tier_source: TierSource,
+    pub tier_basis: Basis,
+    pub profile: Option<(Fitted, Basis)>,
+    /// The number of hot threads that a rule or annotation gives.
+    pub threads: Option<u32>,
     pub placement: Option<Placement>,
     pub lend_idle: bool,
     pub ignore: bool,
@@ -15,7 +24,7 @@ pub struct Treatment {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
-pub enum TierSource {
+pub enum Basis {
     #[error("by rule {0}")]
     Rule(usize),
     #[error("by annotation")]
@@ -26,16 +35,24 @@ pub enum TierSource {
     BestEffort,
     #[error("by default")]
     Default,
+    #[error("on trial")]
+    Trial,
 }
 
 impl Treatment {
-    pub fn of(container: &Container, config: &Config) -> Self {
+    pub fn of(container: &Container, config: &Config, topology: &Topology) -> Self {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
-        let (tier, tier_source) = resolver.tier();
+        let (tier, tier_basis) = resolver.tier();
+        let threads = resolver
+            .by_rule(|rule| rule.threads)
+            .map(|(_, threads)| threads)
+            .or_else(|| resolver.annotation("threads", parse_thread_count));
         Self {
             tier,
-            tier_source,
+            tier_basis,
+            profile: resolver.profile(topology, threads),
+            threads,
             placement: resolver.setting("placement", |rule| rule.placement, |_| false),
             lend_idle: resolver
                 .setting("lend-idle", |rule| rule.lend_idle, |_| false)
@@ -47,8 +64,16 @@ impl Treatment {
         }
     }
 
+    pub fn fitted(&self) -> Option<&Fitted> {
+        self.profile.as_ref().map(|(profile, _)| profile)
+    }
+
+    pub fn exclusive_threads(&self) -> usize {
+        self.fitted().map_or(0, Fitted::exclusive_threads)
+    }
+
     pub fn rests_on_priority_class(&self) -> bool {
-        self.tier_source == TierSource::PriorityClass
+        self.tier_basis == Basis::PriorityClass
     }
 }
 
@@ -59,25 +84,56 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn tier(&mut self) -> (Tier, TierSource) {
+    fn tier(&mut self) -> (Tier, Basis) {
         let pod = &self.container.pod;
         let needs_trust = |tier| tier < Tier::Normal;
         if let Some((number, tier)) = self.by_rule(|rule| rule.tier) {
-            return (tier, TierSource::Rule(number));
+            return (tier, Basis::Rule(number));
         }
         if let Some(tier) = self.by_annotation("tier", needs_trust) {
-            return (tier, TierSource::Annotation);
+            return (tier, Basis::Annotation);
         }
         if let Some(class) = pod.priority_class.as_deref()
             && let Some(tier) = tier_of_class(class)
             && (!needs_trust(tier) || self.is_trusted_with(&format!("PriorityClass {class}")))
         {
-            return (tier, TierSource::PriorityClass);
+            return (tier, Basis::PriorityClass);
         }
         if pod.qos == Qos::BestEffort && pod.namespace != "kube-system" {
-            return (Tier::Background, TierSource::BestEffort);
+            return (Tier::Background, Basis::BestEffort);
         }
-        (Tier::Normal, TierSource::Default)
+        (Tier::Normal, Basis::Default)
+    }
+
+    fn profile(&mut self, topology: &Topology, threads: Option<u32>) -> Option<(Fitted, Basis)> {
+        let (container, config) = (self.container, self.config);
+        let by_rule = self.by_rule(|rule| Some((rule.profile.clone()?, rule.names_container())));
+        let (name, names_container, basis) = match by_rule {
+            Some((number, (name, names_container))) => (name, names_container, Basis::Rule(number)),
+            None => {
+                let found = annotations::find(container, "profile")?;
+                (found.value.to_owned(), found.names_container, Basis::Annotation)
+            }
+        };
+        // A pod's profile is not meant for its small sidecars.
+        if name.trim().eq_ignore_ascii_case("none")
+            || (!names_container && container.request < Millicores::ONE_CPU)
+        {
+            return None;
+        }
+        match config.profiles.get(&name) {
+            Ok(entry) => Some((entry.profile.fit(topology, threads, container.request), basis)),
+            Err(problem) => {
+                self.complaints.push(format!("ignored the profile set {basis}: {problem}"));
+                None
+            }
+        }
+    }
+
+    fn annotation<T>(&mut self, name: &str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
+        let found = annotations::find(self.container, name)?;
+        let complain = |problem| self.complaints.push(format!("ignored {}: {problem}", found.key));
+        parse(found.value).map_err(complain).ok()
     }
 
     fn setting<T: Word>(
@@ -100,10 +156,7 @@ impl Resolver<'_> {
     }
 
     fn by_annotation<T: Word>(&mut self, name: &str, needs_trust: fn(T) -> bool) -> Option<T> {
-        let value: T = annotations::read(self.container, name).unwrap_or_else(|complaint| {
-            self.complaints.push(complaint);
-            None
-        })?;
+        let value = self.annotation(name, T::from_word)?;
         (!needs_trust(value)
             || self.is_trusted_with(&format!("the annotation {name}: {}", value.word())))
         .then_some(value)
@@ -132,7 +185,7 @@ mod tests {
     use crate::{topology::uniform, workload::container};
 
     fn treat(container: &Container, config: &str) -> Treatment {
-        Treatment::of(container, &Config::parse(config, &uniform(4, 2)).unwrap())
+        Treatment::of(container, &Config::parse(config, &uniform(4, 2)).unwrap(), &uniform(4, 2))
     }
 
     #[test]
@@ -171,6 +224,27 @@ mod tests {
     }
 
     #[test]
+    fn a_pod_wide_profile_skips_small_containers() {
+        let threads =
+            |c: Container, config| treat(&c, config).fitted().map(|profile| profile.threads);
+        let pod_wide = |millicores| container("a", "", millicores).annotated("profile", "ONNX");
+        assert_eq!(threads(pod_wide(2500), ""), Some(3));
+        assert_eq!(threads(pod_wide(2500).annotated("threads", "2"), ""), Some(2));
+        assert_eq!(threads(pod_wide(999), ""), None);
+        assert_eq!(threads(pod_wide(2000), "rules: [{set: {profile: none}}]"), None);
+        let rule = "rules: [{match: {container: main}, set: {profile: onnx, threads: 4}}]";
+        assert_eq!(threads(container("a", "", 100), rule), Some(4));
+
+        let bad = treat(
+            &container("a", "", 1000).annotated("profile", "onx").annotated("threads", "-1"),
+            "",
+        );
+        assert!(
+            bad.complaints[0].contains("1 to 1024") && bad.complaints[1].contains("mean onnx?")
+        );
+    }
+
+    #[test]
     fn untrusted_namespaces_can_only_step_down() {
         let config = "trustedNamespaces: [infra]";
         let mut c = container("a", "critical", 0).annotated("ignore", "true");
@@ -206,7 +280,7 @@ mod tests {
         for spoil in spoilers {
             let mut c = c.clone();
             spoil(&mut c);
-            assert_eq!(treat(&c, config).tier_source, TierSource::Rule(2));
+            assert_eq!(treat(&c, config).tier_basis, Basis::Rule(2));
         }
     }
 }
