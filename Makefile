@@ -5,7 +5,7 @@ SCRIPTS = .ci/run scripts/*.sh integration-tests/guest/*.sh integration-tests/gu
 # Real machines' hwloc exports to check placement on, where there are some.
 export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
 
-.PHONY: build demo test test-kernels soak bench-scheduler lint format
+.PHONY: build demo test test-kernels test-workloads soak bench-scheduler lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -22,6 +22,9 @@ test-kernels: build
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --skip fallback::
 	$(GUEST_TESTS)
 
+test-workloads: build
+	$(GUEST_TESTS) --ignored workloads::
+
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
@@ -36,6 +39,7 @@ lint:
 	clang-tidy-19 --quiet bpf/temper.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
 		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
 	shellcheck -x $(SCRIPTS)
+	flake8 --max-line-length 100 integration-tests/guest/payload/workloads
 
 format:
 	cargo fmt

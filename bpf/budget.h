@@ -230,7 +230,8 @@ global u64 charge_limit(u32 group, u64 used, u64 now, bool on_own_core)
 
 	spent = spend(clock, time_to_earn(used, spec->limit), now - used - spec->period_us * US,
 		      now + (on_own_core ? SPENT_MARGIN : MAX_DEBT));
-	count_throttling(group, now, before, !on_own_core && release_time(group) > now ? *clock : 0);
+	count_throttling(group, now, before,
+			 !on_own_core && release_time(group) > now ? *clock : 0);
 	return on_own_core ? spent * spec->limit / 1000 : used;
 }
 

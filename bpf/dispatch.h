@@ -53,7 +53,7 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 }
 
 /*
- * An inbox holds threads on their way to a core of their own, and visitors: tasks whose affinity
+ * An inbox holds threads on their way to a better CPU, and visitors: tasks whose affinity
  * leaves them nothing but other containers' cores.
  */
 global bool take_from_inbox(s32 cpu)
@@ -151,9 +151,10 @@ global int choose(s32 cpu, struct task_state *task)
 			return TOOK_ANOTHER;
 		if (best->rank == RANK_NONE)
 			return NOTHING;
-		if (task && (best->is_current ||
-			     (best->group == task->group &&
-			      is_ahead_of_lane(task, lane_number(best->group, best->domain), cpu)))) {
+		if (task &&
+		    (best->is_current ||
+		     (best->group == task->group &&
+		      is_ahead_of_lane(task, lane_number(best->group, best->domain), cpu)))) {
 			record_win(state);
 			return KEPT_CURRENT;
 		}

@@ -136,7 +136,8 @@ static __always_inline u64 choices_for(const struct search *search)
 	u64 choices = 0;
 
 	if (group_spec(search->group)->owned_domains)
-		choices |= BIT(OWN_CORE) | BIT(group_spec(search->group)->has_seats ? BESIDE_SEAT : OWN_CPU);
+		choices |= BIT(OWN_CORE) |
+			   BIT(group_spec(search->group)->has_seats ? BESIDE_SEAT : OWN_CPU);
 	if (search->rank == RANK_NONE)
 		return choices;
 	if (may_spread(search->group, search->rank))
@@ -191,7 +192,8 @@ static __always_inline struct search search_from(const struct task_state *task, 
 	};
 }
 
-/* Whether a running task should leave a crowded core, or go back to its own, its seat or its devices. */
+/* Whether a running task should leave a crowded core, or go back to its own, its seat or its
+ * devices. */
 global bool has_better_cpu(struct task_struct *p __arg_trusted,
 			   struct task_state *task __arg_nonnull, s32 cpu, u64 now)
 {
@@ -202,7 +204,8 @@ global bool has_better_cpu(struct task_struct *p __arg_trusted,
 
 	if (better != NO_CPU)
 		return better != cpu;
-	if (!is_far(task, cpu) && !(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
+	if (!is_far(task, cpu) &&
+	    !(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
 	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu))) {
 		task->restless = 0;
 		return false;

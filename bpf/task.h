@@ -104,7 +104,8 @@ static __always_inline void read_role(struct task_struct *p, struct task_state *
 		role = bpf_task_storage_get(&thread_roles, p, NULL, 0);
 	task->class = role ? role->class : CLASS_PLAIN;
 	seat = role ? (s32)role->seat - 1 : NO_CPU;
-	task->seat = seat != NO_CPU && owns(task->group, seat) && allowed_on(p, seat) ? seat + 1 : 0;
+	task->seat =
+		seat != NO_CPU && owns(task->group, seat) && allowed_on(p, seat) ? seat + 1 : 0;
 }
 
 /* Brings a runnable task up to date with its cgroup, its affinity and user space's changes. */

@@ -87,8 +87,9 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 			scx_bpf_kick_cpu(search.previous, SCX_KICK_IDLE);
 		return;
 	}
-	/* From a lane, the crowded core that the thread is leaving could take it straight back. */
-	if (may_spread(task->group, search.rank) && !is_taken(target, now)) {
+	/* From a lane, the CPU that the thread is leaving could take it straight back. */
+	if ((may_spread(task->group, search.rank) || (rank == RANK_IDLE && is_far(task, cpu))) &&
+	    !is_taken(target, now)) {
 		join_inbox(p, task, target);
 	} else {
 		join_lane(p, task, cpu_spec(target)->domain, waking, now);

@@ -10,7 +10,7 @@ declare -A sets=(
   [guest]="mmdebstrap=mmdebstrap debian-archive-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
     e2fsprogs=mke2fs kmod=depmod xz-utils=xz openssh-client=ssh util-linux=setpriv"
   [kernel]="flex=flex bison=bison bc=bc dwarves=pahole"
-  [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck"
+  [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck flake8=flake8"
 )
 
 is_present() {

@@ -75,15 +75,31 @@ impl Guest {
         }
     }
 
-    /// The share of samples in which the container's `threads` busy threads are on as many cores.
-    pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
-        let core = |cpu: f64| cpu as usize / self.machine.threads;
+    /// The share of samples that pass `test`, given how many of the container's threads are
+    /// runnable, and on how many cores.
+    fn share_of_samples(
+        &self,
+        container: &Container,
+        seconds: u32,
+        test: impl Fn(usize, usize) -> bool,
+    ) -> Result<f64> {
+        let core = |&cpu: &f64| cpu as usize / self.machine.threads;
         let samples = self.sh(&format!("load where {seconds} {}", container.cgroup))?;
         let samples = samples.lines().map(numbers).collect::<Result<Vec<_>>>()?;
         ensure!(samples.len() >= 20, "only {} samples", samples.len());
-        let is_spread = |cpus: &&Vec<f64>| {
-            cpus.iter().map(|&cpu| core(cpu)).collect::<HashSet<_>>().len() == threads
+        let passes = |cpus: &&Vec<f64>| {
+            test(cpus.len(), cpus.iter().map(core).collect::<HashSet<_>>().len())
         };
-        Ok(samples.iter().filter(is_spread).count() as f64 / samples.len() as f64)
+        Ok(samples.iter().filter(passes).count() as f64 / samples.len() as f64)
+    }
+
+    /// Of samples in which the container's `threads` busy threads are on as many cores.
+    pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
+        self.share_of_samples(container, seconds, |_, cores| cores == threads)
+    }
+
+    /// Of samples in which any two of its runnable threads share a core.
+    pub fn share_stacked(&self, container: &Container, seconds: u32) -> Result<f64> {
+        self.share_of_samples(container, seconds, |runnable, cores| cores < runnable)
     }
 }

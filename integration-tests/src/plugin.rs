@@ -33,6 +33,12 @@ impl Guest {
         Ok(serde_json::from_str(&self.sh("temper status -o json")?)?)
     }
 
+    /// What the plugin observes of the pod's first container.
+    pub fn explain(&self, pod: &str, seconds: u32) -> Result<Value> {
+        let text = self.sh(&format!("temper explain {pod} --seconds {seconds} -o json"))?;
+        Ok(serde_json::from_str::<Value>(&text)?["containers"][0].take())
+    }
+
     pub fn await_scheduler(&self, state: &str) -> Result<()> {
         eventually(|| {
             let status = self.status()?;

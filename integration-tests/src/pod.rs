@@ -16,7 +16,7 @@ const PERIOD: i64 = 100_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct ContainerSpec {
-    /// Arguments of the `load` program.
+    /// Arguments of the `load` program, or a command with its full path.
     pub load: String,
     pub request: i64,
     pub limit: Option<i64>,
@@ -231,7 +231,8 @@ impl Guest {
                 attempt: 0,
             }),
             image: Some(cri::ImageSpec { image: IMAGE.into(), ..Default::default() }),
-            command: ["/usr/local/bin/load"]
+            command: (!spec.load.starts_with('/'))
+                .then_some("/usr/local/bin/load")
                 .into_iter()
                 .chain(spec.load.split_whitespace())
                 .map(String::from)
@@ -241,7 +242,12 @@ impl Guest {
                 .iter()
                 .map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() })
                 .collect(),
-            mounts: vec![mount("/usr", true), mount("/run/load", false)],
+            mounts: vec![
+                mount("/usr", true),
+                mount("/etc/alternatives", true),
+                mount("/tmp", false),
+                mount("/run/load", false),
+            ],
             linux: Some(cri::LinuxContainerConfig {
                 resources: Some(resources(spec.request, spec.limit)),
                 security_context: Some(cri::LinuxContainerSecurityContext {
@@ -318,7 +324,7 @@ impl Guest {
         let pods = self.cri.pod_ids()?;
         if !pods.is_empty() {
             // The spinners go first, so that they do not slow the removal.
-            self.sh("pkill -KILL -x load || true")?;
+            self.sh("echo 1 >/sys/fs/cgroup/kubepods/cgroup.kill; pkill -KILL -x load || true")?;
             in_parallel(&pods, |id| crate::eventually(|| self.remove_pod(id)))?;
         }
         self.sh("rmdir /sys/fs/cgroup/kubepods/{,*/}pod* 2>/dev/null || true").map(drop)

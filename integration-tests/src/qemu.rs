@@ -20,6 +20,8 @@ const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 oops=pan
 pub struct Machine {
     /// A name from guest/kernel.sh.
     pub kernel: String,
+    /// A name from guest/build.sh.
+    pub image: &'static str,
     /// Each is a NUMA node with a cache of its own.
     pub sockets: usize,
     pub cores: usize,
@@ -28,7 +30,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(kernel: &str, cores: usize, threads: usize) -> Self {
-        Self { kernel: kernel.into(), sockets: 1, cores, threads }
+        Self { kernel: kernel.into(), image: "rootfs", sockets: 1, cores, threads }
     }
 
     pub fn cpus(&self) -> usize {
@@ -96,7 +98,7 @@ impl Drop for Tethered {
 pub fn start(machine: &Machine, payload: &Path, logs: &Path, ssh_port: u16) -> Result<Tethered> {
     let tree = cached(&["qemu"])?.join("tree/usr");
     let (rootfs, kernel) =
-        (cached(&["rootfs"])?.join("rootfs.ext4"), cached(&["kernel", &machine.kernel])?);
+        (cached(&[machine.image])?.join("rootfs.ext4"), cached(&["kernel", &machine.kernel])?);
     let libraries = tree.join("lib/x86_64-linux-gnu");
     let mut qemu = Tethered::command(libraries.join("ld-linux-x86-64.so.2"));
     qemu.arg("--library-path").arg(&libraries).arg(tree.join("bin/qemu-system-x86_64"));

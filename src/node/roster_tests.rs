@@ -332,7 +332,10 @@ fn check_rules(topology: &Topology, runtime: &Runtime, owned_before: &BTreeMap<S
         "a core is owned twice"
     );
     assert_eq!(report.pools.shared_cpus, topology.cpus() - &owned);
-    assert!(topology.cores()[0].cpus.is_subset(&report.pools.shared_cpus), "the reserved core is owned");
+    assert!(
+        topology.cores()[0].cpus.is_subset(&report.pools.shared_cpus),
+        "the reserved core is owned"
+    );
 
     let promised = all.iter().filter(|(_, report)| !report.tier.scavenges());
     let uncovered: Millicores = promised

@@ -242,7 +242,8 @@ fn real_machines_gpus_and_nics_are_found() {
         std::path::PathBuf::from(std::env::var_os("TEMPER_TOPOLOGIES").unwrap_or_default());
     let (xeon, dgx) = ("xeon-2numa-12core-gpus.xml", "nvidia-dgx2-trimmed.xml");
     if !folder.join(xeon).exists() {
-        return eprintln!("SKIPPED: TEMPER_TOPOLOGIES has no {xeon}");
+        let notice = format!("SKIPPED real devices: TEMPER_TOPOLOGIES has no {xeon}\n");
+        return std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
     }
     let cases = [
         (xeon, 4000, "nvidia:0", vec![0, 0]),

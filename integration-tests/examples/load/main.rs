@@ -4,12 +4,21 @@ mod burn;
 mod ipc;
 mod observe;
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use clap::Parser;
 
 #[derive(Parser)]
+struct Arguments {
+    /// The name of its threads
+    #[arg(long, global = true)]
+    name: Option<OsString>,
+    #[command(subcommand)]
+    load: Load,
+}
+
+#[derive(clap::Subcommand)]
 enum Load {
     /// Sleep for ever
     Idle,
@@ -46,7 +55,9 @@ enum Load {
 
 fn main() -> Result<()> {
     let (secs, micros) = (Duration::from_secs, Duration::from_micros);
-    match Load::parse() {
+    let Arguments { name, load } = Arguments::parse();
+    name.map(|name| std::fs::write("/proc/self/comm", name.as_encoded_bytes())).transpose()?;
+    match load {
         Load::Idle => loop {
             std::thread::park();
         },

@@ -4,7 +4,8 @@ set -eu
 # So that sshd and containerd end up in units of their own, as on a real node.
 cp /payload/*.service /etc/systemd/system/
 cp /payload/temper /payload/load /payload/runc /usr/local/bin/
-mkdir -p /etc/containerd /etc/temper /run/sshd /run/load /root/.ssh /var/log/pods
+cp -r /payload/workloads /usr/local/share/
+mkdir -p /etc/containerd /etc/temper/profiles /run/sshd /run/load /root/.ssh /var/log/pods
 mkfifo /run/load/go
 cp /payload/containerd.toml /etc/containerd/config.toml
 cp /payload/nri.toml /etc/containerd/nri.toml

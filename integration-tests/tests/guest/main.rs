@@ -7,8 +7,10 @@ mod fallback;
 mod fence;
 mod healing;
 mod lifecycle;
+mod profiles;
 mod soak;
 mod support;
+mod workloads;
 
 use std::{
     env,
@@ -27,8 +29,10 @@ macro_rules! cases {
     };
 }
 
-fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
-    [
+fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
+    let workloads =
+        |cores, threads| Machine { image: "workloads", ..Machine::new(kernel, cores, threads) };
+    vec![
         // Shares of CPU time mean something only with no more vCPUs than the host has cores.
         (
             Machine::new(kernel, 2, 1),
@@ -42,6 +46,8 @@ fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
                 budgets::requests_and_floors_hold_against_high,
                 budgets::a_pinned_container_gets_its_cpu,
                 fence::idle_cores_are_lent,
+                profiles::classes_order_threads_inside_a_container,
+                profiles::metrics_count_throttling_and_names_stay_text,
                 soak::nothing_stalls,
                 healing::an_ejection_heals,
                 healing::another_scheduler_is_left_alone,
@@ -56,6 +62,8 @@ fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
                 fence::hot_threads_spread_over_cores,
                 fence::strangers_stay_off_owned_cores,
                 fence::a_lent_core_is_cleared_whole,
+                profiles::exclusive_threads_keep_a_core_each,
+                profiles::stacking_is_found_and_idleness_too,
                 lifecycle::restarts_change_no_cpuset,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
@@ -63,7 +71,11 @@ fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
         ),
         (
             Machine { sockets: 2, ..Machine::new(kernel, 2, 1) },
-            cases![fence::work_and_tiers_cross_domains, healing::hotplug_replans_and_heals],
+            cases![
+                fence::work_and_tiers_cross_domains,
+                profiles::threads_and_cores_stay_near_devices,
+                healing::hotplug_replans_and_heals
+            ],
         ),
         (
             Machine::new("plain", 2, 1),
@@ -73,11 +85,23 @@ fn suites(kernel: &str) -> [(Machine, Vec<Case>); 4] {
                 fallback::idle_is_opt_in
             ],
         ),
+        (
+            workloads(4, 2),
+            cases![
+                workloads::inference_threads_own_three_cores,
+                workloads::a_variable_or_a_finding_sizes_the_pool,
+                workloads::learn_finds_hot_threads_and_workers,
+            ],
+        ),
+        (workloads(2, 2), cases![workloads::a_small_node_demotes_with_a_reason]),
+        (workloads(2, 1), cases![workloads::refine_keeps_only_what_helps]),
     ]
 }
 
 fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
-    guest.sh("pkill -KILL -x load || true; : >/etc/temper/config.yaml")?;
+    guest.sh(
+        "pkill -KILL -x load || true; : >/etc/temper/config.yaml; rm -f /etc/temper/profiles/*",
+    )?;
     guest.remove_all_pods()?;
     let ejections = || {
         guest.sh(
@@ -100,6 +124,7 @@ fn main() -> std::process::ExitCode {
         for case in cases {
             let (machine, booted) = (machine.clone(), booted.clone());
             let label = format!("{machine}, {}", machine.provenance());
+            let on_request = machine.image != "rootfs";
             let run = move || {
                 let mut booted = booted.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
                 let began = std::time::Instant::now();
@@ -108,7 +133,7 @@ fn main() -> std::process::ExitCode {
                 print!("\n    {:.0?} ... ", began.elapsed());
                 result.map_err(|error| format!("{error:#}").into())
             };
-            trials.push(Trial::test(case.0, run).with_kind(label));
+            trials.push(Trial::test(case.0, run).with_kind(label).with_ignored_flag(on_request));
         }
     }
     libtest_mimic::run(&arguments, trials).exit_code()

@@ -2,7 +2,8 @@
 
 use std::{fmt::Debug, io::Write, ops::RangeBounds};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use temper_rig::{Container, ContainerSpec, Guest, Pod, PodSpec, eventually};
 
 /// How many seconds each figure is measured over.
@@ -50,4 +51,32 @@ pub fn expect_output(guest: &Guest, script: &str, wanted: &str) -> Result<()> {
     let output = guest.sh(script)?;
     ensure!(output.contains(wanted), "`{script}` gave {output:?}, without {wanted:?}");
     Ok(())
+}
+
+pub fn number(value: &Value) -> Result<f64> {
+    value.as_f64().with_context(|| format!("{value} is not a number"))
+}
+
+/// Gives its fix.
+pub fn expect_finding(observed: &Value, kind: &str) -> Result<String> {
+    let mut findings = observed["findings"].as_array().into_iter().flatten();
+    let fix = findings
+        .find(|finding| finding["kind"] == kind)
+        .and_then(|finding| finding["fix"].as_str());
+    fix.map(String::from).with_context(|| format!("no {kind} in {observed}"))
+}
+
+/// Until that many of the pod's busy threads have the class.
+pub fn await_roles(guest: &Guest, pod: &str, class: &str, count: usize) -> Result<()> {
+    eventually(|| {
+        let observed = guest.explain(pod, 1)?;
+        let is_busy =
+            |thread: &&Value| thread["runs"] != 0 || thread["activity"]["cpuSeconds"] != 0.0;
+        let threads = observed["threads"].as_array().into_iter().flatten().filter(is_busy);
+        ensure!(
+            threads.filter(|thread| thread["class"] == class).count() == count,
+            "not {count} {class}: {observed}"
+        );
+        Ok(())
+    })
 }

@@ -1,0 +1,137 @@
+//! Real ONNX Runtime, llama.cpp and PyTorch on small models: `make test-workloads`.
+
+use anyhow::{Result, ensure};
+use temper_rig::{ContainerSpec, Guest, Pod, PodSpec, eventually};
+
+use crate::support::{
+    await_roles, expect, expect_cpus, expect_finding, expect_output, number, window,
+};
+
+const SCRIPTS: &str = "/usr/local/share/workloads";
+
+fn python(script: &str) -> String {
+    format!("/usr/bin/python3 {SCRIPTS}/{script}")
+}
+
+fn llama(guest: &Guest, options: &str) -> Result<String> {
+    let model = format!("{SCRIPTS}/tiny.gguf");
+    guest.sh(&format!("[ -e {model} ] || {} {model}", python("tiny_llama.py")))?;
+    let endless = "-p a -n -1 -c 512 --ignore-eos --context-shift -no-cnv --no-warmup";
+    Ok(format!("/usr/bin/llama-completion -m {model} {endless} {options}"))
+}
+
+fn server(command: &str, profile: &str) -> PodSpec {
+    ContainerSpec::new(command, 3000)
+        .guaranteed()
+        .in_pod("server", "critical")
+        .annotate("profile", profile)
+}
+
+/// Waits until it has warmed up, which takes minutes under emulation.
+fn run(guest: &Guest, spec: &PodSpec) -> Result<Pod> {
+    guest.start_plugin("required")?;
+    guest.sh("rm -f /run/load/progress")?;
+    let pod = guest.run_pod(spec)?;
+    if spec.containers[0].load.contains("python") {
+        let alive = format!("grep -q . {}/cgroup.procs", pod.main().cgroup);
+        guest.sh(&format!("until [ -s /run/load/progress ]; do {alive}; sleep 1; done"))?;
+    }
+    Ok(pod)
+}
+
+pub fn inference_threads_own_three_cores(guest: &Guest) -> Result<()> {
+    for (profile, command) in
+        [("onnx", python("onnx_server.py 3")), ("llama-cpp", llama(guest, "-t 3")?)]
+    {
+        guest.remove_all_pods()?;
+        let server = run(guest, &server(&command, profile))?;
+        guest.run_neighbours(8, 75)?;
+        guest.start_spinners()?;
+        expect_cpus(guest, &[(&server, "2-7")])?;
+        await_roles(guest, "server", "exclusive", 3)?;
+        let stacked = guest.share_stacked(server.main(), 3 * window())?;
+        expect(&format!("{profile}, % of samples with a core shared"), 100.0 * stacked, ..5.0)?;
+    }
+    Ok(())
+}
+
+pub fn a_variable_or_a_finding_sizes_the_pool(guest: &Guest) -> Result<()> {
+    for (profile, command, setting) in [
+        ("onnx", python("onnx_server.py 0"), "intra_op_num_threads = 3"),
+        ("llama-cpp", llama(guest, "")?, "--threads 3"),
+    ] {
+        guest.remove_all_pods()?;
+        run(guest, &server(&command, profile))?;
+        await_roles(guest, "server", "exclusive", 3)?;
+        let observed = guest.explain("server", window())?;
+        let mut hot = 0;
+        for thread in observed["threads"].as_array().into_iter().flatten() {
+            hot +=
+                usize::from(number(&thread["activity"]["cpuSeconds"])? > 0.2 * f64::from(window()));
+        }
+        let fix = expect_finding(&observed, "more-threads-than-cpus").unwrap_or_default();
+        print!("\n    {profile}: {hot} hot threads. {fix}");
+        ensure!(hot == 3 || fix.contains(setting), "{observed}");
+    }
+    Ok(())
+}
+
+pub fn a_small_node_demotes_with_a_reason(guest: &Guest) -> Result<()> {
+    for (profile, command) in
+        [("onnx", python("onnx_server.py 3")), ("llama-cpp", llama(guest, "-t 3")?)]
+    {
+        guest.remove_all_pods()?;
+        let server = run(guest, &server(&command, profile))?;
+        expect_cpus(guest, &[(&server, "0-3")])?;
+        await_roles(guest, "server", "latency", 2)?;
+        for words in ["grouped on CPUs 0-3", "demoted to 1 core", "cpu: 2 (threads: 1)"] {
+            expect_output(guest, "temper explain server --seconds 0.2", words)?;
+        }
+    }
+    Ok(())
+}
+
+fn learned(guest: &Guest, command: &str) -> Result<String> {
+    guest.remove_all_pods()?;
+    run(guest, &ContainerSpec::new(command, 3000).in_pod("unknown", "normal"))?;
+    let text = guest.sh("rm -f /tmp/a.yaml; temper profile learn unknown --save /tmp/a.yaml; temper profile check /tmp/a.yaml >&2; cat /tmp/a.yaml")?;
+    print!("\n{text}");
+    Ok(text.lines().filter(|line| !line.contains('#')).map(str::trim).collect::<Vec<_>>().join(" "))
+}
+
+pub fn learn_finds_hot_threads_and_workers(guest: &Guest) -> Result<()> {
+    ensure!(learned(guest, &python("onnx_server.py 3"))?.contains("hottest: 3 class: exclusive"));
+    let trainer = learned(guest, &python("trainer.py"))?;
+    ensure!(
+        trainer.contains(r#"["python*"] class: latency"#)
+            && trainer.contains(r#"["pt_data_worker"] class: yield"#)
+    );
+
+    guest.write("/etc/temper/config.yaml", "rules: [{set: {profile: pytorch}}]")?;
+    await_roles(guest, "unknown", "yield", 2)
+}
+
+pub fn refine_keeps_only_what_helps(guest: &Guest) -> Result<()> {
+    let server = run(
+        guest,
+        &ContainerSpec::new(&python("onnx_server.py 1"), 1000).in_pod("server", "normal"),
+    )?;
+    guest.sh(&server.main().background_command("spin 6 --name compactor"))?;
+    for (name, yields) in [("helps", "compactor"), ("hurts", "python*")] {
+        let text = format!(
+            "{{version: 1, name: {name}, groups: [{{name: slow, names: '{yields}', class: yield}}]}}"
+        );
+        guest.write(&format!("/tmp/{name}.yaml"), &text)?;
+    }
+    let refine = |name: &str| {
+        let score = "n() { stat -c %s /run/load/progress; }; a=$(n); sleep 3; echo $(($(n) - a))";
+        let options = format!("--try {name}.yaml --rounds 7 --warm-up 1 --save {name}.kept");
+        let report = guest.sh(&format!(
+            "cd /tmp; rm -f *.kept; temper profile refine server {options} -- bash -c '{score}'"
+        ))?;
+        print!("\n{report}");
+        Ok::<_, anyhow::Error>(guest.sh(&format!("cmp /tmp/{name}.kept /tmp/{name}.yaml")).is_ok())
+    };
+    ensure!(refine("helps")? && !refine("hurts")?, "it kept the wrong one");
+    eventually(|| await_roles(guest, "server", "yield", 0))
+}
