@@ -33,6 +33,7 @@ const KEYS: &[&str] = &[
     "bindMemory",
     "fallback",
     "metricsAddress",
+    "sandboxedRuntimes",
 ];
 
 words! {
@@ -60,6 +61,7 @@ pub struct Config {
     pub rules: Vec<Rule>,
     pub bind_memory: bool,
     pub fallback: FallbackMethod,
+    pub sandboxed_runtimes: Vec<WildMatch>,
     pub metrics_address: Option<SocketAddr>,
     /// Not from this file, but from a folder that changes on its own.
     pub profiles: Arc<Catalog>,
@@ -75,6 +77,7 @@ impl Default for Config {
             rules: Vec::new(),
             bind_memory: false,
             fallback: FallbackMethod::Weight,
+            sandboxed_runtimes: ["kata*", "runsc*", "gvisor*"].map(WildMatch::new).into(),
             metrics_address: None,
             profiles: Arc::default(),
         }
@@ -121,6 +124,9 @@ impl Config {
             bind_memory: file.read("bindMemory", Node::word)?.unwrap_or(default.bind_memory),
             fallback: file.read("fallback", Node::word)?.unwrap_or(default.fallback),
             metrics_address: file.read("metricsAddress", read_address)?,
+            sandboxed_runtimes: file
+                .read("sandboxedRuntimes", patterns)?
+                .unwrap_or(default.sandboxed_runtimes),
             profiles: default.profiles,
         })
     }

@@ -2,8 +2,10 @@
 
 mod cgroup;
 mod cli;
+mod cluster;
 mod config;
 mod cpuset;
+mod host;
 mod input;
 mod manifest;
 mod millicores;
@@ -14,6 +16,7 @@ mod pace;
 mod placement;
 mod profile;
 mod scheduler;
+mod setup;
 mod stored;
 mod text;
 mod threads;

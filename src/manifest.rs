@@ -7,7 +7,7 @@ use crate::{
     },
     millicores::{Millicores, parse_quantity},
     text::quoted,
-    workload::{Container, Given, Pod, Qos},
+    workload::{Container, Given, Pod, Priority, Qos},
 };
 
 #[derive(Debug, Default)]
@@ -120,8 +120,11 @@ fn read_pod(template: &Node, namespace: &str, name: String) -> Result<Vec<Contai
         labels: pairs("labels")?,
         annotations: pairs("annotations")?,
         qos: if own.is_empty() { qos_of(&all) } else { qos_of(&[own]) },
-        priority_class: spec.string_at("priorityClassName")?,
-        priority: spec.read("priority", Node::integer)?,
+        priority: Priority {
+            class: spec.string_at("priorityClassName")?,
+            value: spec.read("priority", Node::integer)?,
+        },
+        runtime: spec.string_at("runtimeClassName")?.unwrap_or_default(),
         ..Pod::default()
     };
     let is_sidecar = |node: &&Node| {

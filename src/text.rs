@@ -15,6 +15,12 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// For a file's text: its lines and tabs stay as they are.
+pub fn printable_lines(text: &str) -> String {
+    let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
+    text.lines().map(line).collect::<Vec<_>>().join("\n")
+}
+
 /// A value as it appears in a message: in quotes, and cut short if it is long.
 pub fn quoted(value: &str) -> String {
     match value.char_indices().nth(64) {

@@ -1,10 +1,13 @@
 //! The command line.
 
+mod doctor;
 mod explain;
+mod install;
 mod plan;
 mod profile;
 mod refine;
 mod render;
+mod safe_mode;
 mod target;
 mod top;
 
@@ -13,10 +16,11 @@ use std::{
     path::PathBuf,
 };
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use serde::Serialize;
 
 use crate::{
+    cluster, host,
     input::BadInput,
     node,
     nri::{self, Endpoint},
@@ -42,9 +46,10 @@ enum Command {
         config: ConfigArg,
         #[command(flatten)]
         profiles: ProfilesArg,
-        /// The runtime's NRI socket
-        #[arg(long, value_name = "PATH", default_value = "/var/run/nri/nri.sock")]
-        nri_socket: PathBuf,
+        #[command(flatten)]
+        socket: SocketArg,
+        #[command(flatten)]
+        cluster: ClusterArgs,
         #[command(flatten)]
         machine: MachineArg,
         /// Whether to load the sched_ext scheduler
@@ -77,6 +82,46 @@ enum Command {
     /// List, check, learn and refine workload profiles
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Check that this node can run the plugin, and say how to mend it
+    Doctor {
+        #[command(flatten)]
+        socket: SocketArg,
+        #[command(flatten)]
+        folder: RunDirArg,
+        #[command(flatten)]
+        format: FormatArg,
+    },
+    /// Stop enforcing anything and give every container all CPUs, or resume
+    SafeMode {
+        #[arg(value_enum, ignore_case = true)]
+        switch: safe_mode::Switch,
+        #[command(flatten)]
+        folder: RunDirArg,
+    },
+    /// Enable NRI in the runtime's config, and install the plugin as a service
+    Install(install::Arguments),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+struct SocketArg {
+    /// The runtime's NRI socket
+    #[arg(long, value_name = "PATH", default_value = host::NRI_SOCKET)]
+    nri_socket: PathBuf,
+}
+
+#[derive(Args)]
+struct ClusterArgs {
+    /// This node's name in Kubernetes. Without it, the API is not used.
+    #[arg(long, value_name = "NAME")]
+    node_name: Option<String>,
+    /// Credentials for the API [default: the pod's service account]
+    #[arg(long, value_name = "FILE", requires = "node_name")]
+    kubeconfig: Option<PathBuf>,
+    /// The DaemonSet that runs the plugin. Once that is gone, SIGTERM gives every CPU back.
+    #[arg(long, value_name = "NAME", requires = "node_name")]
+    daemon_set: Option<String>,
 }
 
 #[derive(Args)]
@@ -109,7 +154,7 @@ struct MachineArg {
 #[derive(Args)]
 struct RunDirArg {
     /// The folder for the state file and the admin socket
-    #[arg(long, value_name = "DIR", default_value = "/run/temper")]
+    #[arg(long, value_name = "DIR", default_value = host::RUN_DIR)]
     run_dir: PathBuf,
 }
 
@@ -144,9 +189,9 @@ pub fn run() -> anyhow::Result<()> {
     let launched = nri::was_launched() && std::env::args_os().len() == 1;
     let cli = if launched { Cli::parse_from(["temper", "run"]) } else { Cli::parse() };
     match cli.command {
-        Command::Run { config, profiles, nri_socket, machine, scheduler, folder } => {
+        Command::Run { config, profiles, socket, cluster, machine, scheduler, folder } => {
             let endpoint =
-                if launched { Endpoint::inherit()? } else { Endpoint::Socket(nri_socket) };
+                if launched { Endpoint::inherit()? } else { Endpoint::Socket(socket.nri_socket) };
             // A full disk or a closed pipe under the log must not end the plugin.
             tracing_subscriber::fmt()
                 .with_writer(io::stderr)
@@ -161,6 +206,12 @@ pub fn run() -> anyhow::Result<()> {
                 topology,
                 scheduler,
                 run_dir: folder.run_dir,
+                cluster: cluster.node_name.map(|node| cluster::Options {
+                    node,
+                    kubeconfig: cluster.kubeconfig,
+                    daemon_set: cluster.daemon_set,
+                }),
+                lets_go: false,
             }))
         }
         Command::Plan(arguments) => plan::run(arguments),
@@ -178,6 +229,16 @@ pub fn run() -> anyhow::Result<()> {
         Command::Top(arguments) => top::run(&arguments),
         Command::Explain(arguments) => block_on(explain::run(arguments)),
         Command::Profile(command) => profile::run(command),
+        Command::Doctor { socket, folder, format } => {
+            block_on(doctor::run(&socket, &folder, &format))
+        }
+        Command::SafeMode { switch, folder } => block_on(safe_mode::run(switch, &folder)),
+        Command::Install(arguments) => install::run(&arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "temper", &mut script);
+            print(String::from_utf8_lossy(&script).trim_end())
+        }
     }
 }
 

@@ -46,14 +46,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             }
         }
     }
-    if let Some(tenant) = tenants.iter().find(|tenant| tenant.treatment.rests_on_priority_class()) {
-        warn(&format!(
-            "{} has its tier from a PriorityClass, which `temper run` cannot see; add the annotation tier.temper.nri.io",
-            tenant.container
-        ));
-    }
-
-    let setting = Setting { topology: &topology, config: &config, scheduler_runs: true };
+    let setting =
+        Setting { topology: &topology, config: &config, mode: config.mode, scheduler_runs: true };
     let plan = place_in_turn(setting, &tenants.iter().collect::<Vec<_>>());
     let containers = tenants.iter().zip(&plan.assignments).map(|(tenant, assignment)| {
         ContainerReport { id: String::new(), ..ContainerReport::new(tenant, assignment) }

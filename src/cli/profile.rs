@@ -22,7 +22,7 @@ use crate::{
         Catalog, files_in, format,
         learn::{self, Lesson, Trace},
     },
-    text::{count, printable, warn},
+    text::{count, printable_lines, warn},
 };
 
 /// Short, so that workers which live for one epoch are seen.
@@ -102,8 +102,7 @@ pub fn run(command: Command) -> Result<()> {
             let catalog = profiles.load()?;
             let entry =
                 catalog.get(&name).map_err(|problem| Fault::new(None, problem).within("NAME"))?;
-            let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
-            print(&entry.text.lines().map(line).collect::<Vec<_>>().join("\n"))
+            print(&printable_lines(&entry.text))
         }
         Command::Check { files, profiles } => {
             let expand = |path: &PathBuf| files_in(path).unwrap_or_else(|_| vec![path.clone()]);

@@ -128,7 +128,10 @@ pub fn plan(topology: &Topology, pools: &Pools, containers: &[ContainerReport]) 
 pub fn health(status: &NodeStatus) -> Vec<String> {
     let health = &status.scheduler;
     let mut lines = vec![
-        format!("temper {}, mode {}", status.version, status.mode),
+        match status.mode_reason.as_str() {
+            "" => format!("temper {}, mode {}", status.version, status.mode),
+            reason => format!("temper {}, mode {}: {reason}", status.version, status.mode),
+        },
         format!("runtime:    {}", if status.ready { &status.runtime } else { "not connected" }),
         format!(
             "scheduler:  {}{}{}",

@@ -21,16 +21,18 @@ use super::{
     roster::Roster,
     run_dir::RunDir,
     state_file::Saved,
-    watcher::{self, Change},
+    watcher::{self, Change, Switches},
 };
 use crate::{
     cgroup,
-    config::Config,
+    cluster::{self, Cluster},
+    config::{Config, Mode},
+    host,
     input::Fault,
     nri::{self, Endpoint, Event, NodeLink, Reply},
     observe::{NodeStatus, Query, Server, Snapshot},
     profile::Catalog,
-    scheduler::{Applied, Demand, Scheduler},
+    scheduler::{Applied, Demand, Scheduler, State},
     stored::Stored,
     text::printable,
     topology::Source,
@@ -38,6 +40,8 @@ use crate::{
 
 /// How long updates wait for a reply to ride on, before a reconnection fetches one.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// For the runtime to take every CPU back to its containers, within a pod's usual grace period.
+const LEAVING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Options {
     pub config: Option<PathBuf>,
@@ -46,6 +50,24 @@ pub struct Options {
     pub topology: Source,
     pub scheduler: Demand,
     pub run_dir: PathBuf,
+    pub cluster: Option<cluster::Options>,
+    /// Undo what an earlier process left, and end.
+    pub lets_go: bool,
+}
+
+impl Options {
+    pub fn only_to_let_go() -> Self {
+        Self {
+            config: Some("/dev/null".into()),
+            profiles: PathBuf::new(),
+            endpoint: Endpoint::Socket(host::NRI_SOCKET.into()),
+            topology: Source::ThisMachine,
+            scheduler: Demand::Auto,
+            run_dir: host::RUN_DIR.into(),
+            cluster: None,
+            lets_go: true,
+        }
+    }
 }
 
 struct Daemon {
@@ -53,6 +75,9 @@ struct Daemon {
     scheduler: Scheduler,
     arranger: Arranger,
     server: Server,
+    cluster: Option<Cluster>,
+    /// Since when it has been giving the node back.
+    leaving: Option<Instant>,
     run_dir: Option<RunDir>,
     runtime: String,
     /// Why the runtime is not synchronized, unless it is.
@@ -61,6 +86,7 @@ struct Daemon {
     problems: BTreeMap<&'static str, String>,
     resync: watch::Sender<()>,
     was_waiting: bool,
+    answered: Instant,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -71,11 +97,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut changes = watcher::watch(
         config_path.clone(),
         options.profiles.clone(),
+        options.run_dir.clone(),
         options.topology,
         topology.clone(),
     )?;
     let config = Config {
-        profiles: Catalog::load(&options.profiles)?.into(),
+        profiles: if options.lets_go {
+            Catalog::default()
+        } else {
+            Catalog::load(&options.profiles)?
+        }
+        .into(),
         ..Config::load(config_path.as_deref(), &topology)?
     };
     let run_dir = RunDir::open(&options.run_dir)?;
@@ -84,6 +116,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut scheduler_changes = scheduler.subscribe();
     let saved = folder.as_deref().map(Saved::load).unwrap_or_default();
     let (server, mut queries) = Server::start(folder.as_deref())?;
+    let cluster = match options.cluster {
+        Some(cluster) => Some(Cluster::join(cluster, server.api.clone()).await?),
+        None => None,
+    };
+    let mut view = cluster
+        .as_ref()
+        .map_or_else(|| watch::channel(Default::default()).1, |cluster| cluster.view.clone());
 
     let (events, mut received) = mpsc::channel(1);
     let (resync, resync_receiver) = watch::channel(());
@@ -93,6 +132,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         roster: Roster::new(topology, config, scheduler.health().is_expected(), saved),
         arranger: Arranger::start(scheduler.probe().clone())?,
         server,
+        cluster,
+        leaving: options.lets_go.then(Instant::now),
         scheduler,
         run_dir,
         runtime: String::new(),
@@ -100,7 +141,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         problems: BTreeMap::new(),
         resync,
         was_waiting: false,
+        answered: Instant::now(),
     };
+    daemon.follow_cluster();
+    daemon.apply(Change::Switches(Switches::read(&options.run_dir)));
     let mut ticks = interval(PATIENCE);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
@@ -118,9 +162,22 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                     break Err(error);
                 }
             }
-            _ = ticks.tick() => daemon.tick(),
+            Ok(()) = view.changed() => {
+                daemon.follow_cluster();
+                daemon.publish();
+            }
+            _ = ticks.tick() => {
+                if let Some(result) = daemon.has_left() {
+                    break result;
+                }
+                daemon.tick();
+            }
             ended = &mut runtime => break ended.map_err(Into::into).flatten(),
-            _ = terminate.recv() => break Ok(()),
+            _ = terminate.recv() => {
+                if !daemon.begins_to_leave().await {
+                    break Ok(());
+                }
+            }
             _ = interrupt.recv() => break Ok(()),
         }
     };
@@ -153,6 +210,12 @@ impl Daemon {
                     listed.len()
                 );
             }
+            Event::Create(sighting) => {
+                if let Some(cluster) = &self.cluster {
+                    cluster.look_up(&sighting.container.pod).await;
+                    self.follow_cluster();
+                }
+            }
             Event::Started(sighting) => {
                 let folder = sighting.cgroup.as_deref().map(cgroup::folder);
                 if let Some(actual) = folder.and_then(|folder| cgroup::cpuset(&folder)) {
@@ -163,6 +226,7 @@ impl Daemon {
         }
         let about_to_run = matches!(event, Event::Starting(_));
         let now = Instant::now();
+        self.answered = now;
         let answer = self.guarded(|roster| roster.handle(event, now));
         let registered = self.publish();
         if about_to_run {
@@ -214,6 +278,7 @@ impl Daemon {
     }
 
     fn publish(&mut self) -> Applied {
+        self.cluster.iter().for_each(Cluster::tell);
         self.arranger.order(self.roster.arrangements());
         if let Some(run_dir) = self.run_dir.as_ref().filter(|_| self.roster.has_synchronized()) {
             run_dir.save(self.roster.saved());
@@ -240,12 +305,68 @@ impl Daemon {
             Change::Profiles(Err(error)) => {
                 self.note("profiles", Some(format!("keeping the last good profiles: {error}")));
             }
+            Change::Switches(Switches { safe_mode, kubelet_is_static }) => {
+                let safe_mode = safe_mode || self.leaving.is_some();
+                self.guarded(|roster| {
+                    roster.overrule(|now| {
+                        (now.safe_mode, now.kubelet_is_static) = (safe_mode, kubelet_is_static)
+                    })
+                });
+            }
             Change::Topology(topology) => {
                 info!("the online CPUs are {}", topology.cpus());
                 self.guarded(|roster| roster.set_topology(topology));
             }
         }
         self.publish();
+    }
+
+    fn follow_cluster(&mut self) {
+        let Some(view) = self.cluster.as_ref().map(|cluster| cluster.view.borrow().clone()) else {
+            return;
+        };
+        let outage = view.outage.map(|error| {
+            format!("going on with the priorities last heard, as the Kubernetes API fails: {error}")
+        });
+        self.note("api", outage);
+        self.note("node", view.node_problem);
+        self.guarded(|roster| {
+            view.priorities.into_iter().for_each(|priorities| roster.set_priorities(priorities));
+            roster.overrule(|overrides| {
+                overrides.annotated = view.wishes.unwrap_or(overrides.annotated)
+            });
+        });
+    }
+
+    /// After SIGTERM: cpusets stay for a restart, but not for an uninstall.
+    async fn begins_to_leave(&mut self) -> bool {
+        let for_good = match self.cluster.take() {
+            Some(cluster) => cluster.farewell().await,
+            None => false,
+        };
+        if for_good {
+            info!("being removed from this node, so every container gets all CPUs back");
+            self.leaving = Some(Instant::now());
+            self.guarded(|roster| roster.overrule(|overrides| overrides.safe_mode = true));
+            self.publish();
+        }
+        for_good
+    }
+
+    fn has_left(&self) -> Option<anyhow::Result<()>> {
+        let since = self.leaving?;
+        if self.is_settled() && self.answered.elapsed() > PATIENCE {
+            return Some(Ok(()));
+        }
+        let why = self.not_ready.as_deref().unwrap_or("the runtime is slow");
+        (since.elapsed() > LEAVING_TIMEOUT)
+            .then(|| Err(anyhow::anyhow!("some containers keep their cpusets: {why}")))
+    }
+
+    fn is_settled(&self) -> bool {
+        let lingers = self.roster.regime().mode == Mode::Observe
+            && self.scheduler.health().state == State::Running;
+        self.not_ready.is_none() && !self.roster.needs_sync(Instant::now()) && !lingers
     }
 
     fn follow_scheduler(&mut self, demand: Demand) -> anyhow::Result<()> {
@@ -295,7 +416,10 @@ impl Daemon {
             ready: self.not_ready.is_none(),
             runtime: self.runtime.clone(),
             problems: self.not_ready.iter().chain(self.problems.values()).cloned().collect(),
-            mode: self.roster.config().mode,
+            mode: self.roster.regime().mode,
+            mode_reason: self.roster.regime().reason.clone(),
+            safe_mode: self.roster.regime().safe,
+            settled: self.is_settled(),
             scheduler: self.scheduler.health(),
             pools: self.roster.pools(),
         };

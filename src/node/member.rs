@@ -4,7 +4,7 @@ use std::{mem, path::PathBuf, time::Instant};
 
 use tracing::{info, warn};
 
-use super::{state_file::CpusetOrigin, trial::Lease};
+use super::{regime::Regime, state_file::CpusetOrigin, trial::Lease};
 use crate::{
     config::{Config, Mode},
     cpuset::CpuSet,
@@ -12,7 +12,6 @@ use crate::{
     placement::{Assignment, Tenant},
     text::printable,
     topology::Topology,
-    workload::Container,
 };
 
 pub struct Member {
@@ -30,22 +29,6 @@ pub struct Member {
     pub lease: Option<Lease>,
 }
 
-fn tenant(
-    container: Container,
-    origin: CpusetOrigin,
-    config: &Config,
-    topology: &Topology,
-) -> Tenant {
-    let mut tenant = Tenant::new(container, config, topology);
-    if origin == CpusetOrigin::Foreign {
-        let why = "it arrived with a cpuset from the kubelet's static policy or another plugin; \
-                   beside those, set mode: tiers";
-        tenant.treatment.ignore = true;
-        tenant.treatment.complaints.push(why.into());
-    }
-    tenant
-}
-
 impl Member {
     pub fn new(
         sighting: Sighting,
@@ -54,7 +37,7 @@ impl Member {
         topology: &Topology,
     ) -> Self {
         Self {
-            tenant: tenant(sighting.container, origin, config, topology),
+            tenant: Tenant::new(sighting.container, config, topology),
             cgroup: sighting.cgroup,
             has_started: sighting.has_started,
             applied: sighting.cpus,
@@ -71,47 +54,58 @@ impl Member {
     }
 
     pub fn reconsider(&mut self, config: &Config, topology: &Topology) {
-        self.tenant = tenant(mem::take(&mut self.tenant.container), self.origin, config, topology);
+        self.tenant = Tenant::new(mem::take(&mut self.tenant.container), config, topology);
         if let Some(lease) = &self.lease {
             lease.apply(&mut self.tenant, topology);
         }
     }
 
-    fn is_managed(&self, mode: Mode) -> bool {
-        mode == Mode::Full && !self.tenant.treatment.ignore
+    fn is_managed(&self, regime: &Regime) -> bool {
+        regime.mode == Mode::Full && !self.tenant.treatment.ignore
     }
 
     /// The cpuset that it should have, unless that is not ours to say.
     pub fn wanted<'a>(
         &self,
         assignment: &'a Assignment,
-        mode: Mode,
+        regime: &Regime,
         all: &'a CpuSet,
     ) -> Option<&'a CpuSet> {
-        if self.is_managed(mode) {
+        if self.is_managed(regime) {
             Some(&assignment.cpus)
         } else {
             // Let go of it, but not while it is confined to cores that are no longer its own.
-            (self.origin == CpusetOrigin::Ours).then_some(all)
+            (self.origin == CpusetOrigin::Ours && regime.lets_go()).then_some(all)
         }
     }
 
     pub fn update_due<'a>(
         &self,
         assignment: &'a Assignment,
-        mode: Mode,
+        regime: &Regime,
         all: &'a CpuSet,
     ) -> Option<&'a CpuSet> {
         let effective = if self.applied.is_empty() { all } else { &self.applied };
-        self.wanted(assignment, mode, all)
+        self.wanted(assignment, regime, all)
             .filter(|&wanted| wanted != effective && !self.tenant.container.has_hooked_gpu)
     }
 
-    pub fn give(&mut self, cpus: &CpuSet, mode: Mode) {
+    /// A cpuset that was already right is ours too, to undo when the time comes.
+    pub fn adopt(&mut self, regime: &Regime) {
+        if self.is_managed(regime) {
+            self.origin = CpusetOrigin::Ours;
+        }
+    }
+
+    pub fn has_rival(&self) -> bool {
+        self.origin == CpusetOrigin::Foreign && !self.tenant.treatment.ignore
+    }
+
+    pub fn give(&mut self, cpus: &CpuSet, regime: &Regime) {
         self.applied = cpus.clone();
         self.lagging = false;
         self.origin =
-            if self.is_managed(mode) { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
+            if self.is_managed(regime) { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
     }
 
     pub fn log_if_changed(&mut self, Assignment { owned, reason, .. }: &Assignment) {

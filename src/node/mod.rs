@@ -3,6 +3,7 @@
 mod arranger;
 mod daemon;
 mod member;
+mod regime;
 mod roster;
 mod run_dir;
 mod state_file;

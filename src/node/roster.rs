@@ -7,15 +7,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::{
     arranger::Order,
     member::Member,
+    regime::{Overrides, Regime},
     state_file::{CpusetOrigin, Saved, SavedContainer},
     trial::Lease,
 };
 use crate::{
+    cluster::Priorities,
     config::{Config, Mode},
     cpuset::CpuSet,
     nri::{Event, Reply, Resize, Sighting},
@@ -32,6 +34,9 @@ const CREATION_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Roster {
     topology: Arc<Topology>,
     config: Config,
+    overrides: Overrides,
+    regime: Regime,
+    priorities: Priorities,
     scheduler_runs: bool,
     /// Oldest first, and in step with the plan's assignments.
     members: Vec<Member>,
@@ -51,6 +56,9 @@ impl Roster {
     ) -> Self {
         let mut roster = Self {
             topology,
+            overrides: Overrides { annotated: saved.annotated, ..Overrides::default() },
+            regime: Regime::decide(config.mode, Overrides::default(), None),
+            priorities: saved.priorities.clone(),
             config,
             scheduler_runs,
             members: Vec::new(),
@@ -68,6 +76,39 @@ impl Roster {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    pub fn regime(&self) -> &Regime {
+        &self.regime
+    }
+
+    pub fn overrule(&mut self, change: impl FnOnce(&mut Overrides)) {
+        let before = self.overrides;
+        change(&mut self.overrides);
+        if self.overrides != before {
+            self.replan();
+        }
+    }
+
+    /// A pod that was deleted by force keeps its tier for as long as it runs.
+    pub fn set_priorities(&mut self, mut priorities: Priorities) {
+        let mut changed = false;
+        for member in &mut self.members {
+            let pod = &mut member.tenant.container.pod;
+            match priorities.get(&pod.uid) {
+                Some(priority) if *priority != pod.priority => {
+                    pod.priority = priority.clone();
+                    member.reconsider(&self.config, &self.topology);
+                    changed = true;
+                }
+                Some(_) => {}
+                None => priorities.extend(self.priorities.remove_entry(&pod.uid)),
+            }
+        }
+        self.priorities = priorities;
+        if changed {
+            self.replan();
+        }
     }
 
     pub fn has_synchronized(&self) -> bool {
@@ -92,7 +133,7 @@ impl Roster {
     }
 
     pub fn try_profile(&mut self, trial: &Trial, now: Instant) -> Result<(), String> {
-        if self.config.mode == Mode::Observe {
+        if self.regime.mode == Mode::Observe {
             return Err("no profile has any effect in mode observe".into());
         }
         let index = self.position(&trial.container).ok_or("the container has gone")?;
@@ -149,9 +190,7 @@ impl Roster {
         self.in_doubt
             || self.pairs().any(|(member, assignment)| {
                 abandoned(member)
-                    || member
-                        .update_due(assignment, self.config.mode, self.topology.cpus())
-                        .is_some()
+                    || member.update_due(assignment, &self.regime, self.topology.cpus()).is_some()
             })
     }
 
@@ -159,6 +198,7 @@ impl Roster {
         Setting {
             topology: &self.topology,
             config: &self.config,
+            mode: self.regime.mode,
             scheduler_runs: self.scheduler_runs,
         }
     }
@@ -171,13 +211,31 @@ impl Roster {
         self.members.iter().position(|member| member.id() == id)
     }
 
+    fn new_member(&self, mut sighting: Sighting, origin: CpusetOrigin) -> Member {
+        let pod = &mut sighting.container.pod;
+        pod.priority = self.priorities.get(&pod.uid).cloned().unwrap_or_default();
+        Member::new(sighting, origin, &self.config, &self.topology)
+    }
+
     fn admit(&mut self, sighting: Sighting, origin: CpusetOrigin) -> &mut Member {
         let index = self.members.len();
-        self.members.push(Member::new(sighting, origin, &self.config, &self.topology));
+        self.members.push(self.new_member(sighting, origin));
         &mut self.members[index]
     }
 
     fn replan(&mut self) {
+        let rival = self.members.iter().find(|member| member.has_rival());
+        let regime = Regime::decide(
+            self.config.mode,
+            self.overrides,
+            rival.map(|member| member.tenant.container.to_string()),
+        );
+        match (regime.mode, regime.reason.as_str()) {
+            _ if (regime.mode, regime.safe) == (self.regime.mode, self.regime.safe) => {}
+            (mode, "") => info!("the mode is {mode}"),
+            (mode, reason) => warn!("the mode is {mode}: {reason}"),
+        }
+        self.regime = regime;
         let tenants: Vec<_> = self.members.iter().map(|member| &member.tenant).collect();
         self.plan = placement::plan(self.setting(), &tenants, &self.plan.grants);
         for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
@@ -189,12 +247,11 @@ impl Roster {
     fn reply(&mut self) -> Reply {
         let mut reply = Reply::default();
         for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
-            if let Some(cpus) =
-                member.update_due(assignment, self.config.mode, self.topology.cpus())
-            {
-                member.give(cpus, self.config.mode);
+            if let Some(cpus) = member.update_due(assignment, &self.regime, self.topology.cpus()) {
+                member.give(cpus, &self.regime);
                 reply.updates.push((member.id().to_owned(), cpus.clone()));
             }
+            member.adopt(&self.regime);
         }
         reply
     }
@@ -217,7 +274,7 @@ impl Roster {
         for sighting in listed {
             let origin =
                 age(&sighting).map_or(CpusetOrigin::Unmanaged, |age| known.containers[age].cpuset);
-            let mut member = Member::new(sighting, origin, &self.config, &self.topology);
+            let mut member = self.new_member(sighting, origin);
             if let Some(earlier) = before.remove(member.id()) {
                 member.last_logged = earlier.last_logged;
                 member.has_started |= earlier.has_started;
@@ -247,26 +304,23 @@ impl Roster {
             old.id != new.id
                 && !(member.announced.is_some() && old.pod.id == new.pod.id && old.name == new.name)
         });
-        let origin = if sighting.cpus.is_empty() || self.config.mode != Mode::Full {
-            CpusetOrigin::Unmanaged
-        } else {
-            CpusetOrigin::Foreign
-        };
+        let origin =
+            if sighting.cpus.is_empty() { CpusetOrigin::Unmanaged } else { CpusetOrigin::Foreign };
         self.admit(sighting, origin).announced = Some(now);
         self.replan();
 
         let index = self.members.len() - 1;
         let assignment = &self.plan.assignments[index];
         let cpus =
-            self.members[index].wanted(assignment, self.config.mode, self.topology.cpus()).cloned();
+            self.members[index].wanted(assignment, &self.regime, self.topology.cpus()).cloned();
         let binds = self.config.bind_memory && assignment.placement == Placement::Confined;
         let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
-        let env = match self.config.mode {
+        let env = match self.regime.mode {
             Mode::Observe => Vec::new(),
             _ => self.members[index].tenant.variables_to_set(assignment),
         };
         if let Some(cpus) = &cpus {
-            self.members[index].give(cpus, self.config.mode);
+            self.members[index].give(cpus, &self.regime);
         }
         Reply { cpus, mems, env, ..self.reply() }
     }
@@ -309,13 +363,11 @@ impl Roster {
         let container = &mut member.tenant.container;
         container.request = resize.request.unwrap_or(container.request);
         container.limit = resize.limit.unwrap_or(container.limit);
-        if let Some(cpus) = resize.cpus.filter(|cpus| *cpus != member.applied) {
-            if member.origin == CpusetOrigin::Ours {
-                warn!(
-                    "{container}: something else, perhaps the kubelet's static CPU policy, sets its cpuset; beside that, set mode: tiers"
-                );
-            }
-            member.applied = cpus;
+        // A runtime may fill in the cpuset that the container has.
+        if let Some(cpus) =
+            resize.cpus.filter(|cpus| *cpus != member.applied && *cpus != sighting.cpus)
+        {
+            (member.applied, member.origin) = (cpus, CpusetOrigin::Foreign);
         }
         member.reconsider(&self.config, &self.topology);
         self.replan();
@@ -348,6 +400,8 @@ impl Roster {
         Saved {
             containers: self.members.iter().map(save).collect(),
             grants: self.plan.grants.clone(),
+            priorities: self.priorities.clone(),
+            annotated: self.overrides.annotated,
         }
     }
 
@@ -387,13 +441,15 @@ impl Roster {
                 limit: container.limit,
                 owned: assignment.owned.clone(),
                 near: CpuSet::union(near),
+                sandboxed: treatment.sandboxed,
                 has_profile: treatment.profile.is_some(),
                 has_exclusive_threads: treatment.exclusive_threads() > 0,
             }
         };
         Policy {
             topology: self.topology.clone(),
-            enforce: self.has_synchronized() && self.config.mode != Mode::Observe,
+            enforce: self.has_synchronized() && self.regime.mode != Mode::Observe,
+            observing: self.regime.mode == Mode::Observe,
             fallback: self.config.fallback,
             system_request: self.config.system_request,
             lent: self.plan.lent.clone(),

@@ -150,26 +150,50 @@ fn an_update_that_reached_only_the_spec_is_sent_again() {
 }
 
 #[test]
-fn a_cpuset_that_another_plugin_set_is_never_set_again() {
+fn another_manager_of_cpusets_drops_the_node_to_tiers() {
     let mut runtime = web_and_owner();
     let foreign = Sighting {
         container: container("foreign", "critical", 2000),
         cpus: cpus("7"),
         ..Sighting::default()
     };
-    assert_eq!(runtime.send(Event::Create(foreign.clone())), Reply::default());
+    assert_eq!(runtime.send(Event::Create(foreign.clone())).cpus, None);
     runtime.containers.push(foreign);
     assert_eq!(runtime.restart_plugin(runtime.roster.saved()), Reply::default());
+    assert_eq!(runtime.cpusets(), ["0-7", "0-7", "7"]);
+    assert!(runtime.roster.regime().reason.contains("ml/foreign/main"));
+    runtime.stop(2);
+    assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
+
+    let resize = Resize { cpus: Some(cpus("5")), ..Resize::default() };
+    let reply = runtime.send(Event::Update(runtime.containers[1].clone(), resize));
+    assert_eq!(reply.updates, [("web".into(), cpus("0-7"))]);
 }
 
 #[test]
-fn an_update_cannot_take_an_owners_cpuset() {
+fn observe_touches_nothing_and_safe_mode_undoes_even_adopted_cpusets() {
     let mut runtime = web_and_owner();
-    let update = Event::Update(
-        runtime.containers[1].clone(),
-        Resize { cpus: Some(cpus("0-7")), ..Resize::default() },
-    );
-    assert_eq!(runtime.roster.handle(update, runtime.now).updates, [("owner".into(), cpus("2-3"))]);
+    runtime.restart_plugin(Saved::default());
+    runtime.roster.set_config(Config { mode: Mode::Observe, ..Config::default() });
+    runtime.create(container("late", "critical", 2000).annotated("profile", "onnx"));
+    runtime.synchronize();
+    assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3", ""]);
+    runtime.roster.overrule(|overrides| overrides.safe_mode = true);
+    runtime.synchronize();
+    assert_eq!(runtime.cpusets(), ["0-7", "0-7", ""]);
+}
+
+#[test]
+fn a_late_priority_is_applied_and_outlives_the_api() {
+    let mut runtime = Runtime::new(uniform(4, 2));
+    runtime.create(container("a", "", 1000).guaranteed());
+    let priority =
+        crate::workload::Priority { class: Some("temper-critical".into()), value: Some(1) };
+    runtime.roster.set_priorities([("a".into(), priority)].into());
+    runtime.synchronize();
+    assert_eq!(runtime.cpusets(), ["2-3"]);
+    runtime.roster.set_priorities(Priorities::new());
+    assert_eq!(runtime.restart_plugin(runtime.roster.saved()), Reply::default());
 }
 
 #[test]

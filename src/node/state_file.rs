@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    cluster::{Priorities, Wishes},
     placement::Grant,
     workload::{ContainerId, Tier},
 };
@@ -12,6 +13,9 @@ pub struct Saved {
     /// Oldest first.
     pub containers: Vec<SavedContainer>,
     pub grants: Vec<Grant>,
+    /// What the API last said, for a restart while it is down.
+    pub priorities: Priorities,
+    pub annotated: Wishes,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,12 +43,12 @@ impl crate::stored::Stored for Saved {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{cpuset::cpus, stored::Stored};
+    use crate::{config::Mode, cpuset::cpus, stored::Stored, workload::Priority};
 
     #[test]
     fn version_1_opens_whole() {
         let folder = tempfile::tempdir().unwrap();
-        let text = r#"{"version":1,"containers":[{"id":"a","tier":"critical","cpuset":"ours"}],"grants":[{"container":"a","cores":["2,6","3,7"]}]}"#;
+        let text = r#"{"version":1,"containers":[{"id":"a","tier":"critical","cpuset":"ours"}],"grants":[{"container":"a","cores":["2,6","3,7"]}],"priorities":{"u":{"class":"temper-high","value":7}},"annotated":{"mode":"tiers","safeMode":true}}"#;
         std::fs::write(folder.path().join("state.json"), text).unwrap();
         let expected = Saved {
             containers: vec![SavedContainer {
@@ -53,6 +57,12 @@ mod tests {
                 cpuset: CpusetOrigin::Ours,
             }],
             grants: vec![Grant { container: "a".into(), cores: vec![cpus("2,6"), cpus("3,7")] }],
+            priorities: [(
+                "u".into(),
+                Priority { class: Some("temper-high".into()), value: Some(7) },
+            )]
+            .into(),
+            annotated: Wishes { mode: Some(Mode::Tiers), safe_mode: true },
         };
         assert_eq!(Saved::load(folder.path()), expected);
         expected.store(folder.path()).unwrap();

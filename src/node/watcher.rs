@@ -2,13 +2,20 @@
 //!
 //! It polls: a ConfigMap changes by swapping links, and sysfs does not report hotplug to inotify.
 
-use std::{io, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::{
     config::Config,
+    host,
     input::{self, BadInput},
     profile::{Catalog, files_in},
     topology::{Source, Topology, drivers_fingerprint, online_cpus},
@@ -22,6 +29,24 @@ pub enum Change {
     Config(Result<Config, BadInput>),
     Profiles(Result<Catalog, BadInput>),
     Topology(Arc<Topology>),
+    Switches(Switches),
+}
+
+/// What the node's own files ask for.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Switches {
+    pub safe_mode: bool,
+    pub kubelet_is_static: bool,
+}
+
+impl Switches {
+    pub fn read(run_dir: &Path) -> Self {
+        Self {
+            safe_mode: host::safe_mode_marker(run_dir).exists(),
+            kubelet_is_static: host::kubelet_cpu_policy(Path::new("/"))
+                .is_some_and(|name| name == "static"),
+        }
+    }
 }
 
 struct Watched<T> {
@@ -53,6 +78,7 @@ impl<T: PartialEq> Watched<T> {
 pub fn watch(
     config: Option<PathBuf>,
     profiles: PathBuf,
+    run_dir: PathBuf,
     source: Source,
     mut topology: Arc<Topology>,
 ) -> io::Result<mpsc::Receiver<Change>> {
@@ -65,12 +91,16 @@ pub fn watch(
         files.map(|file| (input::read_file(&file).ok(), file)).collect::<Vec<_>>()
     });
     let mut drivers = Watched::new(drivers_fingerprint);
+    let mut switches = Watched::new(move || Switches::read(&run_dir));
     let mut online = online_cpus();
 
     thread::Builder::new().name("watcher".into()).spawn(move || {
         let send = |change| drop(sender.blocking_send(change));
         for turn in (0..PERIODS_BETWEEN_DRIVER_CHECKS).cycle().take_while(|_| !sender.is_closed()) {
             thread::sleep(PERIOD);
+            if switches.has_changed() {
+                send(Change::Switches(switches.in_force));
+            }
             // First, since a new rule may name a new profile.
             if profile_texts.has_changed() {
                 send(Change::Profiles(Catalog::load(&profiles)));

@@ -40,6 +40,8 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
     let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
     let pod = Pod {
         id: if pod.id.is_empty() { &container.pod_sandbox_id } else { &pod.id }.clone(),
+        uid: pod.uid.clone(),
+        runtime: pod.runtime_handler.clone(),
         namespace: pod.namespace.clone(),
         name: pod.name.clone(),
         labels: pod.labels.clone().into_iter().collect(),

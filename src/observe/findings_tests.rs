@@ -2,11 +2,9 @@
 
 use super::*;
 use crate::{
-    config::Config,
     cpuset::cpus,
     millicores::Limit,
-    observe::Activity,
-    placement::{self, Setting, Tenant},
+    observe::{Activity, subject_alone},
     threads::Thread,
     topology::uniform,
     workload::{Container, container},
@@ -28,10 +26,8 @@ fn threads(count: usize, ran: f64, waited: f64) -> Scene {
 }
 
 fn examine(container: Container, scene: Scene) -> Vec<Finding> {
-    let (topology, config) = (uniform(4, 2), Config::default());
-    let tenant = Tenant::new(container, &config, &topology);
-    let setting = Setting { topology: &topology, config: &config, scheduler_runs: true };
-    let assignment = placement::plan(setting, &[&tenant], &[]).assignments.remove(0);
+    let topology = uniform(4, 2);
+    let subject = subject_alone(container);
     let thread = |&(ran, waited): &(f64, f64)| {
         let (ran_ns, waited_ns) = ((ran * 1e9) as u64, (waited * 1e9) as u64);
         (
@@ -47,7 +43,7 @@ fn examine(container: Container, scene: Scene) -> Vec<Finding> {
         ..Activity::default()
     };
     let case = Case {
-        subject: &Subject { tenant, assignment, cgroup: None },
+        subject: &subject,
         topology: &topology,
         window: &Window {
             seconds: 1.0,

@@ -138,6 +138,11 @@ impl Collector for Scrape {
         let alone = |value: f64| [(Labels::new(), value)];
         family(
             encoder,
+            ("temper_safe_mode", Gauge, "Safe mode is on"),
+            alone(node.safe_mode.into()),
+        )?;
+        family(
+            encoder,
             ("temper_ready", Gauge, "Synchronized with the runtime"),
             alone(node.ready.into()),
         )?;

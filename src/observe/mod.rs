@@ -15,11 +15,12 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 pub use activity::Activity;
 pub use client::Client;
-pub use findings::Finding;
+pub use findings::{Finding, Kind as FindingKind};
 pub use observation::{ContainerObservation, Observation, Question, ThreadObservation};
 use serde::{Deserialize, Serialize};
-pub use server::Server;
+pub use server::{Api, Server};
 pub use status::{ContainerReport, NodeStatus, PlanReport, Pools, Status};
+pub use survey::Findings;
 use tokio::sync::oneshot;
 
 use crate::{
@@ -78,4 +79,15 @@ pub enum Query {
     Snapshot(oneshot::Sender<Snapshot>),
     /// The answer says whether the runtime has been given the cpusets that follow from it.
     Trial(Trial, oneshot::Sender<Result<bool, String>>),
+}
+
+/// On four cores of two threads.
+#[cfg(test)]
+pub fn subject_alone(container: crate::workload::Container) -> Subject {
+    let (topology, config) = (&crate::topology::uniform(4, 2), &crate::config::Config::default());
+    let tenant = Tenant::new(container, config, topology);
+    let setting =
+        crate::placement::Setting { topology, config, mode: config.mode, scheduler_runs: true };
+    let assignment = crate::placement::plan(setting, &[&tenant], &[]).assignments.remove(0);
+    Subject { tenant, assignment, cgroup: None }
 }

@@ -44,14 +44,15 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Refusal = (StatusCode, String);
 
+/// The way to the task that owns the node.
 #[derive(Clone)]
-struct Api {
+pub struct Api {
     queries: mpsc::Sender<Query>,
-    findings: watch::Receiver<Findings>,
+    pub findings: watch::Receiver<Findings>,
 }
 
 pub struct Server {
-    api: Api,
+    pub api: Api,
     socket: Option<PathBuf>,
     tcp: Option<(SocketAddr, JoinHandle<()>)>,
 }
@@ -153,7 +154,7 @@ impl Api {
         answer.await.map_err(|_| unavailable("the plugin is stopping"))
     }
 
-    async fn snapshot(&self) -> Result<Snapshot, Refusal> {
+    pub async fn snapshot(&self) -> Result<Snapshot, Refusal> {
         self.ask(Query::Snapshot).await
     }
 

@@ -21,6 +21,11 @@ pub struct NodeStatus {
     pub runtime: String,
     pub problems: Vec<String>,
     pub mode: Mode,
+    /// Empty if it is the config's.
+    pub mode_reason: String,
+    pub safe_mode: bool,
+    /// The runtime has every cpuset, and the scheduler is not running against the mode.
+    pub settled: bool,
     pub scheduler: Health,
     #[serde(flatten)]
     pub pools: Pools,

@@ -60,12 +60,16 @@ impl Tenant {
     }
 
     /// Why it gets no cores of its own, unless it does.
-    fn bar_to_owning(&self, config: &Config) -> Option<&'static str> {
-        if self.treatment.ignore {
+    fn bar_to_owning(&self, mode: Mode) -> Option<&'static str> {
+        if self.treatment.sandboxed {
+            Some(
+                "its runtime is a sandbox, so its cpuset is left alone and its pod is scheduled as one",
+            )
+        } else if self.treatment.ignore {
             Some("its cpuset is left alone")
         } else if self.treatment.tier != Tier::Critical {
             Some("")
-        } else if config.mode == Mode::Tiers {
+        } else if mode == Mode::Tiers {
             Some("nothing is owned in mode tiers")
         } else if self.treatment.placement == Some(Placement::Open) {
             Some("it asks for open placement")
@@ -109,6 +113,8 @@ pub struct Plan {
 pub struct Setting<'a> {
     pub topology: &'a Topology,
     pub config: &'a Config,
+    /// The one in force, which need not be the config's.
+    pub mode: Mode,
     /// Only the scheduler can take a lent core back.
     pub scheduler_runs: bool,
 }
@@ -116,7 +122,7 @@ pub struct Setting<'a> {
 fn settle<'a>(setting: Setting<'a>, tenants: &[&'a Tenant], previous: &[Grant]) -> Ledger<'a> {
     let Setting { topology, config, .. } = setting;
     let (claimants, others): (Vec<&Tenant>, Vec<&Tenant>) =
-        tenants.iter().partition(|tenant| tenant.bar_to_owning(config).is_none());
+        tenants.iter().partition(|tenant| tenant.bar_to_owning(setting.mode).is_none());
     let promised = others.iter().filter(|tenant| !tenant.treatment.tier.scavenges());
     let promised = promised.map(|tenant| tenant.container.request).sum();
     let mut ledger =
@@ -132,7 +138,7 @@ pub fn grants(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Vec<
 
 /// `tenants` are in order of creation.
 pub fn plan(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Plan {
-    let Setting { topology, config, scheduler_runs } = setting;
+    let Setting { topology, config, scheduler_runs, .. } = setting;
     let ledger = settle(setting, tenants, previous);
     let claims: HashMap<&str, &Claim> =
         ledger.claims.iter().map(|claim| (claim.id(), claim)).collect();

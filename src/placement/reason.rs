@@ -79,9 +79,8 @@ pub fn explain(
             .as_ref()
             .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
     );
-    reasons.extend(
-        tenant.bar_to_owning(setting.config).filter(|bar| !bar.is_empty()).map(String::from),
-    );
+    reasons
+        .extend(tenant.bar_to_owning(setting.mode).filter(|bar| !bar.is_empty()).map(String::from));
     match (demotion, cores) {
         (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
         (None, Some((held, firm))) => {

@@ -13,7 +13,7 @@ pub fn reveal(setting: Setting, running: &[(&Tenant, &CpuSet)], known: &[Grant])
 
     for &(owner, cpus) in running {
         let id = &owner.container.id;
-        if owner.bar_to_owning(config).is_some()
+        if owner.bar_to_owning(setting.mode).is_some()
             || grants.iter().any(|grant| grant.container == *id)
         {
             continue;

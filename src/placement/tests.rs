@@ -22,8 +22,12 @@ impl Node {
     }
 
     fn replan(&mut self) -> &mut Self {
-        let setting =
-            Setting { topology: &self.topology, config: &self.config, scheduler_runs: true };
+        let setting = Setting {
+            topology: &self.topology,
+            config: &self.config,
+            mode: Mode::Full,
+            scheduler_runs: true,
+        };
         self.plan = plan(setting, &self.tenants.iter().collect::<Vec<_>>(), &self.plan.grants);
         self
     }

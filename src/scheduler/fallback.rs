@@ -154,6 +154,7 @@ mod tests {
         let policy = Policy {
             topology: uniform(1, 1).into(),
             enforce: true,
+            observing: false,
             fallback: FallbackMethod::Weight,
             system_request: Millicores(0),
             lent: cpus(""),

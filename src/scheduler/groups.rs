@@ -89,9 +89,12 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
     let parent_of =
         |path: &Path| path.ancestors().skip(1).find_map(binding_limit).map(|(key, _)| key);
 
+    // The system's group then also holds the other nodes, and the machine that they run on.
+    let outsiders =
+        Millicores(if survey.is_nested { policy.topology.cpus().len() as u32 * 500 } else { 0 });
     let mut members = HashMap::new();
     let mut groups = vec![
-        Group::new(GroupKey::System, Tier::Normal, policy.system_request),
+        Group::new(GroupKey::System, Tier::Normal, policy.system_request.max(outsiders)),
         Group::new(GroupKey::Strays, Tier::Normal, STRAY_REQUEST),
     ];
     for container in &policy.containers {
@@ -106,7 +109,7 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
         groups.push(Group {
             parent: container.cgroup.as_deref().and_then(parent_of),
             promise: group.promise.less(Millicores::of_cpus(container.owned.len())),
-            limit: container.limit,
+            limit: container.limit.filter(|_| !container.sandboxed),
             owned: container.owned.clone(),
             near: container.near.clone(),
             has_roles: container.has_profile,
@@ -118,10 +121,15 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
         let in_pods = path
             .ancestors()
             .any(|path| survey.landmarks.get(path).is_some_and(|landmark| landmark.holds_pods));
-        let account = if in_pods { GroupKey::Strays } else { GroupKey::System };
+        let sandbox =
+            pods.get(path.as_path()).and_then(|pod| pod.first()).filter(|first| first.sandboxed);
+        let (account, tier) = match sandbox {
+            Some(first) => (GroupKey::Container(first.id.clone()), first.tier),
+            None => (if in_pods { GroupKey::Strays } else { GroupKey::System }, Tier::Normal),
+        };
         let parent = parent_of(path);
         let Some((key, limit)) = binding_limit(path) else {
-            members.insert(landmark.id, parent.unwrap_or(account));
+            members.insert(landmark.id, parent.filter(|_| sandbox.is_none()).unwrap_or(account));
             continue;
         };
         members.insert(landmark.id, key.clone());
@@ -129,7 +137,7 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
             account,
             parent,
             limit: Some(limit),
-            ..Group::new(key, Tier::Normal, Millicores::ZERO)
+            ..Group::new(key, tier, Millicores::ZERO)
         });
     }
 
@@ -142,7 +150,12 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
 /// only let one container's rounding throttle another.
 fn limits_imply(containers: &[&ContainerPolicy], pod_limit: Limit, survey: &Survey) -> bool {
     let enforced = |container: &&ContainerPolicy| {
-        Some(container.limit.filter(|_| survey.containers.contains_key(&container.id))?.rate)
+        Some(
+            container
+                .limit
+                .filter(|_| !container.sandboxed && survey.containers.contains_key(&container.id))?
+                .rate,
+        )
     };
     containers
         .iter()
@@ -153,7 +166,13 @@ fn limits_imply(containers: &[&ContainerPolicy], pod_limit: Limit, survey: &Surv
 
 /// Containers without a request share what a pod-level request has left over.
 fn effective_request(container: &ContainerPolicy, pod: &[&ContainerPolicy]) -> Millicores {
-    if container.request > Millicores::ZERO {
+    if container.sandboxed
+        && let Some(first) = pod.first()
+    {
+        let whole =
+            pod.iter().map(|fellow| fellow.request).sum::<Millicores>().max(container.pod_request);
+        return if first.id == container.id { whole } else { Millicores::ZERO };
+    } else if container.request > Millicores::ZERO {
         return container.request;
     }
     let spare = container.pod_request.less(pod.iter().map(|fellow| fellow.request).sum());
@@ -200,10 +219,12 @@ mod tests {
                 .zip(100..)
                 .collect(),
             landmarks: (0..).zip(landmarks).map(landmark).collect(),
+            is_nested: false,
         };
         let policy = Policy {
             topology: uniform(2, 2).into(),
             enforce: true,
+            observing: false,
             fallback: FallbackMethod::Weight,
             system_request: Millicores(500),
             lent: cpus(""),
@@ -253,6 +274,21 @@ mod tests {
             assert_eq!(groups.groups[2].parent, parent);
             assert_eq!(groups.members[&0], parent.unwrap_or(GroupKey::Strays));
         }
+    }
+
+    #[test]
+    fn a_sandboxs_pod_runs_on_its_first_containers_account() {
+        let member = |id| ContainerPolicy {
+            sandboxed: true,
+            limit: limit(500),
+            ..policy_for("poda", id, Tier::High, 500)
+        };
+        let account = GroupKey::Container("a".into());
+        let groups = groups_for(vec![member("a"), member("b")], &[("kubepods/poda", 1000)]);
+        assert_eq!(promises(&groups)[2..], [1000, 0, 0]);
+        let pod = &groups.groups[4];
+        assert_eq!((&pod.account, pod.tier, pod.limit), (&account, Tier::High, limit(1000)));
+        assert_eq!(groups_for(vec![member("a")], &[("kubepods/poda", 0)]).members[&0], account);
     }
 
     #[test]

@@ -54,6 +54,8 @@ pub enum Demand {
 pub struct Policy {
     pub topology: Arc<Topology>,
     pub enforce: bool,
+    /// Why not, where it is not for want of the runtime.
+    pub observing: bool,
     pub fallback: FallbackMethod,
     pub system_request: Millicores,
     pub lent: CpuSet,
@@ -74,6 +76,7 @@ pub struct ContainerPolicy {
     pub owned: CpuSet,
     /// The CPUs next to its devices.
     pub near: CpuSet,
+    pub sandboxed: bool,
     pub has_profile: bool,
     pub has_exclusive_threads: bool,
 }
@@ -82,7 +85,7 @@ impl ContainerPolicy {
     /// Without a kubelet the parent can be `system.slice`, which must not be treated as a pod.
     fn pod_cgroup(&self) -> Option<&Path> {
         let parent = self.cgroup.as_ref()?.parent()?;
-        parent.file_name()?.to_str()?.contains("pod").then_some(parent)
+        parent.file_name()?.to_str()?.replace("kubepods", "").contains("pod").then_some(parent)
     }
 }
 
@@ -216,6 +219,7 @@ fn policy_for(pod: &str, id: &str, tier: Tier, request: u32) -> ContainerPolicy 
         limit: None,
         owned: CpuSet::default(),
         near: CpuSet::default(),
+        sandboxed: false,
         has_profile: false,
         has_exclusive_threads: false,
     }

@@ -64,6 +64,7 @@ pub struct Supervisor {
     orders: Receiver<Order>,
     /// The latest, while it asks for enforcement.
     policy: Option<Policy>,
+    is_observing: bool,
     /// Dropped, which answers them, once the policy is in force.
     waiters: Vec<oneshot::Sender<()>>,
     fallback: Fallback,
@@ -86,6 +87,7 @@ impl Supervisor {
             topology,
             orders,
             policy: None,
+            is_observing: false,
             waiters: Vec::new(),
             fallback,
             recent_ejections: Vec::new(),
@@ -144,6 +146,7 @@ impl Supervisor {
         };
         for (policy, waiter) in [first].into_iter().chain(self.orders.try_iter()) {
             self.topology = policy.topology.clone();
+            self.is_observing = policy.observing;
             self.policy = policy.enforce.then_some(policy);
             self.waiters.push(waiter);
         }
@@ -230,10 +233,11 @@ impl Supervisor {
                         retry_after: Some(Duration::ZERO),
                     });
                 }
-                self.report(
-                    State::Starting,
-                    "waiting for the runtime, or for a mode other than observe",
-                );
+                let (state, reason) = match self.is_observing {
+                    true => (State::Off, "the mode is observe"),
+                    false => (State::Starting, "waiting for the runtime"),
+                };
+                self.report(state, reason);
                 continue;
             };
 

@@ -28,6 +28,8 @@ pub struct Survey {
     pub containers: HashMap<ContainerId, CgroupId>,
     /// Other cgroups that matter: pods, the kubelet's root, and any with a limit.
     pub landmarks: BTreeMap<PathBuf, Landmark>,
+    /// The node is itself a container, as kind's are.
+    pub is_nested: bool,
 }
 
 impl Survey {
@@ -57,6 +59,8 @@ impl Survey {
         let known: HashSet<&Path> =
             containers.iter().filter_map(|container| container.cgroup.as_deref()).collect();
         self.landmarks.clear();
+        // Every cgroup has this file but the kernel's root.
+        self.is_nested = root.join("cgroup.type").exists();
         watch.add(root);
         let mut parents = vec![PathBuf::new()];
         while let Some(parent) = parents.pop() {

@@ -56,15 +56,25 @@ pub enum Qos {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
+    /// Its sandbox's, where `uid` is Kubernetes'.
     pub id: String,
+    pub uid: String,
     pub namespace: String,
     pub name: String,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     pub qos: Qos,
     pub request: Millicores,
-    pub priority_class: Option<String>,
-    pub priority: Option<i64>,
+    pub priority: Priority,
+    /// The RuntimeClass's handler.
+    pub runtime: String,
+}
+
+/// NRI does not carry it, so on a node it comes from the API.
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Priority {
+    pub class: Option<String>,
+    pub value: Option<i64>,
 }
 
 pub type ContainerId = String;
@@ -106,7 +116,13 @@ impl fmt::Display for Container {
 pub fn container(name: &str, tier: &str, millicores: u32) -> Container {
     let mut container = Container {
         id: name.into(),
-        pod: Pod { id: name.into(), namespace: "ml".into(), name: name.into(), ..Pod::default() },
+        pod: Pod {
+            id: name.into(),
+            uid: name.into(),
+            namespace: "ml".into(),
+            name: name.into(),
+            ..Pod::default()
+        },
         name: "main".into(),
         request: Millicores(millicores),
         ..Container::default()

@@ -75,11 +75,11 @@ impl Rule {
     pub fn matches(&self, container: &Container) -> bool {
         let (selector, pod) = (&self.selector, &container.pod);
         let in_range = |range: &RangeInclusive<i64>| {
-            pod.priority.is_some_and(|priority| range.contains(&priority))
+            pod.priority.value.is_some_and(|priority| range.contains(&priority))
         };
         selector.namespace.admit(Some(&pod.namespace))
             && selector.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
-            && selector.priority_class.admit(pod.priority_class.as_deref())
+            && selector.priority_class.admit(pod.priority.class.as_deref())
             && selector.priority.as_ref().is_none_or(in_range)
             && selector.container.admit(Some(&container.name))
             && selector.image.admit(Some(&container.image))

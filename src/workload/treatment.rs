@@ -19,6 +19,8 @@ pub struct Treatment {
     pub placement: Option<Placement>,
     pub lend_idle: bool,
     pub ignore: bool,
+    /// Its threads are a virtual machine's or a sandbox kernel's, in its pod's cgroup.
+    pub sandboxed: bool,
     /// Annotations and classes that were bad or refused.
     pub complaints: Vec<String>,
 }
@@ -44,6 +46,8 @@ impl Treatment {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
         let (tier, tier_basis) = resolver.tier();
+        let sandboxed =
+            config.sandboxed_runtimes.iter().any(|glob| glob.matches(&container.pod.runtime));
         let threads = resolver
             .by_rule(|rule| rule.threads)
             .map(|(_, threads)| threads)
@@ -51,7 +55,8 @@ impl Treatment {
         Self {
             tier,
             tier_basis,
-            profile: resolver.profile(topology, threads),
+            profile: resolver.profile(topology, threads).filter(|_| !sandboxed),
+            sandboxed,
             threads,
             placement: resolver.setting("placement", |rule| rule.placement, |_| false),
             lend_idle: resolver
@@ -59,7 +64,8 @@ impl Treatment {
                 .unwrap_or(false),
             ignore: resolver
                 .setting("ignore", |rule| rule.ignore, |ignore| ignore)
-                .unwrap_or(false),
+                .unwrap_or(false)
+                || sandboxed,
             complaints: resolver.complaints,
         }
     }
@@ -70,10 +76,6 @@ impl Treatment {
 
     pub fn exclusive_threads(&self) -> usize {
         self.fitted().map_or(0, Fitted::exclusive_threads)
-    }
-
-    pub fn rests_on_priority_class(&self) -> bool {
-        self.tier_basis == Basis::PriorityClass
     }
 }
 
@@ -93,7 +95,7 @@ impl Resolver<'_> {
         if let Some(tier) = self.by_annotation("tier", needs_trust) {
             return (tier, Basis::Annotation);
         }
-        if let Some(class) = pod.priority_class.as_deref()
+        if let Some(class) = pod.priority.class.as_deref()
             && let Some(tier) = tier_of_class(class)
             && (!needs_trust(tier) || self.is_trusted_with(&format!("PriorityClass {class}")))
         {
@@ -196,7 +198,7 @@ mod tests {
         assert_eq!(treat(&c, "").tier, Tier::Background);
         c.pod.namespace = "kube-system".into();
         assert_eq!(treat(&c, "").tier, Tier::Normal);
-        c.pod.priority_class = Some("system-node-critical".into());
+        c.pod.priority.class = Some("system-node-critical".into());
         assert_eq!(treat(&c, "").tier, Tier::High);
         c = c.annotated("tier", " LOW ");
         assert_eq!(treat(&c, "").tier, Tier::Low);
@@ -248,7 +250,7 @@ mod tests {
     fn untrusted_namespaces_can_only_step_down() {
         let config = "trustedNamespaces: [infra]";
         let mut c = container("a", "critical", 0).annotated("ignore", "true");
-        c.pod.priority_class = Some("temper-high".into());
+        c.pod.priority.class = Some("temper-high".into());
         let treatment = treat(&c, config);
         assert_eq!(
             (treatment.tier, treatment.ignore, treatment.complaints.len()),
@@ -266,7 +268,7 @@ mod tests {
         let mut c = container("a", "", 0);
         c.pod.labels.insert("app".into(), "x".into());
         c.image = "example.com/ml/onnx:1".into();
-        c.pod.priority = Some(10);
+        c.pod.priority.value = Some(10);
         let treatment = treat(&c, config);
         assert_eq!((treatment.tier, treatment.lend_idle), (Tier::Critical, true));
 
@@ -275,7 +277,7 @@ mod tests {
             |c| c.pod.labels.clear(),
             |c| c.image = "onnx".into(),
             |c| c.name = "side".into(),
-            |c| c.pod.priority = None,
+            |c| c.pod.priority.value = None,
         ];
         for spoil in spoilers {
             let mut c = c.clone();

@@ -1,0 +1,36 @@
+{{- if .Values.monitoring.podMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "temper.monitoringMetadata" . | nindent 2 }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: temper-nri}
+  podMetricsEndpoints:
+    - port: metrics
+      # namespace, pod and container are the measured container's, not the plugin's.
+      honorLabels: true
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.monitoring.alerts }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "temper.monitoringMetadata" . | nindent 2 }}
+spec:
+  {{- .Files.Get "alerts.yaml" | trim | nindent 2 }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: temper-dashboard
+  namespace: {{ .Release.Namespace }}
+  labels: {app.kubernetes.io/name: temper-nri, grafana_dashboard: "1"}
+data:
+  temper.json: {{ .Files.Get "dashboard.json" | toJson }}
+{{- end }}

@@ -1,0 +1,61 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "temper.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "temper.clusterMetadata" . | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To tell an uninstall from an upgrade.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [temper], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "temper.clusterMetadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: temper}
+subjects:
+  - {kind: ServiceAccount, name: temper, namespace: {{ .Release.Namespace }}}
+{{- if and .Values.admissionPolicy (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
+---
+# RBAC cannot say "these labels, on its own node".
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "temper.clusterMetadata" . | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: is-temper
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:temper"
+  variables:
+    - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: new, expression: "object.metadata.?labels.orValue({})"}
+  validations:
+    - message: temper may change only the node that it runs on
+      expression: >-
+        object.metadata.name in
+        request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - message: temper may change only its own labels
+      expression: >-
+        object.spec == oldObject.spec &&
+        ["annotations", "finalizers", "ownerReferences"].all(key,
+          dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
+        [variables.old, variables.new].all(labels, labels.all(key,
+          key.startsWith("temper.nri.io/") || variables.old[?key] == variables.new[?key]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "temper.clusterMetadata" . | nindent 2 }}
+spec:
+  policyName: temper
+  validationActions: [Deny]
+{{- end }}
