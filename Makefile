@@ -1,11 +1,12 @@
 GUEST_TESTS = cargo test --locked --test guest --
 BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c)
-SCRIPTS = .ci/run scripts/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/boot.sh \
+SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
 	integration-tests/guest/payload/runc
 # Real machines' hwloc exports to check placement on, where there are some.
 export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
 
-.PHONY: build demo test test-kernels test-workloads soak bench-scheduler lint format
+.PHONY: build demo dist manifests test test-kernels test-workloads test-runtimes test-kubernetes \
+	simulate soak bench-scheduler lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -13,6 +14,15 @@ build:
 
 demo: build
 	@cargo run --locked --quiet --example demo
+
+dist:
+	@scripts/install-packages.sh build dist
+	scripts/dist.sh
+
+# After a change to the chart. `make test-kubernetes` checks that the two agree.
+manifests:
+	$$(integration-tests/guest/build.sh kubernetes)/env/bin/helm template temper packaging/chart \
+		--namespace kube-system --kube-version 1.30.0 >packaging/temper.yaml
 
 test: build
 	cargo test --locked
@@ -24,6 +34,19 @@ test-kernels: build
 
 test-workloads: build
 	$(GUEST_TESTS) --ignored workloads::
+
+test-runtimes: build dist
+	cargo install --locked --debug --git file://$(CURDIR) --root $(CURDIR)/dist/cargo \
+		--target-dir $${CARGO_TARGET_DIR:-target} --force temper-nri
+	$(GUEST_TESTS) --ignored runtimes::
+
+test-kubernetes: build dist
+	@scripts/install-packages.sh kubernetes
+	$(GUEST_TESTS) --ignored kubernetes::
+
+simulate:
+	TEMPER_SEQUENCES=100000 cargo test --locked --bin temper \
+		--config profile.dev.package.temper-nri.opt-level=1 random_machines
 
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::

@@ -9,6 +9,7 @@ spec:
       labels: {app: resnet18}
       annotations:
         tier.temper.nri.io: high
+        profile.temper.nri.io: pytorch
     spec:
       restartPolicy: Never
       containers:

@@ -1,5 +1,5 @@
 # llama.cpp's threads spin at barriers, so it must not start more than it has cores.
-# Four CPUs are two cores of two; confined, it runs one thread on each and nowhere else.
+# Four CPUs are two cores of two; the profile runs one thread on each, and sets LLAMA_ARG_THREADS.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: llama, namespace: ml}
@@ -12,13 +12,12 @@ spec:
       labels: {app: llama}
       annotations:
         tier.temper.nri.io: critical
-        placement.temper.nri.io: confined
+        profile.temper.nri.io: llama-cpp
+        threads.temper.nri.io: "2"
     spec:
       containers:
         - name: server
           image: example.com/llama-server
-          env:
-            - {name: LLAMA_ARG_THREADS, value: "2"}
           resources:
             requests: {cpu: "4", memory: 6Gi}
             limits: {cpu: "4", memory: 6Gi}

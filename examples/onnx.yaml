@@ -1,5 +1,5 @@
-# Three hot inference threads. With two CPUs a core it owns two cores, and its third thread takes
-# a shared one. Set intra_op_num_threads to 3 in the server, which also stops it pinning threads.
+# Three hot inference threads. The profile gives each a core. With the tier alone it owns two, and
+# the third thread takes a shared one. Set intra_op_num_threads to 3 in the server.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: onnx, namespace: ml}
@@ -12,6 +12,7 @@ spec:
       labels: {app: onnx}
       annotations:
         tier.temper.nri.io: critical
+        profile.temper.nri.io: onnx
     spec:
       containers:
         - name: server

@@ -81,8 +81,10 @@ if [ ! -e "$hwloc/lib/pkgconfig/hwloc.pc" ]; then
   mkdir -p "$hwloc"
   build_hwloc >"$hwloc.log" 2>&1
 fi
-PKG_CONFIG_PATH=$hwloc/lib/pkgconfig HWLOC_STATIC=1 RUSTFLAGS='-C target-feature=+crt-static' \
-  cargo build --locked --release --target "$triple" -p temper-nri --features static
+# Newer builds of libelf also need zstd.
+libraries=-Wl,-Bstatic,--start-group,$(pkg-config --static --libs-only-l libelf | xargs | tr ' ' ,),-lc,--end-group
+PKG_CONFIG_PATH=$hwloc/lib/pkgconfig RUSTFLAGS='-C target-feature=+crt-static' \
+  cargo rustc --locked --release --target "$triple" -p temper-nri --bin temper -- -C "link-arg=$libraries"
 
 name=temper-nri-$version-linux-$arch
 tree=$work/$name

@@ -10,6 +10,8 @@ declare -A sets=(
   [guest]="mmdebstrap=mmdebstrap debian-archive-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
     e2fsprogs=mke2fs kmod=depmod xz-utils=xz openssh-client=ssh util-linux=setpriv"
   [kernel]="flex=flex bison=bison bc=bc dwarves=pahole"
+  [dist]="bzip2=bzip2 binutils=readelf"
+  [kubernetes]="openssl=openssl curl=curl"
   [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck flake8=flake8"
 )
 

@@ -88,8 +88,11 @@ pub fn limit(folder: &Path) -> Option<Limit> {
     Limit::new(quota.parse().ok()?, period.parse().ok()?)
 }
 
+/// Empty if it has none, and None if the cgroup is not there. crun sets it on a child.
 pub fn cpuset(folder: &Path) -> Option<CpuSet> {
-    fs::read_to_string(folder.join("cpuset.cpus")).ok()?.parse().ok()
+    let read =
+        |folder: &Path| fs::read_to_string(folder.join("cpuset.cpus")).ok()?.parse::<CpuSet>().ok();
+    read(&folder.join("container")).filter(|cpus| !cpus.is_empty()).or_else(|| read(folder))
 }
 
 /// Its CPU time in nanoseconds, and the default scheduler's throttling.

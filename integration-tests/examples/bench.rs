@@ -103,11 +103,15 @@ fn wake_up(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
         let idle = p99()?;
         // Leaving cpu.idle resets the weight.
         set_idle(0).and_then(|_| guest.sh(&weights))?;
+        // No scheduler can do better than this, so it shows what the machine itself adds.
+        let realtime = high.command(&format!("latency {SECONDS} 3000 200"));
+        let best = guest.sh(&format!("chrt -f -p 1 $$; {realtime} | cut -d' ' -f2"))?.parse()?;
         let (ours, theirs) = both(guest, p99)?;
         let what = "`high` wake-up p99 beside 8 spinners, µs";
         Ok(vec![
             Pair { what, against: "EEVDF", ours, theirs },
             Pair { what, against: "`cpu.idle`", ours, theirs: idle },
+            Pair { what, against: "`SCHED_FIFO`", ours, theirs: best },
         ])
     };
     (0..rounds).map(round).collect()

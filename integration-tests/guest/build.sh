@@ -4,6 +4,8 @@
 #   build.sh qemu          a recent QEMU that runs from its own tree
 #   build.sh rootfs        Debian with systemd, containerd and runc
 #   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
+#   build.sh stable        the first, from the release that has containerd 1.7
+#   build.sh kubernetes    its programs, etcd and Helm, in env/bin
 #   build.sh kernel NAME   see kernel.sh for the names
 set -euo pipefail
 shopt -s inherit_errexit
@@ -34,13 +36,22 @@ cached() {
   echo "$out"
 }
 
+fetch_kubernetes() {
+  if ! command -v micromamba; then
+    echo "Kubernetes' programs come from conda-forge. Install micromamba, then run this again."
+    return 1
+  fi
+  micromamba create -y -p "$1/env" --override-channels -c conda-forge \
+    kubernetes-{node,server,client}=1.34 kubernetes-helm etcd
+}
+
 build_qemu() {
   bootstrap "$1/tree" --variant=apt --include=qemu-system-x86,busybox-static
 }
 
 # build_rootfs OUT SIZE [PACKAGES]
 build_rootfs() {
-  local packages=systemd-sysv,dbus,containerd,runc,iproute2,busybox-static,procps,openssh-server
+  local packages=systemd-sysv,dbus,containerd,runc,crun,iproute2,busybox-static,procps,openssh-server
   packages+=,stress-ng,bpftool,libhwloc15,libelf1t64${3:+,$3}
   bootstrap "$1/tree" --variant=minbase --include="$packages"
   as_root bash "$here/configure-rootfs.sh" "$1/tree"
@@ -57,6 +68,8 @@ case ${1:-} in
     cached workloads "$here/configure-rootfs.sh" build_rootfs 8G \
       python3-torch,python3-onnxruntime,python3-onnx,python3-gguf,llama.cpp-tools
     ;;
+  stable) suite=trixie cached stable "$here/configure-rootfs.sh" build_rootfs 3G ;;
+  kubernetes) cached kubernetes /dev/null fetch_kubernetes ;;
   kernel)
     tools=$(qemu)/tree
     if [ "${2:?name a kernel}" = 6.12 ]; then
@@ -65,5 +78,5 @@ case ${1:-} in
       cached "kernel-$2" "$here/initramfs-init.sh" download_kernel "$tools" "$2"
     fi
     ;;
-  *) echo "usage: $0 qemu | rootfs | workloads | kernel NAME" >&2 && exit 2 ;;
+  *) echo "usage: $0 qemu | rootfs | workloads | stable | kubernetes | kernel NAME" >&2 && exit 2 ;;
 esac

@@ -16,7 +16,7 @@ host_apt_options() {
   apt-config dump | grep -E '^Acquire::(Check-Valid-Until|Check-Date|https?::Proxy) ' || true
 }
 
-# bootstrap DIR [MMDEBSTRAP_OPTION...]
+# [suite=NAME] bootstrap DIR [MMDEBSTRAP_OPTION...]
 bootstrap() {
   local dir=$1 mirror
   shift
@@ -25,7 +25,7 @@ bootstrap() {
   as_root mmdebstrap --aptopt="$dir.apt.conf" \
     --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
-    --dpkgopt=force-unsafe-io "$@" forky "$dir" ${mirror:+"$mirror"}
+    --dpkgopt=force-unsafe-io "$@" "${suite:-forky}" "$dir" ${mirror:+"$mirror"}
 }
 
 # use_suite DIR TOOLS_TREE SUITE: points apt, in this shell, at SUITE alone with its state in DIR.

@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
@@ -157,6 +157,24 @@ impl Guest {
         self.sh(&format!("mkdir -p $(dirname {path}); cat >{path} <<'END'\n{text}\nEND")).map(drop)
     }
 
+    pub fn upload(&self, file: &Path, path: &str) -> Result<()> {
+        let mut ssh = Command::new("ssh");
+        self.aim(ssh.stdin(
+            fs::File::open(file).with_context(|| format!("cannot open {}", file.display()))?,
+        ));
+        let (status, script) =
+            (ssh.arg(format!("cat >{path}; chmod +x {path}")).status()?, file.display());
+        ensure!(status.success(), "cannot upload {script}");
+        Ok(())
+    }
+
+    /// Makes a port on the host's loopback answer at `address` in the guest.
+    pub(crate) fn lend_port(&self, port: u16, address: &str) -> Result<()> {
+        let mut ssh = Command::new("ssh");
+        self.aim(ssh.args(["-O", "forward", "-R", &format!("{address}:127.0.0.1:{port}")]));
+        crate::output_of(&mut ssh).map(drop)
+    }
+
     /// For measuring latency. QEMU's main thread is the guest's timer hardware, and with every host
     /// core running a vCPU it would wait milliseconds for its turn, whatever the guest schedules.
     pub fn make_timers_prompt(&self) -> Result<()> {
@@ -191,6 +209,8 @@ impl Guest {
             ("temper.log", "cat /var/log/temper.log"),
             ("status.txt", "temper status"),
             ("kernel.log", "dmesg"),
+            ("kubelet.log", "journalctl -u kubelet --no-pager"),
+            ("containers.log", "find /var/log/pods -type f -size +0 | xargs -r tail -v -n 60"),
         ];
         for (file, command) in sources.iter().filter(|_| self.ssh.is_some()) {
             fs::write(

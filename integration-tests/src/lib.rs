@@ -1,6 +1,7 @@
 //! Boots a Debian guest with real containerd and sched_ext, and drives it as a kubelet would.
 //! docs/testing.md explains how to use it.
 
+mod cluster;
 mod cri;
 mod guest;
 mod measure;
@@ -18,8 +19,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+pub use cluster::Cluster;
 pub use guest::{Guest, with_retries};
 pub use measure::{Latency, median};
+pub use parts::{artifact, source_file};
 pub use pod::{Container, ContainerSpec, Pod, PodSpec};
 pub use qemu::Machine;
 pub use report::{step, table};

@@ -80,11 +80,12 @@ impl Guest {
     fn share_of_samples(
         &self,
         container: &Container,
+        threads: usize,
         seconds: u32,
         test: impl Fn(usize, usize) -> bool,
     ) -> Result<f64> {
         let core = |&cpu: &f64| cpu as usize / self.machine.threads;
-        let samples = self.sh(&format!("load where {seconds} {}", container.cgroup))?;
+        let samples = self.sh(&format!("load where {seconds} {} {threads}", container.cgroup))?;
         let samples = samples.lines().map(numbers).collect::<Result<Vec<_>>>()?;
         ensure!(samples.len() >= 20, "only {} samples", samples.len());
         let passes = |cpus: &&Vec<f64>| {
@@ -95,11 +96,16 @@ impl Guest {
 
     /// Of samples in which the container's `threads` busy threads are on as many cores.
     pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
-        self.share_of_samples(container, seconds, |_, cores| cores == threads)
+        self.share_of_samples(container, threads, seconds, |_, cores| cores == threads)
     }
 
-    /// Of samples in which any two of its runnable threads share a core.
-    pub fn share_stacked(&self, container: &Container, seconds: u32) -> Result<f64> {
-        self.share_of_samples(container, seconds, |runnable, cores| cores < runnable)
+    /// Of samples in which any two of them are runnable on one core.
+    pub fn share_stacked(
+        &self,
+        container: &Container,
+        threads: usize,
+        seconds: u32,
+    ) -> Result<f64> {
+        self.share_of_samples(container, threads, seconds, |runnable, cores| cores < runnable)
     }
 }

@@ -18,6 +18,19 @@ pub fn cached(part: &[&str]) -> Result<PathBuf> {
     Ok(output_of(build.args(part).stderr(Stdio::inherit()))?.into())
 }
 
+pub fn source_file(path: &str) -> PathBuf {
+    Path::new(RIG).join("..").join(path)
+}
+
+/// The file from `make dist` whose name ends so.
+pub fn artifact(ending: &str) -> Result<PathBuf> {
+    let mut files =
+        fs::read_dir(source_file("dist")).into_iter().flatten().flatten().map(|entry| entry.path());
+    files
+        .find(|file| file.to_string_lossy().ends_with(ending))
+        .context("build the artifacts first, with `make dist`")
+}
+
 /// Such as `target/debug`. Tests and examples both run from one level below it.
 pub fn profile_folder() -> Result<PathBuf> {
     Ok(env::current_exe()?.ancestors().nth(2).context("not run from cargo's target folder")?.into())
@@ -31,6 +44,10 @@ pub fn make_payload(folder: &Path) -> Result<()> {
     for (program, name) in [("temper", "temper"), ("examples/load", "load")] {
         fs::copy(built.join(program), payload.join(name))
             .context("build the programs first, with `make build`")?;
+    }
+    if let Some(other) = env::var_os("TEMPER_BINARY") {
+        fs::copy(source_file("").join(other), payload.join("temper"))
+            .context("cannot read TEMPER_BINARY")?;
     }
     for program in ["rival", "waits"] {
         let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));

@@ -33,6 +33,10 @@ pub struct PodSpec {
     /// A pod-level limit. The default is the sum of the containers', if all have one.
     pub limit: Option<i64>,
     pub systemd_driver: bool,
+    /// Needs the config containerd-1.toml.
+    pub crun: bool,
+    /// For the node that nested-node.sh runs.
+    pub nested: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +51,7 @@ pub struct Pod {
     pub cgroup: String,
     pub containers: Vec<Container>,
     config: cri::PodSandboxConfig,
+    crun: bool,
 }
 
 impl Pod {
@@ -137,6 +142,7 @@ impl PodSpec {
                 namespace: "test".into(),
                 attempt: 0,
             }),
+            log_directory: "/var/log/pods".into(),
             annotations: self.annotations.iter().map(annotation).collect::<HashMap<_, _>>(),
             linux: Some(cri::LinuxPodSandboxConfig {
                 cgroup_parent,
@@ -194,28 +200,32 @@ impl Guest {
     pub fn create_sandbox(&self, spec: &PodSpec) -> Result<Pod> {
         static NEXT_UID: AtomicU32 = AtomicU32::new(0);
         let config = spec.config(format!("{:04x}", NEXT_UID.fetch_add(1, Ordering::Relaxed)));
-        let cgroup =
-            format!("/sys/fs/cgroup{}", config.linux.as_ref().context("no cgroup")?.cgroup_parent);
+        let root = if spec.nested { "/sys/fs/cgroup/node" } else { "/sys/fs/cgroup" };
+        let cgroup = format!("{root}{}", config.linux.as_ref().context("no cgroup")?.cgroup_parent);
         if !spec.systemd_driver {
             let quota =
                 spec.pod_limit().map_or("max".into(), |limit| (limit * PERIOD / 1000).to_string());
             // The Burstable class weighs as much as its pods together.
             self.sh(&format!(
                 "mkdir {cgroup}; echo {} >{cgroup}/cpu.weight; echo {quota} >{cgroup}/cpu.max
-                 cd /sys/fs/cgroup/kubepods/burstable; shopt -s nullglob; sum=0
+                 cd {root}/kubepods/burstable; shopt -s nullglob; sum=0
                  for pod in pod*; do read -r weight <$pod/cpu.weight && sum=$((sum + weight)); done 2>/dev/null
                  echo $((sum ? sum : 1)) >cpu.weight",
                 weight(spec.request())
             ))?;
         }
-        let runtime_handler = if spec.systemd_driver { "systemd" } else { "runc" }.into();
+        let runtime_handler = [
+            if spec.crun { "crun" } else { "runc" },
+            if spec.systemd_driver { "-systemd" } else { "" },
+        ]
+        .concat();
         let request = cri::RunPodSandboxRequest { config: Some(config.clone()), runtime_handler };
         let id = self
             .cri
             .call(async |cri| cri.run_pod_sandbox(request).await)
             .context("RunPodSandbox")?
             .pod_sandbox_id;
-        Ok(Pod { id, cgroup, containers: Vec::new(), config })
+        Ok(Pod { id, cgroup, containers: Vec::new(), config, crun: spec.crun })
     }
 
     pub fn create_container(&self, pod: &mut Pod, spec: &ContainerSpec) -> Result<Container> {
@@ -242,6 +252,7 @@ impl Guest {
                 .iter()
                 .map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() })
                 .collect(),
+            log_path: format!("{}-{}.log", &pod.id[..12], pod.containers.len()),
             mounts: vec![
                 mount("/usr", true),
                 mount("/etc/alternatives", true),
@@ -268,6 +279,7 @@ impl Guest {
             .context("CreateContainer")?
             .container_id;
         let cgroup = match pod.cgroup.ends_with(".slice") {
+            true if pod.crun => format!("{}/cri-containerd-{id}.scope/container", pod.cgroup),
             true => format!("{}/cri-containerd-{id}.scope", pod.cgroup),
             false => format!("{}/{id}", pod.cgroup),
         };

@@ -12,12 +12,14 @@ use anyhow::bail;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
+    task::JoinSet,
     time::{MissedTickBehavior, interval},
 };
 use tracing::{error, info, warn};
 
 use super::{
     arranger::Arranger,
+    audit::{self, Readings},
     roster::Roster,
     run_dir::RunDir,
     state_file::Saved,
@@ -147,6 +149,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     daemon.apply(Change::Switches(Switches::read(&options.run_dir)));
     let mut ticks = interval(PATIENCE);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut audit_ticks, mut audits) = (interval(audit::PERIOD), JoinSet::new());
+    audit_ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     let result = loop {
         tokio::select! {
@@ -172,6 +176,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 }
                 daemon.tick();
             }
+            _ = audit_ticks.tick(), if audits.is_empty() => {
+                let containers = daemon.roster.to_audit();
+                audits.spawn_blocking(|| audit::read(containers));
+            }
+            Some(readings) = audits.join_next() => daemon.audit(readings.unwrap_or_default()),
             ended = &mut runtime => break ended.map_err(Into::into).flatten(),
             _ = terminate.recv() => {
                 if !daemon.begins_to_leave().await {
@@ -216,11 +225,9 @@ impl Daemon {
                     self.follow_cluster();
                 }
             }
-            Event::Started(sighting) => {
-                let folder = sighting.cgroup.as_deref().map(cgroup::folder);
-                if let Some(actual) = folder.and_then(|folder| cgroup::cpuset(&folder)) {
-                    sighting.cpus = actual;
-                }
+            Event::Started(sighting, actual) => {
+                *actual =
+                    sighting.cgroup.as_ref().and_then(|path| cgroup::cpuset(&cgroup::folder(path)));
             }
             _ => {}
         }
@@ -321,6 +328,16 @@ impl Daemon {
         self.publish();
     }
 
+    fn audit(&mut self, readings: Readings) {
+        if self.guarded(|roster| roster.audit(readings)) {
+            self.publish();
+        }
+        let problem = self.roster.contested().map(|container| {
+            format!("the cpuset of {container} does not stay as it is set, so it is left alone for now; if another program manages cpusets, set mode: tiers")
+        });
+        self.note("audit", problem);
+    }
+
     fn follow_cluster(&mut self) {
         let Some(view) = self.cluster.as_ref().map(|cluster| cluster.view.borrow().clone()) else {
             return;
@@ -419,6 +436,7 @@ impl Daemon {
             mode: self.roster.regime().mode,
             mode_reason: self.roster.regime().reason.clone(),
             safe_mode: self.roster.regime().safe,
+            repairs: self.roster.repairs(),
             settled: self.is_settled(),
             scheduler: self.scheduler.health(),
             pools: self.roster.pools(),

@@ -4,7 +4,7 @@ use std::{mem, path::PathBuf, time::Instant};
 
 use tracing::{info, warn};
 
-use super::{regime::Regime, state_file::CpusetOrigin, trial::Lease};
+use super::{audit::History, regime::Regime, state_file::CpusetOrigin, trial::Lease};
 use crate::{
     config::{Config, Mode},
     cpuset::CpuSet,
@@ -27,6 +27,7 @@ pub struct Member {
     pub announced: Option<Instant>,
     pub last_logged: String,
     pub lease: Option<Lease>,
+    pub history: History,
 }
 
 impl Member {
@@ -46,6 +47,7 @@ impl Member {
             announced: None,
             last_logged: String::new(),
             lease: None,
+            history: History::default(),
         }
     }
 
@@ -60,7 +62,7 @@ impl Member {
         }
     }
 
-    fn is_managed(&self, regime: &Regime) -> bool {
+    pub fn is_managed(&self, regime: &Regime) -> bool {
         regime.mode == Mode::Full && !self.tenant.treatment.ignore
     }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     mem,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,6 +12,7 @@ use tracing::{info, warn};
 
 use super::{
     arranger::Order,
+    audit::{Readings, Verdict},
     member::Member,
     regime::{Overrides, Regime},
     state_file::{CpusetOrigin, Saved, SavedContainer},
@@ -25,7 +27,7 @@ use crate::{
     placement::{self, Assignment, Plan, Setting, Tenant},
     scheduler::{ContainerPolicy, Policy},
     topology::Topology,
-    workload::{Container, Placement},
+    workload::{Container, ContainerId, Placement},
 };
 
 /// A creation that fails may be followed by no event at all.
@@ -45,6 +47,7 @@ pub struct Roster {
     inherited: Option<Saved>,
     /// An event was lost, so only a Synchronize can say what is true.
     in_doubt: bool,
+    repairs: u64,
 }
 
 impl Roster {
@@ -65,6 +68,7 @@ impl Roster {
             plan: Plan::default(),
             inherited: Some(saved),
             in_doubt: false,
+            repairs: 0,
         };
         roster.replan();
         roster
@@ -171,7 +175,7 @@ impl Roster {
             Event::Created(sighting) => self.confirm(sighting),
             Event::Starting(sighting) => self.confirm(Sighting { has_started: true, ..sighting }),
             Event::Updated(sighting) => self.confirm_update(&sighting),
-            Event::Started(sighting) => self.confirm_start(sighting),
+            Event::Started(sighting, actual) => self.confirm_start(sighting, actual),
             Event::Remove(id) => self.remove(|member| member.id() == id),
             Event::RemovePod(id) => self.remove(|member| member.tenant.container.pod.id == id),
             Event::Stop(id) => {
@@ -203,7 +207,7 @@ impl Roster {
         }
     }
 
-    fn pairs(&self) -> impl Iterator<Item = (&Member, &Assignment)> {
+    pub fn pairs(&self) -> impl Iterator<Item = (&Member, &Assignment)> {
         self.members.iter().zip(&self.plan.assignments)
     }
 
@@ -279,9 +283,9 @@ impl Roster {
                 member.last_logged = earlier.last_logged;
                 member.has_started |= earlier.has_started;
                 if earlier.lagging {
-                    member.applied = earlier.applied;
+                    (member.applied, member.lagging) = (earlier.applied, true);
                 }
-                member.lease = earlier.lease;
+                (member.lease, member.history) = (earlier.lease, earlier.history);
                 if let Some(lease) = &member.lease {
                     lease.apply(&mut member.tenant, &self.topology);
                 }
@@ -328,6 +332,8 @@ impl Roster {
     /// Also adopts a container that was created while nobody was listening.
     fn confirm(&mut self, sighting: Sighting) {
         let Some(index) = self.position(&sighting.container.id) else {
+            // Or this event is late, and the container has gone.
+            self.in_doubt = true;
             self.admit(sighting, CpusetOrigin::Unmanaged);
             return self.replan();
         };
@@ -338,8 +344,8 @@ impl Roster {
     }
 
     /// An update that comes between a task's creation and its start reaches only the spec.
-    fn confirm_start(&mut self, sighting: Sighting) {
-        let (id, actual) = (sighting.container.id.clone(), sighting.cpus.clone());
+    fn confirm_start(&mut self, sighting: Sighting, actual: Option<CpuSet>) {
+        let id = sighting.container.id.clone();
         // Its exit can be reported before its start is, so an unknown one may be gone already.
         let Some(index) = self.position(&id) else {
             self.in_doubt = true;
@@ -347,7 +353,10 @@ impl Roster {
         };
         self.confirm(sighting);
         let member = &mut self.members[index];
-        if !actual.is_empty() && actual != member.applied {
+        member.history.was_seen |= actual.is_some();
+        if let Some(actual) =
+            actual.filter(|actual| !actual.is_empty() && *actual != member.applied)
+        {
             member.applied = actual;
             member.lagging = true;
         }
@@ -389,6 +398,59 @@ impl Roster {
         if self.members.len() != before {
             self.replan();
         }
+    }
+
+    pub fn to_audit(&self) -> Vec<(ContainerId, PathBuf)> {
+        let started = self.members.iter().filter(|member| member.has_started);
+        started
+            .filter_map(|member| Some((member.id().to_owned(), member.cgroup.clone()?)))
+            .collect()
+    }
+
+    /// Whether anything was wrong.
+    pub fn audit(&mut self, readings: Readings) -> bool {
+        let (mut readings, before): (HashMap<_, _>, _) =
+            (readings.into_iter().collect(), self.repairs);
+        let all = self.topology.cpus();
+        let or_all = |cpus: &CpuSet| if cpus.is_empty() { all } else { cpus }.clone();
+        self.members.retain_mut(|member| {
+            let Some(found) = readings.remove(member.id()) else { return true };
+            let is_ours =
+                member.is_managed(&self.regime) && !member.tenant.container.has_hooked_gpu;
+            let expected = is_ours.then(|| or_all(&member.applied));
+            let verdict = member.history.judge(expected.as_ref(), found.as_ref().map(or_all));
+            match &verdict {
+                Verdict::Fine => return true,
+                Verdict::Vanished => {
+                    warn!("{}: it has gone without an event", member.tenant.container)
+                }
+                Verdict::Drifted(cpus) => {
+                    warn!(
+                        "{}: its cpuset is {cpus}, not {}; setting it again",
+                        member.tenant.container, member.applied
+                    );
+                    (member.applied, member.lagging) = (cpus.clone(), true);
+                }
+            }
+            self.repairs += 1;
+            verdict != Verdict::Vanished
+        });
+        if self.repairs > before {
+            self.replan();
+        }
+        self.repairs > before
+    }
+
+    pub fn repairs(&self) -> u64 {
+        self.repairs
+    }
+
+    /// A container whose cpuset something keeps changing back.
+    pub fn contested(&self) -> Option<&Container> {
+        self.members
+            .iter()
+            .find(|member| member.history.is_contested())
+            .map(|member| &member.tenant.container)
     }
 
     pub fn saved(&self) -> Saved {

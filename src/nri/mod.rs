@@ -69,7 +69,8 @@ pub enum Event {
     Created(Sighting),
     /// Its entry point is about to run.
     Starting(Sighting),
-    Started(Sighting),
+    /// With its cgroup's own cpuset, once that has been read.
+    Started(Sighting, Option<CpuSet>),
     Update(Sighting, Resize),
     Updated(Sighting),
     Stop(ContainerId),

@@ -246,7 +246,7 @@ impl<'a> Session<'a> {
             "CreateContainer" => Event::Create(sighting()),
             "PostCreateContainer" => Event::Created(sighting()),
             "StartContainer" => Event::Starting(sighting()),
-            "PostStartContainer" => Event::Started(sighting()),
+            "PostStartContainer" => Event::Started(sighting(), None),
             "UpdateContainer" => {
                 Event::Update(sighting(), convert::resize(&request.linux_resources.cpu))
             }

@@ -138,6 +138,11 @@ impl Collector for Scrape {
         let alone = |value: f64| [(Labels::new(), value)];
         family(
             encoder,
+            ("temper_repairs", Counter, "Cpusets and containers that the audit put right"),
+            alone(node.repairs as f64),
+        )?;
+        family(
+            encoder,
             ("temper_safe_mode", Gauge, "Safe mode is on"),
             alone(node.safe_mode.into()),
         )?;

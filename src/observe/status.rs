@@ -26,6 +26,8 @@ pub struct NodeStatus {
     pub safe_mode: bool,
     /// The runtime has every cpuset, and the scheduler is not running against the mode.
     pub settled: bool,
+    /// By the audit, since the plugin started.
+    pub repairs: u64,
     pub scheduler: Health,
     #[serde(flatten)]
     pub pools: Pools,

@@ -22,9 +22,10 @@ fn plan(topology: &str, more: &[&str]) -> Value {
 
 #[test]
 fn the_json_plan_has_its_fixed_shape() {
-    let expected = json!({"reservedCpus": "0-1", "sharedCpus": "0-1,6-7", "containers": [{
-        "namespace": "ml", "pod": "onnx", "container": "server", "tier": "critical", "placement": "grouped", "ownedCpus": "2-5",
-        "cpus": "0-7", "reason": "critical by annotation; owns 2 cores, 1 soft for a request of 3"}]});
+    let expected = json!({"reservedCpus": "0-1", "sharedCpus": "0-1", "containers": [{
+        "namespace": "ml", "pod": "onnx", "container": "server", "tier": "critical", "placement": "confined", "ownedCpus": "2-7",
+        "cpus": "2-7", "profile": "onnx",
+        "reason": "critical by annotation; profile onnx by annotation; owns 3 cores, 2 soft for a request of 3 and 3 exclusive threads"}]});
     assert_eq!(plan(FOUR_BY_TWO, &["examples/onnx.yaml"]), expected);
 }
 
@@ -38,7 +39,7 @@ fn the_table_maps_the_cores() {
         FOUR_BY_TWO,
         "examples/onnx.yaml",
     ]);
-    assert!(table.contains("2-5 (A)") && table.contains("[rr][AA][AA][..]"), "{table}");
+    assert!(table.contains("2-7 (A)") && table.contains("[rr][AA][AA][AA]"), "{table}");
 }
 
 #[test]
@@ -53,7 +54,7 @@ fn every_example_plans_without_a_complaint() {
         } else if path.ends_with(".yaml") {
             let reason = plan(FOUR_BY_TWO, &[path])["containers"][0]["reason"].to_string();
             assert!(
-                reason.contains("by annotation") && !reason.contains("ignored"),
+                !reason.contains("by default") && !reason.contains("ignored"),
                 "{path}: {reason}"
             );
         }
@@ -65,7 +66,7 @@ fn replicas_arrive_in_turn() {
     let plan = plan("synthetic:core:6 pu:2", &["--replicas", "2", "examples/onnx.yaml"]);
     assert_eq!(
         [&plan["containers"][1]["pod"], &plan["containers"][1]["ownedCpus"]],
-        ["onnx-1", "6-9"]
+        ["onnx-1", "8-11"]
     );
 }
 
@@ -139,4 +140,39 @@ fn bad_input_exits_2_with_the_file_the_line_and_the_fix() {
             "{arguments:?}: {stderr}"
         );
     }
+}
+
+#[test]
+fn a_bad_profile_is_named_with_its_line() {
+    assert_eq!(succeed(&["profile", "check", "profiles/onnx.yaml"]), "1 profile, with no fault\n");
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("a.yaml"), "version: 1\nname: a\ngroupz: []\n").unwrap();
+    for command in [&["profile", "check"][..], &["plan", "examples/onnx.yaml", "--profiles"]] {
+        let output = temper().args(command).arg(folder.path()).output().unwrap();
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && error.contains("a.yaml, line 3"), "{error}");
+    }
+}
+
+#[test]
+fn install_asks_first_keeps_a_backup_and_does_nothing_twice() {
+    let root = TempDir::new().unwrap();
+    let read = |path: &str| fs::read_to_string(root.path().join(path)).unwrap();
+    let before = "# mine\nversion = 2\n";
+    fs::create_dir_all(root.path().join("etc/containerd")).unwrap();
+    fs::write(root.path().join("etc/containerd/config.toml"), before).unwrap();
+    let install = ["install", "--root", root.path().to_str().unwrap()];
+    let run = |more: &[&str]| succeed(&[&install, more].concat());
+
+    assert!(run(&["--dry-run"]).contains("+disable = false"));
+    assert!(!temper().args(install).output().unwrap().status.success());
+    assert_eq!(read("etc/containerd/config.toml"), before);
+    run(&["--yes"]);
+    assert!(read("etc/containerd/config.toml").starts_with(before));
+    assert_eq!(read("etc/containerd/config.toml.before-temper"), before);
+    assert_eq!(run(&["--yes"]), "Nothing to do.\n");
+    run(&["--yes", "--runtime", "cri-o"]);
+    assert!(read("etc/crio/crio.conf.d/90-temper.conf").contains("enable_nri = true"));
+    run(&["--yes", "--uninstall"]);
+    assert!(!root.path().join("usr/local/bin/temper").exists());
 }

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod admin;
 mod commands;
 mod mock;
 mod run;

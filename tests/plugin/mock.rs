@@ -150,16 +150,24 @@ impl Plugin {
         fs::read_to_string(self.path("log")).unwrap()
     }
 
+    /// A command that reaches this plugin, run in its folder.
+    pub fn client(&self, arguments: &[&str]) -> Command {
+        let mut command = temper();
+        command.args(arguments).args(["--run-dir", "run"]).current_dir(self.folder.path());
+        command
+    }
+
     pub fn status(&self, format: &str) -> String {
-        String::from_utf8(
-            temper()
-                .args(["status", "-o", format, "--run-dir"])
-                .arg(self.path("run"))
-                .output()
-                .unwrap()
-                .stdout,
-        )
-        .unwrap()
+        String::from_utf8(self.client(&["status", "-o", format]).output().unwrap().stdout).unwrap()
+    }
+
+    /// The whole response from its admin socket.
+    pub fn get(&self, route: &str) -> String {
+        let (mut socket, mut response) =
+            (eventually(|| UnixStream::connect(self.path("run/admin.sock")).ok()), String::new());
+        write!(socket, "GET {route} HTTP/1.0\r\n\r\n").unwrap();
+        socket.read_to_string(&mut response).unwrap();
+        response
     }
 
     /// Takes its next connection through registration and Configure.

@@ -49,8 +49,8 @@ enum Load {
     Ask { seconds: u64, threads: usize },
     /// Prints each cgroup's CPU use, in millicores
     Usage { seconds: u64, cgroups: Vec<PathBuf> },
-    /// Prints, 25 times a second, the CPUs of a cgroup's runnable threads
-    Where { seconds: u64, cgroup: PathBuf },
+    /// Prints, 25 times a second, the CPUs of a cgroup's hottest threads that are runnable
+    Where { seconds: u64, cgroup: PathBuf, hottest: usize },
 }
 
 fn main() -> Result<()> {
@@ -74,7 +74,9 @@ fn main() -> Result<()> {
         Load::Serve => ipc::serve(),
         Load::Ask { seconds, threads } => ipc::ask(secs(seconds), threads),
         Load::Usage { seconds, cgroups } => observe::usage(secs(seconds), &cgroups),
-        Load::Where { seconds, cgroup } => observe::sample_cpus(secs(seconds), &cgroup),
+        Load::Where { seconds, cgroup, hottest } => {
+            observe::sample_cpus(secs(seconds), &cgroup, hottest)
+        }
     }
 }
 

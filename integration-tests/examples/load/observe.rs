@@ -32,8 +32,21 @@ pub fn usage(duration: Duration, cgroups: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-pub fn sample_cpus(duration: Duration, cgroup: &Path) -> Result<()> {
-    let threads = fs::read_to_string(cgroup.join("cgroup.threads"))?;
+pub fn sample_cpus(duration: Duration, cgroup: &Path, hottest: usize) -> Result<()> {
+    let listed = fs::read_to_string(cgroup.join("cgroup.threads"))?;
+    let mut threads: Vec<&str> = listed.lines().collect();
+    let cpu_time = |thread: &str| {
+        let stat = fs::read_to_string(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
+        stat.rsplit_once(") ")?
+            .1
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|ticks| ticks.parse::<u64>().ok())
+            .sum::<Option<u64>>()
+    };
+    threads.sort_by_cached_key(|thread| std::cmp::Reverse(cpu_time(thread)));
+    threads.truncate(hottest);
     let cpu_if_runnable = |thread: &str| {
         let stat = fs::read_to_string(format!("/proc/{thread}/task/{thread}/stat")).ok()?;
         let mut fields = stat.rsplit_once(") ")?.1.split(' ');
@@ -43,7 +56,7 @@ pub fn sample_cpus(duration: Duration, cgroup: &Path) -> Result<()> {
     let mut samples: Vec<Vec<usize>> = Vec::new();
     while Instant::now() < until {
         sleep(Duration::from_millis(40));
-        samples.push(threads.lines().filter_map(cpu_if_runnable).collect());
+        samples.push(threads.iter().copied().filter_map(cpu_if_runnable).collect());
     }
     samples.into_iter().for_each(print);
     Ok(())

@@ -3,11 +3,13 @@
 set -eu
 # So that sshd and containerd end up in units of their own, as on a real node.
 cp /payload/*.service /etc/systemd/system/
-cp /payload/temper /payload/load /payload/runc /usr/local/bin/
+cp /payload/load /payload/runc /usr/local/bin/
+ln -s /payload/temper /usr/local/bin/
 cp -r /payload/workloads /usr/local/share/
 mkdir -p /etc/containerd /etc/temper/profiles /run/sshd /run/load /root/.ssh /var/log/pods
 mkfifo /run/load/go
 cp /payload/containerd.toml /etc/containerd/config.toml
+if containerd --version | grep -q " v\?1\."; then cp /payload/containerd-1.toml /etc/containerd/config.toml; fi
 cp /payload/nri.toml /etc/containerd/nri.toml
 install -m 600 /payload/key.pub /root/.ssh/authorized_keys
 
@@ -16,12 +18,7 @@ ip link set eth0 up
 ip address add 10.0.2.15/24 dev eth0
 systemctl start containerd rig-sshd
 
-for cgroup in . kubepods kubepods/burstable kubepods/besteffort; do
-  mkdir -p "/sys/fs/cgroup/$cgroup"
-  echo +cpu +cpuset +memory +pids >"/sys/fs/cgroup/$cgroup/cgroup.subtree_control"
-done
-echo $((39 * $(nproc) + 1)) >/sys/fs/cgroup/kubepods/cpu.weight
-echo 1 >/sys/fs/cgroup/kubepods/besteffort/cpu.weight
+sh /payload/kubepods.sh
 
 # Containers mount the guest's /usr, so the image holds little but the pause process.
 image=/tmp/image

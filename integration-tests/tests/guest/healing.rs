@@ -74,3 +74,12 @@ pub fn hotplug_replans_and_heals(guest: &Guest) -> Result<()> {
     await_cpus(guest, &[(&owner, "2"), (&open, "0-1,3")])?;
     expect_output(guest, "load roam 3 8", "0 1 3")
 }
+
+pub fn a_changed_cpuset_is_repaired(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let web = guest.run_pod(&pod("web", "normal", "idle", 100))?;
+    guest.sh(&format!("echo 0 >{}/cpuset.cpus", web.main().cgroup))?;
+    await_cpus(guest, &[(&web, "0-1")])?;
+    ensure!(guest.status()?["repairs"] == 1);
+    Ok(())
+}

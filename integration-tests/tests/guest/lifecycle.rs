@@ -125,9 +125,11 @@ pub fn rules_reach_running_pods(guest: &Guest) -> Result<()> {
     eventually(|| expect_output(guest, "temper status", "line 1: unknown key \"rulez\""))?;
     expect_cpus(guest, &promoted)?;
 
-    guest.write("/etc/temper/config.yaml", "mode: observe")?;
+    guest.sh("temper safe-mode on; grep -x disabled /sys/kernel/sched_ext/state")?;
     await_cpus(guest, &[(&pods[0], "0-7"), (&pods[1], "0-7")])?;
-    eventually(|| guest.sh("grep -x disabled /sys/kernel/sched_ext/state").map(drop))
+    guest.sh(": >/etc/temper/config.yaml; systemctl restart temper")?;
+    guest.await_scheduler("off")?;
+    guest.sh("temper safe-mode off").map(drop)
 }
 
 pub fn the_runtime_can_launch_the_plugin(guest: &Guest) -> Result<()> {

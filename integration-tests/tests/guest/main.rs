@@ -6,8 +6,10 @@ mod budgets;
 mod fallback;
 mod fence;
 mod healing;
+mod kubernetes;
 mod lifecycle;
 mod profiles;
+mod runtimes;
 mod soak;
 mod support;
 mod workloads;
@@ -20,6 +22,9 @@ use std::{
 use anyhow::{Result, ensure};
 use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Guest, Machine, with_retries};
+
+/// Too slow for every change. Each has a target in the Makefile.
+const ON_REQUEST: [&str; 3] = ["workloads", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -49,6 +54,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 profiles::classes_order_threads_inside_a_container,
                 profiles::metrics_count_throttling_and_names_stay_text,
                 soak::nothing_stalls,
+                healing::a_changed_cpuset_is_repaired,
                 healing::an_ejection_heals,
                 healing::another_scheduler_is_left_alone,
                 healing::repeated_ejections_end_in_the_fallback,
@@ -95,6 +101,18 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
         ),
         (workloads(2, 2), cases![workloads::a_small_node_demotes_with_a_reason]),
         (workloads(2, 1), cases![workloads::refine_keeps_only_what_helps]),
+        (
+            Machine { image: "stable", ..Machine::new(kernel, 2, 2) },
+            cases![
+                runtimes::the_artifacts_install_and_uninstall,
+                runtimes::every_shape_works_on_containerd_1
+            ],
+        ),
+        (
+            Machine::new(kernel, 2, 2),
+            cases![runtimes::every_shape_works_on_containerd_2, runtimes::a_nested_node_works],
+        ),
+        (Machine::new(kernel, 4, 2), cases![kubernetes::the_chart_runs_from_install_to_uninstall]),
     ]
 }
 
@@ -124,7 +142,7 @@ fn main() -> std::process::ExitCode {
         for case in cases {
             let (machine, booted) = (machine.clone(), booted.clone());
             let label = format!("{machine}, {}", machine.provenance());
-            let on_request = machine.image != "rootfs";
+            let on_request = ON_REQUEST.iter().any(|module| case.0.starts_with(module));
             let run = move || {
                 let mut booted = booted.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
                 let began = std::time::Instant::now();

@@ -155,7 +155,7 @@ pub fn threads_and_cores_stay_near_devices(guest: &Guest) -> Result<()> {
         "for cpus in 0 0-3; do taskset -apc $cpus $(cat {}/cgroup.procs); done",
         feeder.main().cgroup
     ))?;
-    let samples = guest.sh(&format!("load where 2 {}", feeder.main().cgroup))?;
+    let samples = guest.sh(&format!("load where 2 {} 1", feeder.main().cgroup))?;
     let near = samples.lines().filter(|cpu| ["2", "3"].contains(cpu)).count();
     expect(
         "% of samples on the NIC's node",

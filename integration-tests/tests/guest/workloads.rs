@@ -49,7 +49,7 @@ pub fn inference_threads_own_three_cores(guest: &Guest) -> Result<()> {
         guest.start_spinners()?;
         expect_cpus(guest, &[(&server, "2-7")])?;
         await_roles(guest, "server", "exclusive", 3)?;
-        let stacked = guest.share_stacked(server.main(), 3 * window())?;
+        let stacked = guest.share_stacked(server.main(), 3, 3 * window())?;
         expect(&format!("{profile}, % of samples with a core shared"), 100.0 * stacked, ..5.0)?;
     }
     Ok(())

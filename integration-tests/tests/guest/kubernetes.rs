@@ -1,0 +1,340 @@
+//! The chart and the image, under a real API server and kubelet: `make test-kubernetes`.
+
+use std::io::Write;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use temper_rig::{Cluster, Guest, artifact, eventually, source_file};
+
+use crate::support::{expect, expect_output};
+
+const ALL: &str = "0-7";
+
+struct Stage<'a> {
+    guest: &'a Guest,
+    cluster: Cluster<'a>,
+    values: Value,
+}
+
+pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.upload(&artifact(".oci.tar")?, "/tmp/image.tar")?;
+    guest.sh(
+        "ctr -n k8s.io images import /tmp/image.tar; rm -r /tmp/image.tar; rm -rf /run/temper",
+    )?;
+    let values = json!({"hostNetwork": true, "config": {"trustedNamespaces": ["default"]}});
+    let mut stage = Stage { guest, cluster: Cluster::start(guest)?, values };
+    type Step<'a> = fn(&mut Stage<'a>) -> Result<()>;
+    let steps: [(&str, Step); 11] = [
+        ("manifests", Stage::manifests_match_the_chart),
+        ("observe", Stage::observe_changes_no_cgroup),
+        ("classes", Stage::a_class_is_enough),
+        ("rights", Stage::its_account_can_only_label_its_node),
+        ("lifecycles", Stage::lifecycles_end_with_the_right_cpusets),
+        ("upgrade", Stage::an_upgrade_changes_no_cpuset),
+        ("outage", Stage::tiers_outlast_the_api),
+        ("safe mode", Stage::safe_mode_follows_the_annotation),
+        ("fallback", Stage::the_kubelet_restarts_in_the_fallback),
+        ("uninstall", Stage::an_uninstall_leaves_nothing),
+        ("static policy", Stage::the_static_policy_drops_it_to_tiers),
+    ];
+    for (name, step) in steps {
+        print!("\n    {name}");
+        std::io::stdout().flush()?;
+        step(&mut stage).context(name)?;
+    }
+    Ok(())
+}
+
+fn container(name: &str, cpu: &str, seconds: &str) -> Value {
+    json!({"name": name, "image": "localhost/rig:1", "command": ["/bin/sleep", seconds],
+           "resources": {"limits": {"cpu": cpu, "memory": "64Mi"}}})
+}
+
+fn plain(cpu: &str) -> Value {
+    json!({"containers": [container("main", cpu, "9999")]})
+}
+
+fn critical(mut spec: Value) -> Value {
+    spec["priorityClassName"] = "temper-critical".into();
+    spec
+}
+
+impl Stage<'_> {
+    fn deploy(&self) -> Result<()> {
+        let values = self.cluster.file(&self.values)?;
+        self.cluster.helm(&format!(
+            "upgrade --install temper packaging/chart -n kube-system -f {values}"
+        ))?;
+        self.cluster
+            .kubectl("-n kube-system rollout status daemonset/temper --timeout 4m")
+            .map(drop)
+    }
+
+    fn create(&self, metadata: Value, mut spec: Value) -> Result<()> {
+        spec["hostNetwork"] = true.into();
+        spec["terminationGracePeriodSeconds"] = 1.into();
+        spec["automountServiceAccountToken"] = false.into();
+        let pod = self.cluster.file(
+            &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
+        )?;
+        eventually(|| self.cluster.kubectl(&format!("create -f {pod}"))).map(drop)
+    }
+
+    /// From the kernel, for `POD/CONTAINER`.
+    fn await_cpus(&self, expected: &[(&str, &str)]) -> Result<()> {
+        for (path, cpus) in expected {
+            let (pod, container) = path.split_once('/').context("no container")?;
+            let filter = format!(
+                r#"labels."io.kubernetes.pod.name"=={pod},labels."io.kubernetes.container.name"=={container}"#
+            );
+            let script = format!(
+                "for id in $(ctr -n k8s.io containers ls -q '{filter}'); do
+                   find /sys/fs/cgroup/kubepods.slice -name \"*$id.scope\" -exec cat {{}}/cpuset.cpus.effective \\;
+                 done"
+            );
+            eventually(|| {
+                let actual = self.guest.sh(&script)?;
+                ensure!(actual == *cpus, "{path} has CPUs {actual:?}, not {cpus}");
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn await_labels(&self, labels: &str) -> Result<()> {
+        let path =
+            r"{.metadata.labels.temper\.nri\.io/mode},{.metadata.labels.temper\.nri\.io/scheduler}";
+        self.cluster.await_output(&format!("get node guest -o jsonpath={path}"), labels)
+    }
+
+    fn await_steady(&self) -> Result<()> {
+        self.await_labels("full,running")?;
+        self.await_cpus(&[
+            ("owner/main", "0-3,6-7"),
+            ("early/main", "0-1,6-7"),
+            ("second/main", "4-5"),
+        ])
+    }
+
+    fn updates(&self) -> Result<String> {
+        self.guest.sh("grep -c ' update ' /var/log/runc.log || true")
+    }
+
+    fn manifests_match_the_chart(&mut self) -> Result<()> {
+        let render = |more: &str| {
+            self.cluster.helm(&format!(
+                "template temper packaging/chart -n kube-system --kube-version 1.30.0 {more}"
+            ))
+        };
+        let committed = std::fs::read_to_string(source_file("packaging/temper.yaml"))?;
+        ensure!(render("")? == committed.trim_end(), "run `make manifests`");
+        let monitored = render(
+            "--set monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true",
+        )?;
+        ensure!(
+            ["PodMonitor", "TemperInFallback", "grafana_dashboard"]
+                .iter()
+                .all(|part| monitored.contains(part))
+        );
+        ensure!(
+            render("--set config.mdoe=full").is_err()
+                && render("--set priorityClasses.values.low=-11").is_err()
+        );
+        Ok(())
+    }
+
+    fn observe_changes_no_cgroup(&mut self) -> Result<()> {
+        self.create(json!({"name": "early", "labels": {"app": "early"}}), plain("100m"))?;
+        self.await_cpus(&[("early/main", ALL)])?;
+        self.values["config"]["mode"] = "observe".into();
+        self.deploy()?;
+        self.create(json!({"name": "owner"}), critical(plain("2")))?;
+        self.cluster.await_output(
+            "describe pod owner",
+            "(not enforced, in mode observe): critical by PriorityClass",
+        )?;
+        self.await_labels("observe,off")?;
+        self.await_cpus(&[("owner/main", ALL), ("early/main", ALL)])?;
+        ensure!(self.updates()? == "0", "it updated a container");
+        Ok(())
+    }
+
+    fn a_class_is_enough(&mut self) -> Result<()> {
+        self.values["config"]["mode"] = "full".into();
+        self.deploy()?;
+        self.await_cpus(&[("early/main", "0-1,4-7")])?;
+        self.create(json!({"name": "second"}), critical(plain("1")))?;
+        self.await_steady()?;
+        self.cluster.await_output(
+            "describe pod second",
+            "critical by PriorityClass, confined, owning CPUs 4-5",
+        )?;
+
+        self.cluster.kubectl("create namespace tenant")?;
+        let annotations = json!({"tier.temper.nri.io": "critical"});
+        self.create(
+            json!({"name": "pushy", "namespace": "tenant", "annotations": annotations}),
+            plain("1"),
+        )?;
+        self.cluster.await_output(
+            "-n tenant describe pod pushy",
+            "refused the annotation tier: critical",
+        )?;
+        self.await_cpus(&[("pushy/main", "0-1,6-7")])?;
+        self.cluster.kubectl("-n tenant delete pod pushy").map(drop)
+    }
+
+    fn its_account_can_only_label_its_node(&mut self) -> Result<()> {
+        let pod = self
+            .cluster
+            .kubectl("-n kube-system get pods -o jsonpath={.items[0].metadata.name}")?;
+        let token = |binding: &str| {
+            self.cluster.kubectl(&format!("-n kube-system create token temper {binding}"))
+        };
+        let bound = token(&format!("--bound-object-kind Pod --bound-object-name {pod}"))?;
+        let label = |key: &str| json!({"metadata": {"labels": {key: "x"}}});
+        for (token, change, answer) in [
+            (&bound, label("temper.nri.io/mode"), "200"),
+            (&token("")?, label("temper.nri.io/mode"), "422"),
+            (&bound, label("other"), "422"),
+            (&bound, json!({"metadata": {"annotations": {"other": "x"}}}), "422"),
+            (&bound, json!({"spec": {"unschedulable": true}}), "422"),
+        ] {
+            let status = self.cluster.try_patching_node(token, &change)?;
+            ensure!(status == answer, "{change} got {status}");
+        }
+        Ok(())
+    }
+
+    fn lifecycles_end_with_the_right_cpusets(&mut self) -> Result<()> {
+        let mut sidecar = container("sidecar", "100m", "9999");
+        sidecar["restartPolicy"] = "Always".into();
+        let mut spec = critical(plain("1"));
+        spec["initContainers"] = json!([container("init", "1", "1"), sidecar]);
+        self.create(json!({"name": "staged"}), spec)?;
+        self.cluster.kubectl("wait --for condition=Ready pod/staged --timeout 3m")?;
+        self.await_cpus(&[("staged/main", "6-7")])?;
+        self.await_cpus(&[("staged/sidecar", "0-1"), ("early/main", "0-1")])?;
+        self.cluster.kubectl("delete pod staged")?;
+
+        self.create(
+            json!({"name": "crasher"}),
+            critical(json!({"containers": [container("main", "1", "1")]})),
+        )?;
+        self.cluster.await_output(
+            "get pod crasher -o jsonpath={.status.containerStatuses[0].restartCount}",
+            "2",
+        )?;
+        self.cluster.kubectl("delete pod crasher")?;
+        self.await_steady()?;
+
+        for (cpu, pool) in [(4, "0-1"), (2, "0-1,6-7")] {
+            let resources = json!({"limits": {"cpu": cpu}, "requests": {"cpu": cpu}});
+            let patch = json!({"spec": {"containers": [{"name": "main", "resources": resources}]}});
+            self.cluster.kubectl(&format!("patch pod owner --subresource resize -p {patch}"))?;
+            self.await_cpus(&[("early/main", pool)])?;
+        }
+        self.await_steady()
+    }
+
+    fn an_upgrade_changes_no_cpuset(&mut self) -> Result<()> {
+        let mut noise = plain("500m");
+        noise["priorityClassName"] = "temper-background".into();
+        noise["containers"][0]["command"] = json!(["/usr/local/bin/load", "spin", "2"]);
+        noise["containers"][0]["volumeMounts"] =
+            json!([{"name": "usr", "mountPath": "/usr", "readOnly": true}]);
+        noise["volumes"] = json!([{"name": "usr", "hostPath": {"path": "/usr"}}]);
+        self.create(json!({"name": "noise"}), noise)?;
+        self.await_cpus(&[("noise/main", "0-1,6-7")])?;
+
+        let before = self.updates()?;
+        self.values["resources"] = json!({"requests": {"cpu": "11m"}});
+        self.deploy()?;
+        self.await_steady()?;
+        ensure!(self.updates()? == before, "the upgrade updated a container");
+        let times = self.guest.sh(
+            r"dmesg | grep 'sched_ext: BPF scheduler' | tail -n 2 | tr -d '[]' | awk '{print $1}'",
+        )?;
+        let times = times.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        expect("enforcement paused, s", times[1] - times[0], 0.0..120.0)?;
+
+        self.values["config"]["rules"] = json!([{"match": {"labels": {"app": "early"}, "container": "main"}, "set": {"tier": "high", "profile": "mine"}}]);
+        self.values["profiles"] =
+            json!({"mine": {"groups": [{"name": "all", "names": "*", "class": "latency"}]}});
+        self.deploy()?;
+        self.cluster.await_output("describe pod early", "high by rule 1, open, profile mine")?;
+        // A finding lasts once three surveys have seen the container.
+        std::thread::sleep(std::time::Duration::from_secs(30));
+        self.cluster.await_output("describe pod noise", "throttled: its limit of 500m")?;
+        let restarts = self.cluster.kubectl("get pods -A -o jsonpath={..restartCount}")?;
+        ensure!(restarts.split(' ').all(|count| count == "0"), "restarts: {restarts}");
+        Ok(())
+    }
+
+    fn tiers_outlast_the_api(&mut self) -> Result<()> {
+        let before = self.updates()?;
+        self.cluster.stop_api_server();
+        let old = self.guest.sh("pidof temper")?;
+        self.guest.sh(&format!("kill -9 {old}; sleep 2"))?;
+        self.guest.await_scheduler("running")?;
+        eventually(|| expect_output(self.guest, "temper status", "the Kubernetes API fails"))?;
+        ensure!(self.updates()? == before, "the restart updated a container");
+
+        let id = self.guest.sh(r#"ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.name"==second,labels."io.kubernetes.container.name"==main'"#)?;
+        self.guest.sh(&format!("ctr -n k8s.io tasks kill -s KILL {id}; sleep 3"))?;
+        self.await_cpus(&[("second/main", "4-5")])?;
+        self.cluster.start_api_server()?;
+        eventually(|| self.guest.sh("! temper status | grep problem:")).map(drop)
+    }
+
+    fn safe_mode_follows_the_annotation(&mut self) -> Result<()> {
+        self.cluster.kubectl("annotate node guest safe-mode.temper.nri.io=true")?;
+        self.await_labels("safe,off")?;
+        self.await_cpus(&[("second/main", ALL), ("early/main", ALL)])?;
+        self.cluster.kubectl("annotate node guest safe-mode.temper.nri.io-")?;
+        self.await_steady()
+    }
+
+    fn noise_weight(&self) -> Result<String> {
+        let uid =
+            self.cluster.kubectl("get pod noise -o jsonpath={.metadata.uid}")?.replace('-', "_");
+        self.guest.sh(&format!("cat /sys/fs/cgroup/kubepods.slice/*{uid}.slice/cpu.weight"))
+    }
+
+    fn the_kubelet_restarts_in_the_fallback(&mut self) -> Result<()> {
+        for _ in 0..5 {
+            self.guest.await_scheduler("running")?;
+            self.guest.sh("echo S >/proc/sysrq-trigger; sleep 1")?;
+        }
+        self.await_labels("full,fallback")?;
+        self.cluster.restart_kubelet("none")?;
+        eventually(|| {
+            ensure!(self.noise_weight()? == "1", "the weight is not lowered");
+            Ok(())
+        })
+    }
+
+    fn an_uninstall_leaves_nothing(&mut self) -> Result<()> {
+        self.cluster.helm("uninstall temper -n kube-system")?;
+        eventually(|| self.guest.sh("! pidof temper"))?;
+        self.await_cpus(
+            &["owner/main", "second/main", "early/main", "noise/main"].map(|path| (path, ALL)),
+        )?;
+        ensure!(self.noise_weight()? != "1", "the weight is still lowered");
+        self.cluster.kubectl("get priorityclass temper-critical temper-background").map(drop)
+    }
+
+    fn the_static_policy_drops_it_to_tiers(&mut self) -> Result<()> {
+        self.cluster.kubectl("delete pods --all")?;
+        self.cluster.restart_kubelet("static")?;
+        self.create(json!({"name": "pinned"}), critical(plain("2")))?;
+        self.await_cpus(&[("pinned/main", "2-3")])?;
+        self.deploy()?;
+        self.await_labels("tiers,running")?;
+        self.await_cpus(&[("pinned/main", "2-3")])?;
+        expect_output(self.guest, "temper doctor", "cpuManagerPolicy: none")?;
+        // The ejections were the test's own.
+        self.guest.sh("dmesg -C").map(drop)
+    }
+}

@@ -1,0 +1,104 @@
+//! Other runtimes, drivers and ways to install: `make test-runtimes`.
+
+use anyhow::{Context, Result, ensure};
+use temper_rig::{ContainerSpec, Guest, PodSpec, artifact, eventually, source_file};
+
+use crate::support::{await_cpus, await_roles, expect, expect_cpus, expect_output, owner, pod};
+
+/// On two cores of two threads: cores, a limit, a profile and a resize.
+fn main_job(guest: &Guest, shape: impl Fn(PodSpec) -> PodSpec) -> Result<()> {
+    let limited = guest
+        .run_pod(&shape(ContainerSpec::new("spin 2", 100).limit(300).in_pod("limited", "low")))?;
+    let owner =
+        guest.run_pod(&shape(owner("owner", "spin 1", 1000).annotate("profile", "onnx")))?;
+    expect_cpus(guest, &[(&owner, "2-3"), (&limited, "0-1")])?;
+    await_roles(guest, "owner", "exclusive", 1)?;
+    expect("a limit of 300m, m", guest.usage_of(&[limited.main()], 2)?[0], 200.0..400.0)?;
+    guest.resize(&owner, 500, Some(500))?;
+    expect_cpus(guest, &[(&owner, "0-3"), (&limited, "0-3")])?;
+    guest.resize(&owner, 1000, Some(1000))?;
+    expect_cpus(guest, &[(&limited, "0-1")])?;
+    guest.remove_pod(&owner.id)?;
+    await_cpus(guest, &[(&limited, "0-3")])?;
+    guest.remove_pod(&limited.id)
+}
+
+pub fn every_shape(guest: &Guest) -> Result<()> {
+    let kind = std::fs::read_to_string(source_file("nri-config/kind.yaml"))?;
+    let patch = kind.split_once("- |").context("kind's config has no patch")?.1;
+    guest.write("/tmp/patch", patch)?;
+    guest.sh("cat /payload/containerd-1.toml /tmp/patch >/etc/containerd/config.toml")?;
+    guest.restart_containerd()?;
+    guest.start_plugin("required")?;
+    print!("\n    {}", guest.status()?["runtime"]);
+    for (crun, systemd_driver) in [(false, false), (false, true), (true, false), (true, true)] {
+        main_job(guest, |spec| PodSpec { crun, systemd_driver, ..spec })
+            .with_context(|| format!("crun {crun}, systemd {systemd_driver}"))?;
+    }
+
+    ensure!(guest.status()?["repairs"] == 0, "the audit misreads one of them");
+
+    guest.stop_plugin()?;
+    guest.sh("mkdir -p /opt/nri/plugins; cp /usr/local/bin/temper /opt/nri/plugins/90-temper")?;
+    guest.restart_containerd()?;
+    guest.await_scheduler("running")?;
+    let open = guest.run_pod(&pod("open", "normal", "idle", 100))?;
+    let owner = guest.run_pod(&owner("owner", "idle", 1000))?;
+    expect_cpus(guest, &[(&owner, "2-3"), (&open, "0-1")])?;
+    guest.sh("rm /opt/nri/plugins/90-temper")?;
+    guest.restart_containerd()
+}
+
+pub use self::{
+    every_shape as every_shape_works_on_containerd_1,
+    every_shape as every_shape_works_on_containerd_2,
+};
+
+pub fn the_artifacts_install_and_uninstall(guest: &Guest) -> Result<()> {
+    guest.upload(&artifact(".tar.gz")?, "/tmp/temper.tar.gz")?;
+    guest.upload(&source_file("dist/cargo/bin/temper"), "/tmp/from-cargo")?;
+    guest.sh("cd /tmp; tar xf temper.tar.gz; mv temper-nri-*/temper from-tarball; rm /usr/local/bin/temper /etc/systemd/system/temper.service")?;
+    expect_output(guest, "/tmp/from-tarball doctor || true", "temper install --nri-only")?;
+    for program in ["/tmp/from-tarball", "/tmp/from-cargo"] {
+        guest.sh(&format!("{program} install --yes"))?;
+        guest.await_scheduler("running")?;
+        expect_output(guest, "temper install --yes", "Nothing to do")?;
+        guest.sh("temper doctor; cmp /payload/containerd-1.toml /etc/containerd/config.toml.before-temper")?;
+        main_job(guest, |spec| spec)?;
+
+        let pods =
+            guest.run_pods(&[owner("owner", "idle", 1000), pod("open", "normal", "idle", 100)])?;
+        guest.sh("temper install --uninstall --yes; ! [ -e /usr/local/bin/temper ]")?;
+        await_cpus(guest, &[(&pods[0], "0-3"), (&pods[1], "0-3")])?;
+        ensure!(guest.kernel_scheduler()?.is_empty());
+        guest.remove_all_pods()?;
+    }
+    guest.sh("ln -s /payload/temper /usr/local/bin/; cp /payload/temper.service /etc/systemd/system/; systemctl daemon-reload").map(drop)
+}
+
+pub fn a_nested_node_works(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.sh("systemctl stop containerd; systemd-run -q -u node sh /payload/nested-node.sh")?;
+    guest.await_scheduler("running")?;
+    let nested = |spec| PodSpec { nested: true, ..spec };
+    main_job(guest, nested)?;
+
+    // To this node, the others are work outside its cgroups.
+    let hog = guest.run_pod(&nested(pod("hog", "high", "spin 4", 100)))?;
+    guest.sh("systemd-run -q -u other-node load spin 4")?;
+    let usage =
+        guest.usage(&[&hog.main().cgroup, "/sys/fs/cgroup/system.slice/other-node.service"], 4)?;
+    expect(
+        "another node's part beside a high pod, %",
+        100.0 * usage[1] / (usage[0] + usage[1]),
+        30.0..,
+    )?;
+    guest.sh("systemctl stop other-node; systemd-run -q -u other-plugin temper run --run-dir /tmp/other --nri-socket /tmp/none")?;
+    eventually(|| {
+        expect_output(
+            guest,
+            "temper status --run-dir /tmp/other",
+            "fallback: another temper's scheduler is loaded",
+        )
+    })
+}
