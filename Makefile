@@ -6,7 +6,7 @@ SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh inte
 export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
 
 .PHONY: build demo dist manifests test test-kernels test-workloads test-runtimes test-kubernetes \
-	simulate soak bench-scheduler lint format
+	simulate soak bench-scheduler bench-cost lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -52,7 +52,12 @@ soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
 bench-scheduler: build
-	@cargo run --locked --quiet --example bench
+	@cargo run --locked --quiet --example bench -- wake-up throughput agent lending
+
+bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
+bench-cost: build dist
+	cargo test --locked --test plugin -- --ignored --nocapture cost
+	@cargo run --locked --quiet --example bench -- --rounds 3 cost
 
 lint:
 	@scripts/install-packages.sh build lint

@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use clap::Parser;
-use temper_rig::{Container, ContainerSpec, Guest, Machine, median, step, table, with_retries};
+use temper_rig::{
+    Container, ContainerSpec, Guest, Machine, PodSpec, median, step, table, with_retries,
+};
 
 #[derive(Parser)]
 struct Arguments {
@@ -25,8 +27,13 @@ struct Pair {
 /// Sets up its pods, and gives the pairs of each round.
 type Scenario = fn(&Guest, usize) -> Result<Vec<Vec<Pair>>>;
 
-const SCENARIOS: [(&str, Scenario); 4] =
-    [("wake-up", wake_up), ("throughput", throughput), ("agent", agent), ("lending", lending)];
+const SCENARIOS: [(&str, Scenario); 5] = [
+    ("wake-up", wake_up),
+    ("throughput", throughput),
+    ("agent", agent),
+    ("lending", lending),
+    ("cost", cost),
+];
 const SECONDS: u32 = 5;
 
 fn main() -> Result<()> {
@@ -173,6 +180,41 @@ fn lending(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
             theirs: p99(false, "0")?,
             ours: p99(true, "0-1")?,
         }])
+    };
+    (0..rounds).map(round).collect()
+}
+
+fn cost(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    guest.write("/etc/temper/config.yaml", "metricsAddress: 127.0.0.1:9477")?;
+    guest.start_plugin("required")?;
+    let containers = vec![ContainerSpec::new("idle", 10); 5];
+    let pod = |number| PodSpec {
+        name: format!("pod-{number}"),
+        containers: containers.clone(),
+        ..PodSpec::default()
+    };
+    guest.run_pods(&(0..20).map(pod).collect::<Vec<_>>())?;
+    let round = |_| {
+        let scrapes = "for _ in 1 2 3 4; do sleep 7; busybox wget -qO /dev/null 127.0.0.1:9477/metrics; sleep 8; done";
+        let figures = guest.sh(&format!(
+            "({scrapes}) & load usage 60 /sys/fs/cgroup/system.slice/temper.service; wait $!
+             awk '/VmRSS/ {{ print $2 * 1024 / 1e6 }}' /proc/$(pidof temper)/status"
+        ))?;
+        let figures = figures.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        Ok(vec![
+            Pair {
+                what: "The plugin's CPU with 100 containers, µs a second",
+                against: "1% of a CPU",
+                ours: figures[0] * 1000.0,
+                theirs: 10_000.0,
+            },
+            Pair {
+                what: "Its resident memory, MB",
+                against: "40 MB",
+                ours: figures[1],
+                theirs: 40.0,
+            },
+        ])
     };
     (0..rounds).map(round).collect()
 }

@@ -261,3 +261,17 @@ impl<'de> de::Visitor<'de> for ValueVisitor {
         Ok(Value::Map(entries))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deep_nesting_and_alias_bombs_are_refused() {
+        let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9));
+        let bomb = "a0: &a0 x\n".to_owned() + &(1..12).map(level).collect::<String>();
+        for text in [bomb, "[".repeat(100_000), "- ".repeat(100_000)] {
+            println!("{}", documents(&text).unwrap_err().problem);
+        }
+    }
+}

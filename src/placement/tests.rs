@@ -1,4 +1,4 @@
-//! The placement rules, by example. src/node/roster_tests.rs checks them over random histories.
+//! The placement rules, by example. src/node/simulation.rs checks them over random histories.
 
 use proptest::{prelude::*, test_runner::RngSeed};
 

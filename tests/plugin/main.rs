@@ -4,6 +4,7 @@
 
 mod admin;
 mod commands;
+mod endurance;
 mod mock;
 mod run;
 
@@ -12,7 +13,8 @@ use std::process::Command;
 const FOUR_BY_TWO: &str = "synthetic:package:1 core:4 pu:2";
 
 fn temper() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_temper"));
+    let mut command =
+        Command::new(std::env::var("TEMPER_BINARY").unwrap_or(env!("CARGO_BIN_EXE_temper").into()));
     command.current_dir(env!("CARGO_MANIFEST_DIR"));
     command
 }

@@ -1,6 +1,8 @@
 //! Watching other tasks.
 
 use std::{
+    cmp::Reverse,
+    collections::HashMap,
     fs,
     path::{Path, PathBuf},
     thread::sleep,
@@ -45,7 +47,11 @@ pub fn sample_cpus(duration: Duration, cgroup: &Path, hottest: usize) -> Result<
             .map(|ticks| ticks.parse::<u64>().ok())
             .sum::<Option<u64>>()
     };
-    threads.sort_by_cached_key(|thread| std::cmp::Reverse(cpu_time(thread)));
+    let before: HashMap<_, _> = threads.iter().map(|&thread| (thread, cpu_time(thread))).collect();
+    sleep(Duration::from_millis(500));
+    threads.sort_by_cached_key(|thread| {
+        Reverse(cpu_time(thread).zip(before[thread]).map(|(now, then)| now - then))
+    });
     threads.truncate(hottest);
     let cpu_if_runnable = |thread: &str| {
         let stat = fs::read_to_string(format!("/proc/{thread}/task/{thread}/stat")).ok()?;

@@ -4,6 +4,7 @@
 
 mod budgets;
 mod fallback;
+mod faults;
 mod fence;
 mod healing;
 mod kubernetes;
@@ -73,6 +74,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 lifecycle::restarts_change_no_cpuset,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
+                faults::kills_during_churn_fail_nothing_and_leak_nothing,
             ],
         ),
         (

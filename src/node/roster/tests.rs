@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     cpuset::cpus,
     node::model_runtime::{Runtime, Trouble},
+    nri::{Event, Reply, Resize, Sighting},
     topology::{machine, uniform},
     workload::{Qos, container},
 };

@@ -1,0 +1,228 @@
+---
+# Source: temper-nri/templates/priorityclasses.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: temper-background
+  labels: {app.kubernetes.io/name: temper-nri}
+  # A pod that names a missing class cannot be created.
+  annotations: {helm.sh/resource-policy: keep}
+value: -10
+preemptionPolicy: Never
+description: The CPU tier background.
+---
+# Source: temper-nri/templates/priorityclasses.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: temper-critical
+  labels: {app.kubernetes.io/name: temper-nri}
+  # A pod that names a missing class cannot be created.
+  annotations: {helm.sh/resource-policy: keep}
+value: 2000
+preemptionPolicy: Never
+description: The CPU tier critical.
+---
+# Source: temper-nri/templates/priorityclasses.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: temper-high
+  labels: {app.kubernetes.io/name: temper-nri}
+  # A pod that names a missing class cannot be created.
+  annotations: {helm.sh/resource-policy: keep}
+value: 1000
+preemptionPolicy: Never
+description: The CPU tier high.
+---
+# Source: temper-nri/templates/priorityclasses.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: temper-low
+  labels: {app.kubernetes.io/name: temper-nri}
+  # A pod that names a missing class cannot be created.
+  annotations: {helm.sh/resource-policy: keep}
+value: -5
+preemptionPolicy: Never
+description: The CPU tier low.
+---
+# Source: temper-nri/templates/priorityclasses.yaml
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: temper-normal
+  labels: {app.kubernetes.io/name: temper-nri}
+  # A pod that names a missing class cannot be created.
+  annotations: {helm.sh/resource-policy: keep}
+value: 0
+preemptionPolicy: Never
+description: The CPU tier normal.
+
+---
+# Source: temper-nri/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: temper
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: temper-nri}
+---
+# Source: temper-nri/templates/config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: temper
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: temper-nri}
+data:
+  config.yaml: |
+    metricsAddress: :9477
+  profiles.yaml: |
+    # One document each.
+
+---
+# Source: temper-nri/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: temper
+  labels: {app.kubernetes.io/name: temper-nri}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To tell an uninstall from an upgrade.
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [temper], verbs: [get]}
+---
+# Source: temper-nri/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: temper
+  labels: {app.kubernetes.io/name: temper-nri}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: temper}
+subjects:
+  - {kind: ServiceAccount, name: temper, namespace: kube-system}
+---
+# Source: temper-nri/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: temper
+  namespace: kube-system
+  labels: {app.kubernetes.io/name: temper-nri}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: temper-nri}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: "10%"}
+  minReadySeconds: 10
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: temper-nri}
+    spec:
+      serviceAccountName: temper
+      priorityClassName: system-node-critical
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      # To read other containers' threads, and to name them to the scheduler.
+      hostPID: true
+      hostNetwork: false
+      containers:
+        - name: temper
+          image: "localhost/temper-nri:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: [run, --scheduler=auto, --node-name=$(NODE_NAME), --daemon-set=temper]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: metrics, containerPort: 9477}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 30
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            timeoutSeconds: 5
+          resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
+          securityContext:
+            runAsUser: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL], add: [BPF, PERFMON]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/temper, readOnly: true}
+            - {name: nri, mountPath: /var/run/nri, readOnly: true}
+            # Written only in the fallback.
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
+            - {name: run, mountPath: /run/temper}
+            - {name: safe-mode, mountPath: /var/lib/temper}
+            - {name: cpu-policy, mountPath: /var/lib/kubelet/cpu_manager_state, readOnly: true}
+      volumes:
+        - name: config
+          configMap:
+            name: temper
+            items:
+              - {key: config.yaml, path: config.yaml}
+              - {key: profiles.yaml, path: profiles/profiles.yaml}
+        - name: nri
+          hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        - name: run
+          hostPath: {path: /run/temper, type: DirectoryOrCreate}
+        - name: safe-mode
+          hostPath: {path: /var/lib/temper, type: DirectoryOrCreate}
+        - name: cpu-policy
+          hostPath: {path: "/var/lib/kubelet/cpu_manager_state", type: File}
+
+---
+# Source: temper-nri/templates/rbac.yaml
+# RBAC cannot say "these labels, on its own node".
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: temper
+  labels: {app.kubernetes.io/name: temper-nri}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: is-temper
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:temper"
+  variables:
+    - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: new, expression: "object.metadata.?labels.orValue({})"}
+  validations:
+    - message: temper may change only the node that it runs on
+      expression: >-
+        object.metadata.name in
+        request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([])
+    - message: temper may change only its own labels
+      expression: >-
+        object.spec == oldObject.spec &&
+        ["annotations", "finalizers", "ownerReferences"].all(key,
+          dyn(object.metadata)[?key] == dyn(oldObject.metadata)[?key]) &&
+        [variables.old, variables.new].all(labels, labels.all(key,
+          key.startsWith("temper.nri.io/") || variables.old[?key] == variables.new[?key]))
+---
+# Source: temper-nri/templates/rbac.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: temper
+  labels: {app.kubernetes.io/name: temper-nri}
+spec:
+  policyName: temper
+  validationActions: [Deny]
