@@ -113,7 +113,7 @@ fn pair<T>(first: Option<T>, second: Option<T>, show: impl Fn(T) -> String) -> S
         .unwrap_or_default()
 }
 
-pub const FIGURES: [&str; 4] = ["CPU%", "WAIT P50/P99", "THROTTLED%", "SIBLING% OWN/OTHER"];
+pub const FIGURES: [&str; 4] = ["CPU%", "WAIT P50/P99", "THROT%", "SMT% OWN/OTHER"];
 
 pub fn figures(activity: &Activity, seconds: f64) -> [String; 4] {
     let percent = |part: f64, whole: f64| format!("{:.0}", 100.0 * part / whole.max(1e-6));

@@ -340,7 +340,9 @@ impl Daemon {
 
     fn follow_cluster(&mut self) {
         let Some(view) = self.cluster.as_ref().map(|cluster| cluster.view.borrow().clone()) else {
-            return;
+            // An earlier process may have had the API, and nothing would take its wishes back.
+            return self
+                .guarded(|roster| roster.overrule(|now| now.annotated = Default::default()));
         };
         let outage = view.outage.map(|error| {
             format!("going on with the priorities last heard, as the Kubernetes API fails: {error}")

@@ -1,6 +1,9 @@
 //! From a recording of a container's threads to a profile. Pure, and knows no program.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+};
 
 use super::{Class, Fitted, Group, format};
 use crate::{text::count, threads::Tid};
@@ -12,6 +15,7 @@ const HOT_AMONG_PEERS: f64 = 0.4;
 const WORKING: f64 = 0.01;
 /// A light thread that runs this many times a second has something waiting on it.
 const OFTEN: f64 = 20.0;
+const MAX_GENERATIONS: usize = 4;
 
 /// One thread over the whole recording.
 #[derive(Clone, Debug, Default)]
@@ -57,10 +61,13 @@ fn family(name: &str) -> String {
 
 /// A profile with no groups, if nothing stands out.
 pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
+    // A fork server or a shell may stand in between.
+    let employer = |trace: &Trace| {
+        let ancestors = successors(traces.get(&trace.parent), |child| traces.get(&child.parent));
+        ancestors.take(MAX_GENERATIONS).find(|ancestor| ancestor.demand >= WORKING)
+    };
     let is_worker = |trace: &Trace| {
-        traces.get(&trace.parent).is_some_and(|parent| {
-            parent.demand >= WORKING && family(&parent.name) != family(&trace.name)
-        })
+        employer(trace).is_some_and(|main| family(&main.name) != family(&trace.name))
     };
     let mut families = BTreeMap::<String, Vec<&Trace>>::new();
     for trace in traces.values() {
@@ -77,7 +84,7 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
     let workers: Vec<_> = workers.concat().into_iter().filter(|trace| trace.demand > 0.0).collect();
     let is_parent = |trace: &&Trace| {
         let started =
-            |worker: &&Trace| traces.get(&worker.parent).is_some_and(|p| p.name == trace.name);
+            |worker: &&Trace| employer(worker).is_some_and(|main| main.name == trace.name);
         workers.iter().any(started) && trace.demand >= WORKING
     };
     let hot: Vec<_> = others.iter().flatten().copied().filter(is_hot).collect();
@@ -156,7 +163,8 @@ mod tests {
             ("python3", 1, 0.1, 50.0),
             ("python3", 1, 0.9, 50.0),
             ("loader0", 2, 0.8, 9.0),
-            ("loader1", 3, 0.8, 9.0),
+            ("loader1", 6, 0.8, 9.0),
+            ("forkserver", 3, 0.0, 0.0),
         ]);
         assert_eq!(groups, ["latency python*", "yield loader*"]);
     }

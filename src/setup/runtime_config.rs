@@ -61,7 +61,9 @@ pub fn enable_in_containerd(file: &str) -> Result<String, Fault> {
 }
 
 fn edit(config: &mut DocumentMut) -> Result<(), Fault> {
-    let version = config.get("version").and_then(Item::as_integer).unwrap_or(1);
+    let version = config.get("version").map_or(Some(1), Item::as_integer);
+    let version = version
+        .ok_or_else(|| Fault::new(None, "its version is not a number; write it without quotes"))?;
     let name = if version == 1 { OLD_PLUGIN } else { PLUGIN };
     if let Some(disabled) = config.get_mut("disabled_plugins").and_then(Item::as_array_mut) {
         disabled.retain(|plugin| ![Some(PLUGIN), Some(OLD_PLUGIN)].contains(&plugin.as_str()));
@@ -109,5 +111,6 @@ mod tests {
             assert_eq!(enable_in_containerd(&after).unwrap(), after);
         }
         assert_eq!(enable_in_containerd("version = 2\n[plugins\n").unwrap_err().line, Some(2));
+        assert!(enable_in_containerd("version = '2'").unwrap_err().problem.contains("quotes"));
     }
 }

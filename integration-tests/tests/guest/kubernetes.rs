@@ -117,8 +117,11 @@ impl Stage<'_> {
         ])
     }
 
+    /// Not of the plugin's own container, which each new process adopts.
     fn updates(&self) -> Result<String> {
-        self.guest.sh("grep -c ' update ' /var/log/runc.log || true")
+        let ids =
+            r#"ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.namespace"==default'"#;
+        self.guest.sh(&format!("grep ' update ' /var/log/runc.log | grep -cFf <({ids}) || true"))
     }
 
     fn manifests_match_the_chart(&mut self) -> Result<()> {
@@ -303,10 +306,7 @@ impl Stage<'_> {
     }
 
     fn the_kubelet_restarts_in_the_fallback(&mut self) -> Result<()> {
-        for _ in 0..5 {
-            self.guest.await_scheduler("running")?;
-            self.guest.sh("echo S >/proc/sysrq-trigger; sleep 1")?;
-        }
+        self.guest.sh("until temper status | grep -q 'scheduler: *fallback'; do echo S >/proc/sysrq-trigger; sleep 2; done")?;
         self.await_labels("full,fallback")?;
         self.cluster.restart_kubelet("none")?;
         eventually(|| {

@@ -98,6 +98,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
             cases![
                 workloads::inference_threads_own_three_cores,
                 workloads::a_variable_or_a_finding_sizes_the_pool,
+                workloads::forced_stacking_is_found,
                 workloads::learn_finds_hot_threads_and_workers,
             ],
         ),

@@ -1,7 +1,7 @@
 //! Profiles and what the plugin observes, with synthetic loads.
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, eventually};
+use temper_rig::{ContainerSpec, Guest, Pod, eventually};
 
 use crate::support::{
     await_roles, expect, expect_cpus, expect_finding, expect_output, number, owner, pod, window,
@@ -27,28 +27,23 @@ pub fn exclusive_threads_keep_a_core_each(guest: &Guest) -> Result<()> {
 
 pub fn stacking_is_found_and_idleness_too(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
-    let pods = guest.run_pods(&[
-        pod("stacked", "normal", "spin 2", 2000),
-        pod("sleepy", "normal", "latency 9999 50000 500", 500),
-    ])?;
-    let pin = |cpus: &str| {
-        guest.sh(&format!("taskset -apc {cpus} $(cat {}/cgroup.procs)", pods[0].main().cgroup))
-    };
+    check_stacking(guest, &guest.run_pod(&pod("stacked", "normal", "spin 2", 2000))?)
+}
+
+/// The pod is named `stacked`, and has two hot threads.
+pub fn check_stacking(guest: &Guest, stacked: &Pod) -> Result<()> {
+    guest.run_pod(&pod("sleepy", "normal", "latency 9999 50000 500", 500))?;
     let compare = |what: &str| {
         let observed = guest.explain("stacked", window())?;
-        let sampled = 1.0 - guest.share_spread(pods[0].main(), 2, window())?;
-        let counted = number(&observed["stackedShare"])?;
-        print!(
-            "\n    {what}, % stacked by the plugin and by /proc: {:.0}, {:.0}",
-            counted * 100.0,
-            sampled * 100.0
-        );
-        ensure!((counted - sampled).abs() < 0.25, "they disagree");
+        let sampled = 100.0 * guest.share_stacked(stacked.main(), 2, window())?;
+        let counted = 100.0 * number(&observed["stackedShare"])?;
+        print!("\n    {what}, % stacked by the plugin and by /proc: {counted:.0}, {sampled:.0}");
+        ensure!((counted - sampled).abs() < 25.0, "they disagree");
         Ok(observed)
     };
     ensure!(expect_finding(&compare("free")?, "stacked-threads").is_err());
-    expect_finding(&guest.explain("sleepy", 2)?, "no-contention")?;
-    pin("2-3")?;
+    eventually(|| expect_finding(&guest.explain("sleepy", 2)?, "no-contention"))?;
+    guest.sh(&format!("taskset -apc 2-3 $(cat {}/cgroup.procs)", stacked.main().cgroup))?;
     let fix = expect_finding(&compare("on one core")?, "stacked-threads")?;
     ensure!(fix.contains("CPUs 2-3"), "{fix}");
     Ok(())

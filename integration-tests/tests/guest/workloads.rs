@@ -91,6 +91,11 @@ pub fn a_small_node_demotes_with_a_reason(guest: &Guest) -> Result<()> {
     Ok(())
 }
 
+pub fn forced_stacking_is_found(guest: &Guest) -> Result<()> {
+    let spec = ContainerSpec::new(&python("onnx_server.py 2"), 2000).in_pod("stacked", "normal");
+    crate::profiles::check_stacking(guest, &run(guest, &spec)?)
+}
+
 fn learned(guest: &Guest, command: &str) -> Result<String> {
     guest.remove_all_pods()?;
     run(guest, &ContainerSpec::new(command, 3000).in_pod("unknown", "normal"))?;

@@ -37,4 +37,5 @@ def main() -> None:
             progress.write(b".")
 
 
-main()
+if __name__ == "__main__":
+    main()

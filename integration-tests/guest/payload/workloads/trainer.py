@@ -25,7 +25,9 @@ def main() -> None:
         torch.nn.Linear(FEATURES, 256), torch.nn.ReLU(), torch.nn.Linear(256, FEATURES)
     )
     with open("/run/load/progress", "wb", buffering=0) as progress:
-        for batch in DataLoader(Noise(), batch_size=16, num_workers=2):
+        # Forking spares the emulator a second import of torch.
+        loader = DataLoader(Noise(), 16, num_workers=2, multiprocessing_context="fork")
+        for batch in loader:
             network.zero_grad()
             (network(batch) - batch).square().mean().backward()
             with torch.no_grad():
@@ -34,4 +36,5 @@ def main() -> None:
             progress.write(b".")
 
 
-main()
+if __name__ == "__main__":
+    main()
