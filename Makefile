@@ -31,6 +31,7 @@ test-kernels: build
 	@scripts/install-packages.sh kernel
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --skip fallback::
 	$(GUEST_TESTS)
+	$(GUEST_TESTS) --ignored scale::
 
 test-workloads: build
 	$(GUEST_TESTS) --ignored workloads::

@@ -11,6 +11,7 @@ mod kubernetes;
 mod lifecycle;
 mod profiles;
 mod runtimes;
+mod scale;
 mod soak;
 mod support;
 mod workloads;
@@ -25,7 +26,7 @@ use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Guest, Machine, with_retries};
 
 /// Too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 3] = ["workloads", "runtimes", "kubernetes"];
+const ON_REQUEST: [&str; 4] = ["scale", "workloads", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -60,6 +61,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 healing::another_scheduler_is_left_alone,
                 healing::repeated_ejections_end_in_the_fallback,
                 lifecycle::the_runtime_can_launch_the_plugin,
+                scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
         ),
         (
