@@ -36,9 +36,11 @@ test-kernels: build
 test-workloads: build
 	$(GUEST_TESTS) --ignored workloads::
 
-test-runtimes: build dist
+# Installing moves the binary out of the target folder, so the build comes after it.
+test-runtimes: dist
 	cargo install --locked --debug --git file://$(CURDIR) --root $(CURDIR)/dist/cargo \
 		--target-dir $${CARGO_TARGET_DIR:-target} --force temper-nri
+	$(MAKE) build
 	$(GUEST_TESTS) --ignored runtimes::
 
 test-kubernetes: build dist

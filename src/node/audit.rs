@@ -6,6 +6,8 @@ use std::{path::PathBuf, time::Duration};
 use crate::{cgroup, cpuset::CpuSet, workload::ContainerId};
 
 pub const PERIOD: Duration = Duration::from_secs(10);
+/// A choked runtime can take this many audits to apply an update, and more would not help it.
+pub const UPDATE_PATIENCE: u32 = 6;
 /// After this many repairs, something is undoing them.
 const MAX_REPAIRS: u32 = 3;
 /// For this many audits the plugin then stands back. As many clean ones wipe the slate.
@@ -28,20 +30,28 @@ pub enum Verdict {
 #[derive(Default)]
 pub struct History {
     /// Where cgroups cannot be seen at all, a missing one means nothing.
-    pub was_seen: bool,
-    /// What was expected and found at the last audit, if they differed.
+    was_seen: bool,
+    /// The last cpuset that was both expected and found.
+    confirmed: Option<CpuSet>,
+    /// What was expected and found at the last audit, if they differed, and for how many in a row.
     suspicion: Option<(Option<CpuSet>, Option<CpuSet>)>,
+    sightings: u32,
     repairs: u32,
     audits_since_repair: u32,
 }
 
 impl History {
+    pub fn note_start(&mut self, found: Option<&CpuSet>) {
+        self.was_seen |= found.is_some();
+        self.confirmed = found.cloned();
+    }
+
     pub fn is_contested(&self) -> bool {
         self.repairs > MAX_REPAIRS
     }
 
-    /// `expected` is None where the cpuset is not ours. A difference must show twice, as an update
-    /// or an event may be on its way.
+    /// `expected` is None where the cpuset is not ours. A difference must show twice, as an event
+    /// may be on its way.
     pub fn judge(&mut self, expected: Option<&CpuSet>, found: Option<CpuSet>) -> Verdict {
         self.was_seen |= found.is_some();
         self.audits_since_repair = self.audits_since_repair.saturating_add(1);
@@ -55,8 +65,14 @@ impl History {
             None => self.was_seen,
         };
         let suspicion = differs.then(|| (expected.cloned(), found.clone()));
-        if suspicion.is_none() || self.suspicion != suspicion {
-            self.suspicion = suspicion;
+        self.sightings =
+            if self.suspicion == suspicion { self.sightings.saturating_add(1) } else { 1 };
+        self.suspicion = suspicion;
+        if found.as_ref() == expected {
+            self.confirmed.clone_from(&found);
+        }
+        let update_is_due = found.is_some() && self.confirmed.as_ref() != expected;
+        if !differs || self.sightings < if update_is_due { UPDATE_PATIENCE } else { 2 } {
             return Verdict::Fine;
         }
         let Some(found) = found else { return Verdict::Vanished };
@@ -73,6 +89,7 @@ mod tests {
     #[test]
     fn a_rewritten_cpuset_is_repaired_three_times_and_then_left_for_a_while() {
         let mut history = History::default();
+        history.judge(Some(&cpus("0-1")), Some(cpus("0-1")));
         let repaired =
             |_: &u32| history.judge(Some(&cpus("0-1")), Some(cpus("5"))) != Verdict::Fine;
         assert_eq!((1..=71).filter(repaired).collect::<Vec<_>>(), [2, 4, 6, 70]);

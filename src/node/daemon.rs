@@ -176,7 +176,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 }
                 daemon.tick();
             }
-            _ = audit_ticks.tick(), if audits.is_empty() => {
+            _ = audit_ticks.tick(), if audits.is_empty() && daemon.not_ready.is_none() => {
                 let containers = daemon.roster.to_audit();
                 audits.spawn_blocking(|| audit::read(containers));
             }

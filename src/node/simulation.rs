@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, env, time::Duration};
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::{
+    audit::UPDATE_PATIENCE,
     model_runtime::{Runtime, Trouble},
     state_file::Saved,
 };
@@ -243,7 +244,7 @@ impl Simulation<'_> {
         }
         runtime.now += Duration::from_secs(120);
         let mut clean_audits = 0;
-        for _ in 0..70 {
+        for _ in 0..80 {
             runtime.audit();
             if runtime.roster.needs_sync(runtime.now) {
                 runtime.synchronize();
@@ -251,7 +252,7 @@ impl Simulation<'_> {
             } else if runtime.roster.contested().is_none() {
                 clean_audits += 1;
             }
-            if clean_audits == 2 {
+            if clean_audits == UPDATE_PATIENCE {
                 break;
             }
         }

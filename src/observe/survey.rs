@@ -13,7 +13,7 @@ use super::{
 use crate::{pace::Pace, workload::ContainerId};
 
 const PACE: Pace =
-    Pace { shortest: Duration::from_secs(30), longest: Duration::from_secs(600), share: 0.0004 };
+    Pace { shortest: Duration::from_secs(30), longest: Duration::from_secs(60), share: 0.0004 };
 /// In CPUs. The threads of a container that wants less are not worth reading.
 const BUSY: f64 = 0.3;
 
@@ -50,7 +50,7 @@ fn survey(snapshot: &Snapshot, last: &mut HashMap<ContainerId, Reading>) -> Find
             .as_ref()
             .and_then(compare)
             .is_some_and(|window| window.used() + window.waiting() >= BUSY);
-        if busy || subject.tenant.treatment.profile.is_some() {
+        if busy || before.is_none() || subject.tenant.treatment.profile.is_some() {
             now = Reading::take(subject, probe, Depth::Threads);
         }
         // A busy container is judged once its threads have been read twice.

@@ -6,7 +6,7 @@ use std::{
     hint::black_box,
     num::NonZeroU64,
     path::Path,
-    sync::Barrier,
+    sync::{Barrier, OnceLock},
     thread,
     time::{Duration, Instant},
 };
@@ -48,9 +48,15 @@ pub fn spin(threads: usize, pin: Option<usize>, yields: bool, after: Option<&Pat
     }
     // Otherwise the first threads would starve the one that starts the rest.
     let all_started = Barrier::new(threads);
+    // Only one opens the FIFO: starved threads would queue on its lock, and not be runnable.
+    let gate = OnceLock::new();
     let spinner = |_| -> Result<()> {
-        all_started.wait();
-        after.map(File::open).transpose()?;
+        if all_started.wait().is_leader() {
+            let opened = after.map(File::open).transpose();
+            gate.get_or_init(|| ());
+            opened?;
+        }
+        gate.wait();
         loop {
             if yields { thread::yield_now() } else { unit() }
         }

@@ -25,7 +25,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
     let values = json!({"hostNetwork": true, "config": {"trustedNamespaces": ["default"]}});
     let mut stage = Stage { guest, cluster: Cluster::start(guest)?, values };
     type Step<'a> = fn(&mut Stage<'a>) -> Result<()>;
-    let steps: [(&str, Step); 11] = [
+    let steps: [(&str, Step); 12] = [
         ("manifests", Stage::manifests_match_the_chart),
         ("observe", Stage::observe_changes_no_cgroup),
         ("classes", Stage::a_class_is_enough),
@@ -35,6 +35,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
         ("outage", Stage::tiers_outlast_the_api),
         ("safe mode", Stage::safe_mode_follows_the_annotation),
         ("fallback", Stage::the_kubelet_restarts_in_the_fallback),
+        ("finding", Stage::a_lasting_finding_is_an_event),
         ("uninstall", Stage::an_uninstall_leaves_nothing),
         ("static policy", Stage::the_static_policy_drops_it_to_tiers),
     ];
@@ -267,9 +268,6 @@ impl Stage<'_> {
             json!({"mine": {"groups": [{"name": "all", "names": "*", "class": "latency"}]}});
         self.deploy()?;
         self.cluster.await_output("describe pod early", "high by rule 1, open, profile mine")?;
-        // A finding lasts once three surveys have seen the container.
-        std::thread::sleep(std::time::Duration::from_secs(30));
-        self.cluster.await_output("describe pod noise", "throttled: its limit of 500m")?;
         let restarts = self.cluster.kubectl("get pods -A -o jsonpath={..restartCount}")?;
         ensure!(restarts.split(' ').all(|count| count == "0"), "restarts: {restarts}");
         Ok(())
@@ -313,6 +311,13 @@ impl Stage<'_> {
             ensure!(self.noise_weight()? == "1", "the weight is not lowered");
             Ok(())
         })
+    }
+
+    /// That takes three surveys since the plugin last started, which can be two minutes.
+    fn a_lasting_finding_is_an_event(&mut self) -> Result<()> {
+        let told =
+            || self.cluster.await_output("describe pod noise", "throttled: its limit of 500m");
+        told().or_else(|_| told())
     }
 
     fn an_uninstall_leaves_nothing(&mut self) -> Result<()> {

@@ -155,7 +155,7 @@ impl Roster {
         };
         self.confirm(sighting);
         let member = &mut self.members[index];
-        member.history.was_seen |= actual.is_some();
+        member.history.note_start(actual.as_ref());
         if let Some(actual) =
             actual.filter(|actual| !actual.is_empty() && *actual != member.applied)
         {

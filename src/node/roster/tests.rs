@@ -139,23 +139,20 @@ fn memory_is_bound_only_on_request_and_only_when_confined() {
 fn the_audit_repairs_a_failed_update_and_a_lost_stop() {
     let mut runtime = web_and_owner();
     runtime.in_disorder = true;
-    let settle = |runtime: &mut Runtime| {
+    let settle = |runtime: &mut Runtime, audits| {
         runtime.trouble = Trouble::None;
-        runtime.audit();
-        assert!(
-            !runtime.roster.needs_sync(runtime.now),
-            "one sighting could be an update on its way"
-        );
+        (1..audits).for_each(|_| runtime.audit());
+        assert!(!runtime.roster.needs_sync(runtime.now), "it could still be on its way");
         runtime.audit();
         assert!(runtime.roster.needs_sync(runtime.now));
         runtime.synchronize();
     };
     runtime.trouble = Trouble::UpdatesReachOnlySpecs;
     runtime.create(container("second", "critical", 1000).guaranteed());
-    settle(&mut runtime);
+    settle(&mut runtime, crate::node::audit::UPDATE_PATIENCE);
     assert_eq!(runtime.cpusets(), ["0-1,6-7", "2-3", "4-5"]);
     runtime.containers.pop();
-    settle(&mut runtime);
+    settle(&mut runtime, 2);
     assert_eq!((runtime.cpusets()[0].as_str(), runtime.roster.repairs()), ("0-1,4-7", 2));
 }
 
