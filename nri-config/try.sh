@@ -21,7 +21,7 @@ case ${1:-} in
   *) echo "usage: $0 kind | minikube" >&2 && exit 2 ;;
 esac
 
-helm install temper packaging/chart --kube-context $context --namespace kube-system --wait
-kubectl --context $context apply -f examples/first-pod.yaml
-kubectl --context $context wait --for condition=Ready pod/first --timeout 2m
-kubectl --context $context --namespace kube-system exec daemonset/temper -- temper explain first
+helm install temper packaging/chart --kube-context "$context" --namespace kube-system --wait
+kubectl --context "$context" apply -f examples/first-pod.yaml
+kubectl --context "$context" wait --for condition=Ready pod/first --timeout 2m
+kubectl --context "$context" --namespace kube-system exec daemonset/temper -- temper explain first

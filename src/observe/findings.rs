@@ -225,7 +225,7 @@ impl Case<'_> {
         let evidence =
             format!("it uses {used:.2} CPUs of a request of {request}, and waits for {waiting:.2}");
         finding(Kind::NoContention, evidence, "no CPU contention here, enforcement will not help")
-            .filter(|_| knows_waits && calm && !(owns && !self.window.hot_threads().is_empty()))
+            .filter(|_| knows_waits && calm && (!owns || self.window.hot_threads().is_empty()))
     }
 }
 
