@@ -128,9 +128,16 @@ pub async fn serve(endpoint: Endpoint, mut node: NodeLink) -> anyhow::Result<()>
         Endpoint::Socket(path) => keep_connected(&path, &mut node).await,
         Endpoint::Launched(socket) => {
             socket.set_nonblocking(true)?;
-            let ending = Session::new(UnixStream::from_std(socket)?, &mut node)
-                .run(&Identity::launched())
-                .await;
+            let mut session = Session::new(UnixStream::from_std(socket)?, &mut node);
+            let mut ending = session.run(&Identity::launched()).await;
+            if matches!(ending, Ending::NeverSynchronized) {
+                warn!("{ending}; connecting to its socket instead");
+                let aside = session.stand_aside();
+                ending = tokio::select! {
+                    ending = aside => ending,
+                    never = keep_connected(Path::new(crate::host::NRI_SOCKET), &mut node) => never,
+                };
+            }
             info!("the runtime that launched the plugin has gone: {ending}");
             Ok(())
         }

@@ -5,6 +5,7 @@ use std::{env, io, mem, time::Duration};
 use protobuf::Message as _;
 use tokio::{
     net::UnixStream,
+    sync::{mpsc, watch},
     time::{Instant, sleep_until, timeout},
 };
 use tracing::warn;
@@ -34,6 +35,8 @@ const EVENTS: [&str; 11] = [
 ];
 /// The runtime holds Synchronize back while containers are being created.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
+/// containerd 1.7 never lists them to a plugin that it launched.
+const LAUNCHED_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Identity {
@@ -68,7 +71,7 @@ pub enum Ending {
     Lost(#[from] io::Error),
     #[error("the runtime refused to register the plugin: {0}")]
     Refused(String),
-    #[error("the runtime did not list its containers within {SYNC_TIMEOUT:?}")]
+    #[error("the runtime did not list its containers in time")]
     NeverSynchronized,
     #[error("cannot read the runtime's list of containers: {0}")]
     BadSynchronize(protobuf::Error),
@@ -92,20 +95,43 @@ impl<'a> Session<'a> {
         }
     }
 
-    pub async fn run(mut self, identity: &Identity) -> Ending {
-        let Err(ending) = self.converse(identity).await;
+    pub async fn run(&mut self, identity: &Identity) -> Ending {
+        let patience = if identity.can_reconnect { SYNC_TIMEOUT } else { LAUNCHED_SYNC_TIMEOUT };
+        if let Err(error) = self.register(identity).await {
+            return error.into();
+        }
+        let Err(ending) =
+            self.converse(Some(Instant::now() + patience), identity.can_reconnect).await;
         ending
     }
 
-    async fn converse(&mut self, identity: &Identity) -> Result<std::convert::Infallible, Ending> {
-        let deadline = Instant::now() + SYNC_TIMEOUT;
-        self.register(identity).await?;
+    /// Goes on answering, with nothing, so that the runtime does not kill the process.
+    pub fn stand_aside(self) -> impl Future<Output = Ending> + use<> {
+        let transport = self.transport;
+        async move {
+            let mut nobody = NodeLink { events: mpsc::channel(1).0, resync: watch::channel(()).1 };
+            let mut session = Session {
+                transport,
+                node: &mut nobody,
+                listed: Default::default(),
+                synchronized: false,
+            };
+            let Err(ending) = session.converse(None, false).await;
+            ending
+        }
+    }
+
+    async fn converse(
+        &mut self,
+        deadline: Option<Instant>,
+        can_reconnect: bool,
+    ) -> Result<std::convert::Infallible, Ending> {
         loop {
             tokio::select! {
                 biased;
                 message = self.transport.receive() => self.handle(message?).await?,
-                Ok(()) = self.node.resync.changed(), if self.synchronized && identity.can_reconnect => return Err(Ending::Resync),
-                () = sleep_until(deadline), if !self.synchronized && identity.can_reconnect => return Err(Ending::NeverSynchronized),
+                Ok(()) = self.node.resync.changed(), if self.synchronized && can_reconnect => return Err(Ending::Resync),
+                () = sleep_until(deadline.unwrap_or_else(Instant::now)), if !self.synchronized && deadline.is_some() => return Err(Ending::NeverSynchronized),
             }
         }
     }

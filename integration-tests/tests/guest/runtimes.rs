@@ -39,7 +39,7 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
     ensure!(guest.status()?["repairs"] == 0, "the audit misreads one of them");
 
     guest.stop_plugin()?;
-    guest.sh("mkdir -p /opt/nri/plugins; cp /usr/local/bin/temper /opt/nri/plugins/90-temper")?;
+    guest.sh("mkdir -p /opt/nri/plugins; cp /payload/temper /opt/nri/plugins/90-temper")?;
     guest.restart_containerd()?;
     guest.await_scheduler("running")?;
     let open = guest.run_pod(&pod("open", "normal", "idle", 100))?;
