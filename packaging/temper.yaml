@@ -142,6 +142,9 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
           ports:
             - {name: metrics, containerPort: 9477}
+          lifecycle:
+            preStop:
+              exec: {command: [/usr/bin/temper, pre-stop]}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2

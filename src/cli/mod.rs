@@ -100,6 +100,9 @@ enum Command {
     },
     /// Enable NRI in the runtime's config, and install the plugin as a service
     Install(install::Arguments),
+    /// The DaemonSet's hook: give every CPU back if the plugin is being removed
+    #[command(hide = true)]
+    PreStop(RunDirArg),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
 }
@@ -119,7 +122,7 @@ struct ClusterArgs {
     /// Credentials for the API [default: the pod's service account]
     #[arg(long, value_name = "FILE", requires = "node_name")]
     kubeconfig: Option<PathBuf>,
-    /// The DaemonSet that runs the plugin. Once that is gone, SIGTERM gives every CPU back.
+    /// The DaemonSet that runs the plugin. Once that is gone, its pod's hook gives every CPU back.
     #[arg(long, value_name = "NAME", requires = "node_name")]
     daemon_set: Option<String>,
 }
@@ -233,6 +236,7 @@ pub fn run() -> anyhow::Result<()> {
             block_on(doctor::run(&socket, &folder, &format))
         }
         Command::SafeMode { switch, folder } => block_on(safe_mode::run(switch, &folder)),
+        Command::PreStop(folder) => block_on(safe_mode::pre_stop(&folder)),
         Command::Install(arguments) => install::run(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -33,6 +33,15 @@ pub fn set(run_dir: &Path, on: bool) -> Result<()> {
 pub async fn run(switch: Switch, folder: &RunDirArg) -> Result<()> {
     let on = switch == Switch::On;
     set(&folder.run_dir, on)?;
+    await_switch(on, folder).await
+}
+
+/// SIGTERM would be too late: containerd lets no plugin synchronize while it stops a container.
+pub async fn pre_stop(folder: &RunDirArg) -> Result<()> {
+    if folder.client().farewell().await? { await_switch(true, folder).await } else { Ok(()) }
+}
+
+async fn await_switch(on: bool, folder: &RunDirArg) -> Result<()> {
     for _ in 0..CHECKS {
         let Ok(status) = folder.client().status().await else {
             return print(&format!(

@@ -1,4 +1,4 @@
-//! Telling an uninstall from an upgrade, when all that the plugin gets is SIGTERM.
+//! Telling an uninstall from an upgrade, which look alike to the plugin's pod.
 
 use std::collections::BTreeMap;
 

@@ -42,7 +42,7 @@ use crate::{
 
 /// How long updates wait for a reply to ride on, before a reconnection fetches one.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// For the runtime to take every CPU back to its containers, within a pod's usual grace period.
+/// For the runtime to give its containers every CPU back.
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Options {
@@ -160,7 +160,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 }
             }
             Some(change) = changes.recv() => daemon.apply(change),
-            Some(query) = queries.recv() => daemon.serve(query),
+            Some(query) = queries.recv() => daemon.serve(query).await,
             Ok(()) = scheduler_changes.changed() => {
                 if let Err(error) = daemon.follow_scheduler(options.scheduler) {
                     break Err(error);
@@ -171,7 +171,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 daemon.publish();
             }
             _ = ticks.tick() => {
-                if let Some(result) = daemon.has_left() {
+                if options.lets_go && let Some(result) = daemon.has_left() {
                     break result;
                 }
                 daemon.tick();
@@ -182,11 +182,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             }
             Some(readings) = audits.join_next() => daemon.audit(readings.unwrap_or_default()),
             ended = &mut runtime => break ended.map_err(Into::into).flatten(),
-            _ = terminate.recv() => {
-                if !daemon.begins_to_leave().await {
-                    break Ok(());
-                }
-            }
+            _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
         }
     };
@@ -357,7 +353,7 @@ impl Daemon {
         });
     }
 
-    /// After SIGTERM: cpusets stay for a restart, but not for an uninstall.
+    /// Before its pod stops: cpusets stay for a restart, but not for an uninstall.
     async fn begins_to_leave(&mut self) -> bool {
         let for_good = match self.cluster.take() {
             Some(cluster) => cluster.farewell().await,
@@ -416,9 +412,10 @@ impl Daemon {
         self.was_waiting = waiting && !self.was_waiting;
     }
 
-    fn serve(&mut self, query: Query) {
+    async fn serve(&mut self, query: Query) {
         match query {
             Query::Snapshot(answer) => drop(answer.send(self.snapshot())),
+            Query::Farewell(answer) => drop(answer.send(self.begins_to_leave().await)),
             Query::Trial(trial, answer) => {
                 let now = Instant::now();
                 let result = self.guarded(|roster| Some(roster.try_profile(&trial, now)));

@@ -41,6 +41,10 @@ impl Client {
         .await
     }
 
+    pub async fn farewell(&self) -> Result<bool> {
+        self.call(Method::PUT, "/farewell", String::new(), PATIENCE).await
+    }
+
     /// Whether it has taken effect.
     pub async fn trial(&self, trial: &Trial) -> Result<bool> {
         self.call(Method::PUT, "/trial", serde_json::to_string(trial)?, PATIENCE).await

@@ -77,6 +77,8 @@ pub enum Arm {
 
 pub enum Query {
     Snapshot(oneshot::Sender<Snapshot>),
+    /// The answer says whether the plugin is being removed, and so has begun to let go.
+    Farewell(oneshot::Sender<bool>),
     /// The answer says whether the runtime has been given the cpusets that follow from it.
     Trial(Trial, oneshot::Sender<Result<bool, String>>),
 }

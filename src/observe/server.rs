@@ -66,6 +66,10 @@ impl Server {
         let routes = open_routes()
             .route("/status", get(status))
             .route("/observe", get(observe))
+            .route(
+                "/farewell",
+                put(async |State(api): State<Api>| api.ask(Query::Farewell).await.map(Json)),
+            )
             .route("/trial", put(trial));
         match socket.as_deref().map(listen) {
             Some(Ok(listener)) => {

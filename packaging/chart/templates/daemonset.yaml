@@ -38,6 +38,9 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
           ports:
             - {name: metrics, containerPort: {{ .Values.metricsPort }}}
+          lifecycle:
+            preStop:
+              exec: {command: [/usr/bin/temper, pre-stop]}
           startupProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
