@@ -1,12 +1,14 @@
 //! YAML as a tree that remembers its lines, so that every complaint can name one.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr};
+use std::{fmt, ops::RangeInclusive, str::FromStr, thread};
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
 use serde_saphyr::Spanned;
 
 use super::{Fault, Word, nearest};
 use crate::text::quoted;
+
+const PARSER_STACK: usize = 32 << 20;
 
 #[derive(Debug)]
 pub struct Node {
@@ -32,12 +34,25 @@ pub struct Entry {
 
 /// The documents in `text` that are not empty.
 pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
+    // The parser recurses, and the deepest file that it allows can overflow an ordinary stack.
+    thread::scope(|scope| {
+        let parser =
+            thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, || parse(text));
+        let parsed = parser.map_err(|error| {
+            Fault::new(None, format!("cannot start a thread to read it: {error}"))
+        })?;
+        parsed.join().unwrap_or_else(|_| Err(Fault::new(None, "the YAML parser failed on it")))
+    })
+}
+
+fn parse(text: &str) -> Result<Vec<Node>, Fault> {
     let options = serde_saphyr::options! {
         with_snippet: false,
         // `no` and `on` are names more often than they are booleans.
         strict_booleans: true,
         // The defaults are too tight for a whole cluster's `kubectl get -o yaml`.
         budget: serde_saphyr::budget! {
+            max_depth: 64,
             max_documents: 100_000,
             max_nodes: 4_000_000,
             max_events: 8_000_000,
