@@ -32,6 +32,7 @@ test-kernels: build
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --skip fallback::
 	$(GUEST_TESTS)
 	$(GUEST_TESTS) --ignored scale::
+	$(GUEST_TESTS) --ignored faults::
 
 test-workloads: build
 	$(GUEST_TESTS) --ignored workloads::

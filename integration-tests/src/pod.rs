@@ -324,7 +324,23 @@ impl Guest {
             .map(drop)
     }
 
+    /// Containers go first, as they do under a kubelet. Removing a sandbox that still has some can
+    /// deadlock containerd 2.1, if a plugin connects at that moment.
     pub fn remove_pod(&self, id: &str) -> Result<()> {
+        let filter = cri::ContainerFilter { pod_sandbox_id: id.into(), ..Default::default() };
+        let empty = self.cri.call(async |cri| {
+            cri.stop_pod_sandbox(cri::StopPodSandboxRequest { pod_sandbox_id: id.into() }).await?;
+            let listed =
+                cri.list_containers(cri::ListContainersRequest { filter: Some(filter) }).await?;
+            for container in &listed.get_ref().containers {
+                cri.remove_container(cri::RemoveContainerRequest {
+                    container_id: container.id.clone(),
+                })
+                .await?;
+            }
+            Ok(listed)
+        });
+        empty.context("emptying a pod")?;
         let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
         self.cri
             .call(async |cri| cri.remove_pod_sandbox(request).await)

@@ -26,7 +26,7 @@ use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Guest, Machine, with_retries};
 
 /// Too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 4] = ["scale", "workloads", "runtimes", "kubernetes"];
+const ON_REQUEST: [&str; 5] = ["faults", "scale", "workloads", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
