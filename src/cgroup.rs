@@ -1,7 +1,7 @@
-//! Finding and reading cgroups (v2). Functions take the folder, so tests need no privilege.
+//! Finding, reading and writing cgroups (v2). Functions take the folder, so tests need no privilege.
 
 use std::{
-    fs,
+    fs, io,
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::{cpuset::CpuSet, millicores::Limit, workload::Qos};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
+const CPUSET: &str = "cpuset.cpus";
+/// Where crun runs the process, and sets its cpuset.
+const CRUN_CHILD: &str = "container";
 
 /// The kernel's number for a cgroup, which is its folder's inode.
 pub type CgroupId = u64;
@@ -88,11 +91,23 @@ pub fn limit(folder: &Path) -> Option<Limit> {
     Limit::new(quota.parse().ok()?, period.parse().ok()?)
 }
 
-/// Empty if it has none, and None if the cgroup is not there. crun sets it on a child.
+fn own_cpuset(folder: &Path) -> Option<CpuSet> {
+    fs::read_to_string(folder.join(CPUSET)).ok()?.parse().ok()
+}
+
+/// Empty if it has none, and None if the cgroup is not there.
 pub fn cpuset(folder: &Path) -> Option<CpuSet> {
-    let read =
-        |folder: &Path| fs::read_to_string(folder.join("cpuset.cpus")).ok()?.parse::<CpuSet>().ok();
-    read(&folder.join("container")).filter(|cpus| !cpus.is_empty()).or_else(|| read(folder))
+    let child = own_cpuset(&folder.join(CRUN_CHILD));
+    child.filter(|cpus| !cpus.is_empty()).or_else(|| own_cpuset(folder))
+}
+
+pub fn set_cpuset(folder: &Path, cpus: &CpuSet) -> io::Result<()> {
+    let child = folder.join(CRUN_CHILD);
+    let child_has_one = own_cpuset(&child).is_some_and(|cpus| !cpus.is_empty());
+    [folder].into_iter().chain(child_has_one.then_some(&*child)).try_for_each(|folder| {
+        let mut file = fs::File::options().write(true).truncate(true).open(folder.join(CPUSET))?;
+        io::Write::write_all(&mut file, cpus.to_string().as_bytes())
+    })
 }
 
 /// Its CPU time in nanoseconds, and the default scheduler's throttling.
@@ -136,6 +151,19 @@ mod tests {
         for (oci, path) in cases {
             assert_eq!(relative_path(oci), Some(path.into()));
         }
+    }
+
+    #[test]
+    fn a_cpuset_is_written_where_crun_keeps_it_too_and_never_creates_a_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let (scope, cpus) = (folder.path(), crate::cpuset::cpus("2-3"));
+        assert!(set_cpuset(scope, &cpus).is_err());
+        fs::create_dir(scope.join(CRUN_CHILD)).unwrap();
+        for folder in [scope, &scope.join(CRUN_CHILD)] {
+            fs::write(folder.join(CPUSET), "0-1,4-7").unwrap();
+        }
+        set_cpuset(scope, &cpus).unwrap();
+        assert_eq!([own_cpuset(scope), cpuset(scope)], [Some(cpus.clone()), Some(cpus)]);
     }
 
     #[test]

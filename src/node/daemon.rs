@@ -20,6 +20,7 @@ use tracing::{error, info, warn};
 use super::{
     arranger::Arranger,
     audit::{self, Readings},
+    courier::{self, Backlog, Courier, Errand, Write},
     roster::Roster,
     run_dir::RunDir,
     state_file::Saved,
@@ -40,8 +41,6 @@ use crate::{
     topology::Source,
 };
 
-/// How long updates wait for a reply to ride on, before a reconnection fetches one.
-const PATIENCE: Duration = Duration::from_millis(500);
 /// For the runtime to give its containers every CPU back.
 const LEAVING_TIMEOUT: Duration = Duration::from_secs(20);
 
@@ -87,7 +86,9 @@ struct Daemon {
     /// By what they are about.
     problems: BTreeMap<&'static str, String>,
     resync: watch::Sender<()>,
-    was_waiting: bool,
+    courier: Courier,
+    may_write_cgroups: bool,
+    writing: JoinSet<Vec<Write>>,
     answered: Instant,
 }
 
@@ -142,12 +143,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         not_ready: Some("connecting to the runtime".into()),
         problems: BTreeMap::new(),
         resync,
-        was_waiting: false,
+        courier: Courier::default(),
+        may_write_cgroups: options.scheduler != Demand::Off,
+        writing: JoinSet::new(),
         answered: Instant::now(),
     };
     daemon.follow_cluster();
     daemon.apply(Change::Switches(Switches::read(&options.run_dir)));
-    let mut ticks = interval(PATIENCE);
+    let mut ticks = interval(courier::PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut audit_ticks, mut audits) = (interval(audit::PERIOD), JoinSet::new());
     audit_ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -181,6 +184,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 audits.spawn_blocking(|| audit::read(containers));
             }
             Some(readings) = audits.join_next() => daemon.audit(readings.unwrap_or_default()),
+            Some(written) = daemon.writing.join_next() => {
+                let written = written.unwrap_or_default();
+                daemon.courier.note_success(&written);
+                daemon.roster.note_written(written);
+            }
             ended = &mut runtime => break ended.map_err(Into::into).flatten(),
             _ = terminate.recv() => break Ok(()),
             _ = interrupt.recv() => break Ok(()),
@@ -370,7 +378,7 @@ impl Daemon {
 
     fn has_left(&self) -> Option<anyhow::Result<()>> {
         let since = self.leaving?;
-        if self.is_settled() && self.answered.elapsed() > PATIENCE {
+        if self.is_settled() && self.answered.elapsed() > courier::PERIOD {
             return Some(Ok(()));
         }
         let why = self.not_ready.as_deref().unwrap_or("the runtime is slow");
@@ -381,7 +389,18 @@ impl Daemon {
     fn is_settled(&self) -> bool {
         let lingers = self.roster.regime().mode == Mode::Observe
             && self.scheduler.health().state == State::Running;
-        self.not_ready.is_none() && !self.roster.needs_sync(Instant::now()) && !lingers
+        self.not_ready.is_none() && self.backlog().is_empty() && !lingers
+    }
+
+    /// A plugin that is leaving will get no next reply in which to mend the runtime's specs.
+    fn backlog(&self) -> Backlog {
+        let now = Instant::now();
+        let mut backlog =
+            if self.may_write_cgroups { self.roster.backlog(now) } else { Backlog::default() };
+        if !self.may_write_cgroups || self.leaving.is_some() {
+            backlog.needs_sync = self.roster.needs_sync(now);
+        }
+        backlog
     }
 
     fn follow_scheduler(&mut self, demand: Demand) -> anyhow::Result<()> {
@@ -404,12 +423,17 @@ impl Daemon {
         if self.guarded(|roster| roster.end_lapsed_trials(Instant::now())) {
             self.publish();
         }
-
-        let waiting = self.not_ready.is_none() && self.roster.needs_sync(Instant::now());
-        if waiting && self.was_waiting {
-            self.resync.send_replace(());
+        if self.not_ready.is_some() || !self.writing.is_empty() {
+            return;
         }
-        self.was_waiting = waiting && !self.was_waiting;
+        match self.courier.next(self.backlog(), self.answered, Instant::now()) {
+            Errand::Wait => {}
+            Errand::Write(writes) => drop(self.writing.spawn_blocking(|| courier::write(writes))),
+            Errand::Reconnect => {
+                info!("reconnecting, for a fresh list of containers");
+                self.resync.send_replace(());
+            }
+        }
     }
 
     async fn serve(&mut self, query: Query) {
@@ -421,7 +445,7 @@ impl Daemon {
                 let result = self.guarded(|roster| Some(roster.try_profile(&trial, now)));
                 self.publish();
                 let result = result.unwrap_or(Err("an internal error".into()));
-                let _ = answer.send(result.map(|()| !self.roster.needs_sync(now)));
+                let _ = answer.send(result.map(|()| self.backlog().is_empty()));
             }
         }
     }

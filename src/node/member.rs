@@ -21,8 +21,8 @@ pub struct Member {
     /// The cpuset that it has, as far as we know. Empty for none.
     pub applied: CpuSet,
     pub origin: CpusetOrigin,
-    /// Its cgroup missed an update that its spec shows, so the spec is not to be believed.
-    pub lagging: bool,
+    /// Its cgroup and its spec may differ, so the spec is not to be believed and is due an update.
+    pub astray: bool,
     /// Until the runtime confirms that it exists.
     pub announced: Option<Instant>,
     pub last_logged: String,
@@ -43,7 +43,7 @@ impl Member {
             has_started: sighting.has_started,
             applied: sighting.cpus,
             origin,
-            lagging: false,
+            astray: false,
             announced: None,
             last_logged: String::new(),
             lease: None,
@@ -81,15 +81,20 @@ impl Member {
         }
     }
 
+    /// The cpuset that its cgroup or its spec still lacks.
     pub fn update_due<'a>(
         &self,
         assignment: &'a Assignment,
         regime: &Regime,
         all: &'a CpuSet,
     ) -> Option<&'a CpuSet> {
-        let effective = if self.applied.is_empty() { all } else { &self.applied };
         self.wanted(assignment, regime, all)
-            .filter(|&wanted| wanted != effective && !self.tenant.container.has_hooked_gpu)
+            .filter(|&wanted| self.astray || !self.has(wanted, all))
+            .filter(|_| !self.tenant.container.has_hooked_gpu)
+    }
+
+    pub fn has(&self, cpus: &CpuSet, all: &CpuSet) -> bool {
+        cpus == if self.applied.is_empty() { all } else { &self.applied }
     }
 
     /// A cpuset that was already right is ours too, to undo when the time comes.
@@ -105,7 +110,7 @@ impl Member {
 
     pub fn give(&mut self, cpus: &CpuSet, regime: &Regime) {
         self.applied = cpus.clone();
-        self.lagging = false;
+        self.astray = false;
         self.origin =
             if self.is_managed(regime) { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
     }

@@ -2,6 +2,7 @@
 
 mod arranger;
 mod audit;
+mod courier;
 mod daemon;
 mod member;
 #[cfg(test)]

@@ -34,6 +34,8 @@ pub struct Runtime {
     pub containers: Vec<Sighting>,
     /// Where a cgroup has another cpuset than its spec.
     pub drifted: HashMap<ContainerId, CpuSet>,
+    /// Those whose cgroup the plugin has written.
+    written: HashSet<ContainerId>,
     pub trouble: Trouble,
     /// The plugin may be behind, so a useless update is no fault of its own.
     pub in_disorder: bool,
@@ -46,6 +48,7 @@ impl Runtime {
             roster: Roster::new(topology.into(), Config::default(), true, Saved::default()),
             containers: Vec::new(),
             drifted: HashMap::new(),
+            written: HashSet::new(),
             trouble: Trouble::None,
             in_disorder: false,
             now: Instant::now(),
@@ -74,7 +77,8 @@ impl Runtime {
                 assert!(self.in_disorder, "an update for no container");
                 continue;
             };
-            assert!(self.in_disorder || *cpus != target.cpus, "an update of {id} changes nothing");
+            let is_needed = *cpus != target.cpus || self.written.remove(id);
+            assert!(self.in_disorder || is_needed, "an update of {id} changes nothing");
             assert!(!target.container.has_hooked_gpu, "{id} would lose its GPU");
             match self.trouble {
                 Trouble::UpdatesFail => continue,
@@ -133,6 +137,18 @@ impl Runtime {
         };
         let readings = self.roster.to_audit().into_iter().map(read).collect();
         self.roster.audit(readings);
+    }
+
+    /// Lets the plugin write the cgroups that are due.
+    pub fn write_cgroups(&mut self) {
+        let mut writes = self.roster.backlog(self.now).writes;
+        let exists = |id: &str| self.containers.iter().any(|sighting| sighting.container.id == id);
+        writes.retain(|write| exists(&write.container));
+        for write in &writes {
+            self.drifted.insert(write.container.clone(), write.cpus.clone());
+            self.written.insert(write.container.clone());
+        }
+        self.roster.note_written(writes);
     }
 
     pub fn cpusets(&self) -> Vec<String> {

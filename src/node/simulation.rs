@@ -132,7 +132,7 @@ fn play(whole: &Topology, steps: &[Step]) {
         state_files.push(runtime.roster.saved());
         check_ownership(runtime);
         if !runtime.in_disorder {
-            assert!(!runtime.roster.needs_sync(runtime.now));
+            assert!(runtime.roster.backlog(runtime.now).is_empty());
             check_rules(runtime, owned);
             *owned = runtime.owned();
         }
@@ -146,6 +146,7 @@ impl Simulation<'_> {
 
     fn take(&mut self, name: &str, step: &Step) {
         let count = self.runtime.containers.len();
+        let before = self.runtime.cpusets();
         let reply = match *step {
             Step::Create { tier, size, guaranteed, quirk } => {
                 let mut new = container(name, &tier.to_string(), self.request(size).0);
@@ -178,10 +179,9 @@ impl Simulation<'_> {
             Step::Restart => self.runtime.restart_plugin(self.runtime.roster.saved()),
             _ => self.runtime.synchronize(),
         };
-        assert!(
-            self.runtime.in_disorder || reply == Reply::default(),
-            "a restart changed a cpuset"
-        );
+        // A spec that lagged behind a written cgroup catches up here.
+        let changes_nothing = reply == Reply::default() || self.runtime.cpusets() == before;
+        assert!(self.runtime.in_disorder || changes_nothing, "a restart changed a cpuset");
     }
 
     fn inflict(&mut self, name: &str, fault: &Fault) {
@@ -246,8 +246,11 @@ impl Simulation<'_> {
         let mut clean_audits = 0;
         for _ in 0..80 {
             runtime.audit();
-            if runtime.roster.needs_sync(runtime.now) {
-                runtime.synchronize();
+            if !runtime.roster.backlog(runtime.now).is_empty() {
+                runtime.write_cgroups();
+                if !runtime.roster.backlog(runtime.now).is_empty() {
+                    runtime.synchronize();
+                }
                 clean_audits = 0;
             } else if runtime.roster.contested().is_none() {
                 clean_audits += 1;

@@ -64,8 +64,7 @@ impl Identity {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Ending {
-    /// An unsolicited update can deadlock older runtimes, so updates ride on a new Synchronize.
-    #[error("reconnecting to deliver updates")]
+    #[error("reconnecting to synchronize")]
     Resync,
     #[error("lost the runtime: {0}")]
     Lost(#[from] io::Error),

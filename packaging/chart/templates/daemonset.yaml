@@ -62,7 +62,7 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/temper, readOnly: true}
             - {name: nri, mountPath: /var/run/nri, readOnly: true}
-            # Written only in the fallback.
+            # For the fallback's weights, and for cpusets that no reply carries.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: run, mountPath: /run/temper}
             - {name: safe-mode, mountPath: /var/lib/temper}

@@ -12,8 +12,10 @@ use crate::{
     node::{member::Member, state_file::CpusetOrigin},
     nri::{Event, Reply, Resize, Sighting},
     placement,
-    workload::{Container, Placement},
+    workload::{Container, ContainerId, Placement},
 };
+
+const REMEMBERED_DEPARTURES: usize = 256;
 
 impl Roster {
     pub fn handle(&mut self, event: Event, now: Instant) -> Reply {
@@ -84,8 +86,8 @@ impl Roster {
             if let Some(earlier) = before.remove(member.id()) {
                 member.last_logged = earlier.last_logged;
                 member.has_started |= earlier.has_started;
-                if earlier.lagging {
-                    (member.applied, member.lagging) = (earlier.applied, true);
+                if earlier.astray && earlier.applied != member.applied {
+                    (member.applied, member.astray) = (earlier.applied, true);
                 }
                 (member.lease, member.history) = (earlier.lease, earlier.history);
                 if let Some(lease) = &member.lease {
@@ -134,10 +136,11 @@ impl Roster {
     /// Also adopts a container that was created while nobody was listening.
     fn confirm(&mut self, sighting: Sighting) {
         let Some(index) = self.position(&sighting.container.id) else {
-            // Or this event is late, and the container has gone.
-            self.in_doubt = true;
-            self.admit(sighting, CpusetOrigin::Unmanaged);
-            return self.replan();
+            if self.note_stranger(&sighting.container.id) {
+                self.admit(sighting, CpusetOrigin::Unmanaged);
+                self.replan();
+            }
+            return;
         };
         let member = &mut self.members[index];
         member.announced = None;
@@ -150,7 +153,7 @@ impl Roster {
         let id = sighting.container.id.clone();
         // Its exit can be reported before its start is, so an unknown one may be gone already.
         let Some(index) = self.position(&id) else {
-            self.in_doubt = true;
+            self.note_stranger(&id);
             return;
         };
         self.confirm(sighting);
@@ -160,14 +163,14 @@ impl Roster {
             actual.filter(|actual| !actual.is_empty() && *actual != member.applied)
         {
             member.applied = actual;
-            member.lagging = true;
+            member.astray = true;
         }
     }
 
     fn update(&mut self, sighting: Sighting, resize: Resize) -> Reply {
         let Some(index) = self.position(&sighting.container.id) else {
             // It has probably stopped; if not, a Synchronize will show it with its new size.
-            self.in_doubt = true;
+            self.note_stranger(&sighting.container.id);
             return self.reply();
         };
         let member = &mut self.members[index];
@@ -194,9 +197,18 @@ impl Roster {
             .is_some_and(|index| differs(&self.members[index].tenant.container));
     }
 
+    /// An event named no member. Says whether that container may still exist.
+    fn note_stranger(&mut self, id: &ContainerId) -> bool {
+        let may_exist = !self.departed.contains(id);
+        self.in_doubt |= may_exist;
+        may_exist
+    }
+
     fn remove(&mut self, gone: impl Fn(&Member) -> bool) {
         let before = self.members.len();
-        self.members.retain(|member| !gone(member));
+        let removed = self.members.extract_if(.., |member| gone(member));
+        self.departed.extend(removed.map(|member| member.tenant.container.id));
+        self.departed.drain(..self.departed.len().saturating_sub(REMEMBERED_DEPARTURES));
         if self.members.len() != before {
             self.replan();
         }

@@ -6,7 +6,7 @@ mod tests;
 mod views;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     mem,
     path::PathBuf,
     sync::Arc,
@@ -17,6 +17,7 @@ use tracing::{info, warn};
 
 use super::{
     audit::{Readings, Verdict},
+    courier::{Backlog, Write},
     member::Member,
     regime::{Overrides, Regime},
     state_file::Saved,
@@ -49,6 +50,8 @@ pub struct Roster {
     inherited: Option<Saved>,
     /// An event was lost, so only a Synchronize can say what is true.
     in_doubt: bool,
+    /// The last that stopped, whose late events mean nothing.
+    departed: VecDeque<ContainerId>,
     repairs: u64,
 }
 
@@ -70,6 +73,7 @@ impl Roster {
             plan: Plan::default(),
             inherited: Some(saved),
             in_doubt: false,
+            departed: VecDeque::new(),
             repairs: 0,
         };
         roster.replan();
@@ -167,16 +171,48 @@ impl Roster {
         }
     }
 
-    /// Whether there is something that no coming event is sure to put right.
+    fn updates_due(&self) -> impl Iterator<Item = (&Member, &CpuSet)> {
+        self.pairs().filter_map(|(member, assignment)| {
+            Some((member, member.update_due(assignment, &self.regime, self.topology.cpus())?))
+        })
+    }
+
+    fn has_doubts(&self, now: Instant) -> bool {
+        let mut announced = self.members.iter().filter_map(|member| member.announced);
+        self.in_doubt || announced.any(|at| now.duration_since(at) > CREATION_TIMEOUT)
+    }
+
+    /// Whether a Synchronize would change anything.
     pub fn needs_sync(&self, now: Instant) -> bool {
-        let abandoned = |member: &Member| {
-            member.announced.is_some_and(|at| now.duration_since(at) > CREATION_TIMEOUT)
-        };
-        self.in_doubt
-            || self.pairs().any(|(member, assignment)| {
-                abandoned(member)
-                    || member.update_due(assignment, &self.regime, self.topology.cpus()).is_some()
-            })
+        self.has_doubts(now) || self.updates_due().next().is_some()
+    }
+
+    /// For a plugin that may write cgroups. A container has none until it starts.
+    pub fn backlog(&self, now: Instant) -> Backlog {
+        let mut backlog = Backlog { writes: Vec::new(), needs_sync: self.has_doubts(now) };
+        for (member, cpus) in self.updates_due() {
+            match &member.cgroup {
+                _ if !member.has_started || member.has(cpus, self.topology.cpus()) => {}
+                None => backlog.needs_sync = true,
+                Some(cgroup) => backlog.writes.push(Write {
+                    container: member.id().to_owned(),
+                    cgroup: cgroup.clone(),
+                    cpus: cpus.clone(),
+                }),
+            }
+        }
+        backlog
+    }
+
+    /// A reply may have overtaken a write. The write counts as the later, so any harm is mended.
+    pub fn note_written(&mut self, written: Vec<Write>) {
+        let mut written: HashMap<_, _> =
+            written.into_iter().map(|write| (write.container, write.cpus)).collect();
+        for member in &mut self.members {
+            if let Some(cpus) = written.remove(member.id()) {
+                (member.applied, member.astray) = (cpus, true);
+            }
+        }
     }
 
     fn setting(&self) -> Setting<'_> {
@@ -245,7 +281,7 @@ impl Roster {
                         "{}: its cpuset is {cpus}, not {}; setting it again",
                         member.tenant.container, member.applied
                     );
-                    (member.applied, member.lagging) = (cpus.clone(), true);
+                    (member.applied, member.astray) = (cpus.clone(), true);
                 }
             }
             self.repairs += 1;

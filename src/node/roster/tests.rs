@@ -42,11 +42,27 @@ fn a_creation_that_never_comes_about_gives_its_cores_back() {
 }
 
 #[test]
-fn a_remove_without_a_stop_asks_for_a_synchronize() {
+fn a_change_with_no_reply_is_written_at_once_and_told_in_the_next_reply() {
     let mut runtime = web_and_owner();
     runtime.containers.pop();
     assert_eq!(runtime.send(Event::Remove("owner".into())), Reply::default());
-    assert!(runtime.roster.needs_sync(runtime.now));
+    assert!(!runtime.roster.backlog(runtime.now).needs_sync);
+    runtime.write_cgroups();
+    assert_eq!(runtime.cpusets(), ["0-7"]);
+    assert!(runtime.roster.backlog(runtime.now).is_empty());
+    runtime.create(container("next", "", 100));
+    assert_eq!(runtime.containers[0].cpus, cpus("0-7"));
+    assert!(!runtime.roster.needs_sync(runtime.now));
+}
+
+#[test]
+fn a_start_reported_after_the_exit_raises_no_doubt() {
+    let mut runtime = web_and_owner();
+    let brief = runtime.containers[1].clone();
+    runtime.stop(1);
+    runtime.send(Event::Starting(brief.clone()));
+    runtime.send(Event::Started(brief, None));
+    assert!(!runtime.roster.needs_sync(runtime.now) && runtime.owned().len() == 1);
 }
 
 #[test]
@@ -163,4 +179,19 @@ fn a_restart_without_state_keeps_the_grants_that_cpusets_show() {
     runtime.stop(1);
     assert_eq!(runtime.restart_plugin(Saved::default()), Reply::default());
     assert_eq!(runtime.owned()["second"], cpus("4-5"));
+}
+
+#[test]
+fn an_init_containers_cores_are_reused_but_never_a_running_sidecars() {
+    let mut runtime = Runtime::new(uniform(8, 2));
+    let part = |name: &str, millicores| Container {
+        id: name.into(),
+        name: name.into(),
+        ..container("pod", "critical", millicores).annotated("placement", "confined")
+    };
+    runtime.create(part("sidecar", 4000));
+    runtime.create(part("init", 8000));
+    runtime.stop(1);
+    runtime.create(part("app", 10_000));
+    assert_eq!(runtime.cpusets(), ["2-5", "6-15"]);
 }
