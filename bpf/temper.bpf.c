@@ -10,6 +10,13 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 /* Another waker can reserve the CPU that a search found. */
 #define MAX_SEARCHES 3
 
+/* Before the owner gets there, or a CPU that it is leaving would take a borrower meanwhile. */
+static __always_inline void reclaim_core(const struct task_state *task, s32 cpu)
+{
+	if (owns(task->group, cpu) && is_lent(cpu))
+		set_guard(cpu, true);
+}
+
 s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 {
 	struct task_state *task = task_state(p);
@@ -30,6 +37,7 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 	if (cpu == NO_CPU)
 		return waiting_place(p, task, previous);
 	if (reserve(cpu, RANK_IDLE)) {
+		reclaim_core(task, cpu);
 		task->queued_at = now;
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
 	}
@@ -67,6 +75,8 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 		if (reserve(target, rank))
 			break;
 	}
+	if (target != NO_CPU)
+		reclaim_core(task, target);
 	if (target == cpu && (rank == RANK_IDLE || (waking && !is_taken(cpu, now)))) {
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, rank == RANK_IDLE ? 0 : SCX_ENQ_PREEMPT);
 		return;
@@ -121,8 +131,12 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 	/* A change of affinity or cgroup queues a waiting task again. Its wait goes on. */
 	if (!task->queued_at)
 		task->queued_at = now;
-	/* A kernel thread is brief: moving away would cost more than waiting for it. */
-	if (state->interrupted && now < task->slice_end) {
+	/*
+	 * A kernel thread is brief: moving away would cost more than waiting for it. A task with
+	 * a core to itself would lose that too, so it waits even if its slice has just run out.
+	 */
+	if (state->interrupted && task->slice_end &&
+	    (now < task->slice_end || owns(task->group, cpu) || is_guarded(cpu))) {
 		task->overdue = task->rescued;
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
 		return;
