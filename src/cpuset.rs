@@ -10,7 +10,7 @@ use crate::text::quoted;
 /// Far above any kernel's `NR_CPUS`. It keeps `0-4000000000` from allocating.
 pub const MAX_CPU: usize = 65_535;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct CpuSet(BitSet);
 
@@ -52,6 +52,13 @@ impl CpuSet {
     }
 }
 
+/// By words. `BitSet`'s own goes CPU by CPU, which would be most of a reply's time on a large node.
+impl PartialEq for CpuSet {
+    fn eq(&self, other: &Self) -> bool {
+        self.is_subset(other) && other.is_subset(self)
+    }
+}
+
 impl ops::BitOr for &CpuSet {
     type Output = CpuSet;
 
@@ -64,7 +71,9 @@ impl ops::Sub for &CpuSet {
     type Output = CpuSet;
 
     fn sub(self, other: Self) -> CpuSet {
-        CpuSet(self.0.difference(&other.0).collect())
+        let mut rest = self.0.clone();
+        rest.difference_with(&other.0);
+        CpuSet(rest)
     }
 }
 

@@ -89,22 +89,27 @@ pub fn resize(cpu: &api::LinuxCPU) -> Resize {
     }
 }
 
-fn resources(cpus: &CpuSet, mems: Option<&CpuSet>) -> MessageField<api::LinuxResources> {
+fn resources(cpus: String, mems: Option<&CpuSet>) -> MessageField<api::LinuxResources> {
     let mut resources = api::LinuxResources::new();
     // Older CRI-O crashes on an update with no memory section.
     resources.memory.mut_or_insert_default();
     let cpu = resources.cpu.mut_or_insert_default();
-    cpu.cpus = cpus.to_string();
+    cpu.cpus = cpus;
     cpu.mems = mems.map(CpuSet::to_string).unwrap_or_default();
     MessageField::some(resources)
 }
 
 fn updates(reply: Reply) -> Vec<api::ContainerUpdate> {
-    let update = |(container_id, cpus)| {
+    // Nearly all get the shared pool, which is worth spelling out only once.
+    let mut last = (CpuSet::default(), String::new());
+    let update = |(container_id, cpus): (String, CpuSet)| {
+        if cpus != last.0 {
+            (last.1, last.0) = (cpus.to_string(), cpus);
+        }
         // The container may have just exited.
         let mut update =
             api::ContainerUpdate { container_id, ignore_failure: true, ..Default::default() };
-        update.linux.mut_or_insert_default().resources = resources(&cpus, None);
+        update.linux.mut_or_insert_default().resources = resources(last.1.clone(), None);
         update
     };
     reply.updates.into_iter().map(update).collect()
@@ -118,7 +123,7 @@ pub fn create_response(reply: Reply) -> api::CreateContainerResponse {
     let mut response = api::CreateContainerResponse::new();
     if let Some(cpus) = &reply.cpus {
         response.adjust.mut_or_insert_default().linux.mut_or_insert_default().resources =
-            resources(cpus, reply.mems.as_ref());
+            resources(cpus.to_string(), reply.mems.as_ref());
     }
     for (key, value) in &reply.env {
         let variable =
