@@ -5,8 +5,8 @@ SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh inte
 # Real machines' hwloc exports to check placement on, where there are some.
 export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
 
-.PHONY: build demo dist manifests test test-kernels test-workloads test-runtimes test-kubernetes \
-	simulate soak bench-scheduler bench-cost lint format
+.PHONY: build demo dist manifests test test-kernels test-faults test-workloads test-runtimes test-kubernetes \
+	simulate fuzz soak bench-scheduler bench-cost lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -30,8 +30,12 @@ test: build
 test-kernels: build
 	@scripts/install-packages.sh kernel
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --skip fallback::
+	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --ignored scale::
 	$(GUEST_TESTS)
 	$(GUEST_TESTS) --ignored scale::
+
+test-faults: build
+	TEMPER_LIFECYCLES=100000 cargo test --locked --test plugin -- --nocapture stay_flat
 	$(GUEST_TESTS) --ignored faults::
 
 test-workloads: build
@@ -52,6 +56,10 @@ simulate:
 	TEMPER_SEQUENCES=100000 cargo test --locked --bin temper \
 		--config profile.dev.package.temper-nri.opt-level=1 random_machines
 
+fuzz:
+	@scripts/install-packages.sh build fuzz
+	scripts/fuzz.sh 600 frames cpu-lists cgroup-paths annotations
+
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
@@ -60,7 +68,7 @@ bench-scheduler: build
 
 bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
 bench-cost: build dist
-	cargo test --locked --test plugin -- --ignored --nocapture cost
+	cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
 	@cargo run --locked --quiet --example bench -- --rounds 3 cost
 
 lint:
@@ -70,6 +78,7 @@ lint:
 	clang-format-19 --dry-run --Werror $(BPF_SOURCES)
 	clang-tidy-19 --quiet bpf/temper.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
 		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
+	scripts/check-licences.sh
 	shellcheck -x $(SCRIPTS)
 	flake8 --max-line-length 100 integration-tests/guest/payload/workloads
 

@@ -1,10 +1,15 @@
 //! `temper`: CPU isolation for Kubernetes, as an NRI plugin. docs/architecture.md has the map.
 
+// libFuzzer brings its own.
+#![cfg_attr(fuzzing, no_main)]
+
 mod cgroup;
 mod cli;
 mod cluster;
 mod config;
 mod cpuset;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod host;
 mod input;
 mod manifest;

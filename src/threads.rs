@@ -139,6 +139,18 @@ mod tests {
     }
 
     #[test]
+    fn a_flood_of_threads_is_read_only_up_to_the_limit() {
+        let folder = tempfile::tempdir().unwrap();
+        let own = std::process::id();
+        let found_after = |gone: usize| {
+            let listed: String = (1..=gone).map(|tid| format!("-{tid}\n")).collect();
+            fs::write(folder.path().join("cgroup.threads"), format!("{listed}{own}\n")).unwrap();
+            in_cgroup(folder.path()).len()
+        };
+        assert_eq!([MAX_THREADS - 1, MAX_THREADS, 1_000_000].map(found_after), [1, 0, 0]);
+    }
+
+    #[test]
     fn a_reused_number_is_a_new_thread() {
         let thread = |started, ran_ns| Thread { tid: 7, started, ran_ns, ..Thread::default() };
         assert_eq!(thread(1, 50).since(&[thread(1, 20)]).ran_ns, 30);

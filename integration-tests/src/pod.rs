@@ -33,8 +33,8 @@ pub struct PodSpec {
     /// A pod-level limit. The default is the sum of the containers', if all have one.
     pub limit: Option<i64>,
     pub systemd_driver: bool,
-    /// Needs the config containerd-1.toml.
-    pub crun: bool,
+    /// In place of crun, which is several times faster under emulation. Its calls are logged.
+    pub runc: bool,
     /// For the node that nested-node.sh runs.
     pub nested: bool,
 }
@@ -215,7 +215,7 @@ impl Guest {
             ))?;
         }
         let runtime_handler = [
-            if spec.crun { "crun" } else { "runc" },
+            if spec.runc { "runc" } else { "crun" },
             if spec.systemd_driver { "-systemd" } else { "" },
         ]
         .concat();
@@ -225,7 +225,7 @@ impl Guest {
             .call(async |cri| cri.run_pod_sandbox(request).await)
             .context("RunPodSandbox")?
             .pod_sandbox_id;
-        Ok(Pod { id, cgroup, containers: Vec::new(), config, crun: spec.crun })
+        Ok(Pod { id, cgroup, containers: Vec::new(), config, crun: !spec.runc })
     }
 
     pub fn create_container(&self, pod: &mut Pod, spec: &ContainerSpec) -> Result<Container> {
@@ -304,6 +304,14 @@ impl Guest {
             .map(drop)
     }
 
+    pub fn remove_container(&self, container: &Container) -> Result<()> {
+        let request = cri::RemoveContainerRequest { container_id: container.id.clone() };
+        self.cri
+            .call(async |cri| cri.remove_container(request).await)
+            .context("RemoveContainer")
+            .map(drop)
+    }
+
     /// Resizes a pod of one container in place.
     pub fn resize(&self, pod: &Pod, request: i64, limit: Option<i64>) -> Result<()> {
         let linux = resources(request, limit);
@@ -324,23 +332,21 @@ impl Guest {
             .map(drop)
     }
 
-    /// Containers go first, as they do under a kubelet. Removing a sandbox that still has some can
-    /// deadlock containerd 2.1, if a plugin connects at that moment.
-    pub fn remove_pod(&self, id: &str) -> Result<()> {
+    pub fn empty_pod(&self, id: &str) -> Result<()> {
         let filter = cri::ContainerFilter { pod_sandbox_id: id.into(), ..Default::default() };
-        let empty = self.cri.call(async |cri| {
-            cri.stop_pod_sandbox(cri::StopPodSandboxRequest { pod_sandbox_id: id.into() }).await?;
-            let listed =
-                cri.list_containers(cri::ListContainersRequest { filter: Some(filter) }).await?;
-            for container in &listed.get_ref().containers {
-                cri.remove_container(cri::RemoveContainerRequest {
-                    container_id: container.id.clone(),
-                })
-                .await?;
-            }
-            Ok(listed)
-        });
-        empty.context("emptying a pod")?;
+        let request = cri::ListContainersRequest { filter: Some(filter) };
+        let listed = self.cri.call(async |cri| cri.list_containers(request).await)?;
+        listed.containers.into_iter().try_for_each(|container| {
+            self.remove_container(&Container { id: container.id, cgroup: String::new() })
+        })
+    }
+
+    /// Containers go first, as they do under a kubelet. Removing a sandbox that still has some can
+    /// deadlock containerd 2, if a plugin connects at that moment.
+    pub fn remove_pod(&self, id: &str) -> Result<()> {
+        let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
+        self.cri.call(async |cri| cri.stop_pod_sandbox(request).await).context("StopPodSandbox")?;
+        self.empty_pod(id)?;
         let request = cri::RemovePodSandboxRequest { pod_sandbox_id: id.into() };
         self.cri
             .call(async |cri| cri.remove_pod_sandbox(request).await)

@@ -9,6 +9,7 @@ use super::{Fault, Word, nearest};
 use crate::text::quoted;
 
 const PARSER_STACK: usize = 32 << 20;
+const MAX_DEPTH: usize = 64;
 
 #[derive(Debug)]
 pub struct Node {
@@ -52,7 +53,7 @@ fn parse(text: &str) -> Result<Vec<Node>, Fault> {
         strict_booleans: true,
         // The defaults are too tight for a whole cluster's `kubectl get -o yaml`.
         budget: serde_saphyr::budget! {
-            max_depth: 64,
+            max_depth: MAX_DEPTH,
             max_documents: 100_000,
             max_nodes: 4_000_000,
             max_events: 8_000_000,
@@ -74,6 +75,11 @@ fn explain(error: &serde_saphyr::Error, text: &str) -> Fault {
         return Fault::new(line, "a no-break space (U+00A0); replace it with an ordinary one");
     }
     let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    if message.contains("Depth {") || message.contains("recursion limit") {
+        return Fault::new(line, format!("nested over {MAX_DEPTH} levels deep; flatten it"));
+    } else if message.contains("limits breached") {
+        return Fault::new(line, "too large with its aliases expanded; use fewer, or split it");
+    }
     let message = message.split(" at line ").next().unwrap_or_default();
     Fault::new(line, format!("{message}; fix the YAML here or just above"))
 }
@@ -274,19 +280,5 @@ impl<'de> de::Visitor<'de> for ValueVisitor {
             entries.push(Entry { key: text.to_owned(), line: key.line, value });
         }
         Ok(Value::Map(entries))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn deep_nesting_and_alias_bombs_are_refused() {
-        let level = |n: usize| format!("a{n}: &a{n} [{}]\n", format!("*a{}, ", n - 1).repeat(9));
-        let bomb = "a0: &a0 x\n".to_owned() + &(1..12).map(level).collect::<String>();
-        for text in [bomb, "[".repeat(100_000), "- ".repeat(100_000)] {
-            println!("{}", documents(&text).unwrap_err().problem);
-        }
     }
 }

@@ -24,6 +24,8 @@ use tokio::{
 use tracing::{info, warn};
 
 use self::session::{Ending, Identity, Session};
+#[cfg(any(test, fuzzing))]
+pub use self::transport::check_any_stream;
 use crate::{
     cpuset::CpuSet,
     millicores::{Limit, Millicores},
@@ -92,7 +94,7 @@ pub struct Reply {
 /// The session's end of its channels to the node.
 pub struct NodeLink {
     pub events: mpsc::Sender<(Event, oneshot::Sender<Reply>)>,
-    /// Marked when there are updates that no coming reply will carry.
+    /// Marked when only a new Synchronize will do.
     pub resync: watch::Receiver<()>,
 }
 

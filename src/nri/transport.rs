@@ -120,6 +120,27 @@ fn split_message(buffer: &mut BytesMut) -> io::Result<Option<(MessageHeader, Byt
     Ok(Some((header, buffer.split_to(length).freeze())))
 }
 
+/// A fuzz target: whatever the bytes, each channel's messages are the same however they are cut.
+/// The first byte is the size of the pieces.
+#[cfg(any(test, fuzzing))]
+pub fn check_any_stream(input: &[u8]) {
+    let Some((&piece, stream)) = input.split_first() else { return };
+    let read = |piece: usize| {
+        let (mut transport, mut found) = (Transport::new(tokio::io::empty()), [vec![], vec![]]);
+        for bytes in stream.chunks(piece) {
+            transport.unread.extend_from_slice(bytes);
+            transport.demultiplex();
+            assert!(transport.unread.len() < FRAME_HEADER);
+            let buffers = [&mut transport.plugin, &mut transport.runtime];
+            for (buffer, found) in buffers.into_iter().zip(&mut found) {
+                found.extend(std::iter::from_fn(|| split_message(buffer).ok().flatten()));
+            }
+        }
+        (found, transport.plugin, transport.runtime)
+    };
+    assert_eq!(read(usize::from(piece) + 1), read(usize::MAX));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

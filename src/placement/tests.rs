@@ -299,3 +299,39 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_odd_request_rounds_up_to_whole_cores_in_one_cache() {
+    let mut node = Node::new(two_sockets());
+    assert_eq!(node.critical("odd", 7000).owned(), ["4-7,20-23"]);
+    assert!(node.of("odd").reason.contains("4 cores, 1 soft"));
+}
+
+#[test]
+fn a_hybrid_machines_reserved_cpu_keeps_its_sibling_too() {
+    let fast = (0..8).map(|core| ([2 * core, 2 * core + 1].into_iter().collect(), 0, 0, 0));
+    let slow = (16..28).map(|cpu| ([cpu].into_iter().collect(), 0, 0, 1));
+    let mut node = Node::new(machine(fast.chain(slow)));
+    node.config = Config::parse("reservedCpus: 0", &node.topology).unwrap();
+    assert_eq!(node.critical("pair", 2000).owned(), ["2-3"]);
+}
+
+#[test]
+fn without_smt_each_granted_core_counts_as_a_thread() {
+    let core = |cpu: usize| ([cpu].into_iter().collect(), 0, 0, usize::from(cpu >= 8));
+    let mut node = Node::new(machine((0..20).map(core)));
+    node.add(container("llama", "critical", 7000).annotated("profile", "llama-cpp"));
+    assert_eq!(node.owned(), ["1-7"]);
+    let variables = node.tenants[0].variables_to_set(node.of("llama"));
+    assert!(variables.contains(&("LLAMA_ARG_THREADS".into(), "7".into())), "{variables:?}");
+}
+
+#[test]
+fn equal_requests_get_equal_grants_each_inside_one_numa_node() {
+    let core = |core: usize| ([core, core + 120].into_iter().collect(), core / 60, core / 60, 0);
+    let mut node = Node::new(machine((0..120).map(core)));
+    for name in ["a", "b"] {
+        node.add(container(name, "critical", 100_000).annotated("placement", "confined"));
+    }
+    assert_eq!(node.owned(), ["1-50,121-170", "60-109,180-229"]);
+}

@@ -4,9 +4,13 @@
 
 mod admin;
 mod commands;
+mod cost;
+mod docs;
 mod endurance;
+mod limits;
 mod mock;
 mod run;
+mod spellings;
 
 use std::process::Command;
 

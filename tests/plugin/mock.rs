@@ -108,20 +108,26 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 pub struct Plugin {
     pub process: Child,
     folder: TempDir,
+    topology: &'static str,
     listener: Option<UnixListener>,
 }
 
 impl Plugin {
     /// Before the socket exists.
     pub fn start() -> Self {
-        let folder = TempDir::new().unwrap();
-        fs::write(folder.path().join("config"), "").unwrap();
-        Self { process: Self::command(&folder).spawn().unwrap(), folder, listener: None }
+        Self::start_on(FOUR_BY_TWO)
     }
 
-    fn command(folder: &TempDir) -> Command {
+    pub fn start_on(topology: &'static str) -> Self {
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("config"), "").unwrap();
+        let process = Self::command(&folder, topology).spawn().unwrap();
+        Self { process, folder, topology, listener: None }
+    }
+
+    fn command(folder: &TempDir, topology: &str) -> Command {
         let mut command = temper();
-        command.args(["run", "--scheduler", "off", "--topology", FOUR_BY_TWO]);
+        command.args(["run", "--scheduler", "off", "--topology", topology]);
         for (flag, name) in
             [("--nri-socket", "nri.sock"), ("--run-dir", "run"), ("--config", "config")]
         {
@@ -134,7 +140,7 @@ impl Plugin {
     }
 
     pub fn another(&self) -> Command {
-        Self::command(&self.folder)
+        Self::command(&self.folder, self.topology)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -144,6 +150,12 @@ impl Plugin {
     pub fn kill(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+    }
+
+    pub fn resident_kib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
     }
 
     pub fn log(&self) -> String {

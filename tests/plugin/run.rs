@@ -4,7 +4,7 @@ use std::{fs, io::Write, process::Command};
 
 use ttrpc::proto::MessageHeader;
 
-use crate::mock::{Plugin, both, container, eventually, field, number, resources, updates};
+use crate::mock::{Plugin, at, both, container, eventually, field, number, resources, updates};
 
 #[test]
 fn a_containers_life_moves_the_pool() {
@@ -20,7 +20,9 @@ fn a_containers_life_moves_the_pool() {
     let onnx = both("onnx", "critical", 3000, "0-7");
     let resize = [onnx.clone(), field(3, resources(2000, ""))].concat();
     assert_eq!(updates(&runtime.call("UpdateContainer", &resize), 1), ["web=0-1,4-7"]);
-    assert_eq!(updates(&runtime.call("StopContainer", &onnx), 1), ["web=0-7"]);
+    let stopped = runtime.call("StopContainer", &onnx);
+    assert_eq!(updates(&stopped, 1), ["web=0-7"]);
+    assert_eq!(at(&stopped, &[1, 2, 1, 1]).len(), 1, "older CRI-O needs a memory section");
 
     Command::new("kill").arg(plugin.process.id().to_string()).status().unwrap();
     assert_eq!(plugin.process.wait().unwrap().code(), Some(0));
@@ -145,4 +147,14 @@ fn a_second_plugin_in_the_same_folder_refuses_to_start() {
         plugin.log().contains("another temper is running")
             && plugin.status("json").contains("\"ready\": true")
     );
+}
+
+#[test]
+fn a_full_disk_under_the_log_changes_no_reply() {
+    let mut plugin = Plugin::start();
+    plugin.kill();
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    plugin.process = plugin.another().stderr(full).spawn().unwrap();
+    let (mut runtime, _) = plugin.synchronized(&both("web", "bad tier", 100, ""));
+    assert_eq!(runtime.create("owner", "critical", 2000).1, ["web=0-1,4-7"]);
 }

@@ -1,7 +1,7 @@
 //! Loads that only use the CPU.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::File,
     hint::black_box,
     num::NonZeroU64,
@@ -75,19 +75,25 @@ pub fn work(duration: Duration, nice: &[i32]) -> Result<()> {
     Ok(())
 }
 
-pub fn roam(duration: Duration, threads: usize) -> Result<()> {
+pub fn roam(duration: Duration, threads: usize, counts: bool) -> Result<()> {
     let until = Instant::now() + duration;
-    let visited = on_threads(threads, |index| {
+    let visits = on_threads(threads, |index| {
         // The thread starts wherever its parent was moved from.
         thread::sleep(Duration::from_millis(50));
-        let mut cpus = BTreeSet::new();
+        let mut visits = BTreeMap::<usize, usize>::new();
         while Instant::now() < until {
-            cpus.insert(sched_getcpu());
+            *visits.entry(sched_getcpu()).or_default() += 1;
             if index % 2 == 0 { unit() } else { thread::sleep(Duration::from_millis(1)) }
         }
-        Ok(cpus)
+        Ok(visits)
     })?;
-    print(visited.into_iter().flatten().collect::<BTreeSet<_>>());
+    let cpus: BTreeSet<_> = visits.iter().flat_map(BTreeMap::keys).collect();
+    if counts {
+        let last = cpus.last().map_or(0, |&&cpu| cpu);
+        print((0..=last).map(|cpu| visits.iter().filter_map(|of| of.get(&cpu)).sum::<usize>()));
+    } else {
+        print(cpus);
+    }
     Ok(())
 }
 

@@ -36,7 +36,13 @@ enum Load {
     /// Busy threads at these nice values; prints each one's CPU time in ms, then its work
     Work { seconds: u64, nice: Vec<i32> },
     /// Busy and sleeping threads; prints every CPU that they ran on
-    Roam { seconds: u64, threads: usize },
+    Roam {
+        seconds: u64,
+        threads: usize,
+        /// Print how much they did on each CPU from 0 instead
+        #[arg(long)]
+        counts: bool,
+    },
     /// Prints the p50 and p99 of how late a periodic thread wakes, in µs
     Latency { seconds: u64, period_us: u64, busy_us: u64 },
     /// Two threads and two pipes; prints round trips a second
@@ -65,7 +71,7 @@ fn main() -> Result<()> {
             burn::spin(threads, pin, yields, after.as_deref())
         }
         Load::Work { seconds, nice } => burn::work(secs(seconds), &nice),
-        Load::Roam { seconds, threads } => burn::roam(secs(seconds), threads),
+        Load::Roam { seconds, threads, counts } => burn::roam(secs(seconds), threads, counts),
         Load::Latency { seconds, period_us, busy_us } => {
             burn::latency(secs(seconds), micros(period_us), micros(busy_us))
         }

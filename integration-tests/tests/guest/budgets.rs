@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, PodSpec};
+use temper_rig::{ContainerSpec, Guest, PodSpec, eventually};
 
 use crate::support::{expect, mains, owner, pod, window};
 
@@ -23,11 +23,11 @@ pub fn high_keeps_its_cpu_against_background(guest: &Guest) -> Result<()> {
     expect("the neighbours together get, m", usage[1..].iter().sum(), 10.0..60.0)?;
 
     guest.stop_plugin()?;
-    expect(
-        "without the plugin it keeps, %",
-        100.0 * guest.usage_of(&[high.main()], window())?[0] / idle,
-        ..60.0,
-    )
+    // The default scheduler takes some seconds to learn how busy the neighbours are.
+    eventually(|| {
+        let kept = 100.0 * guest.usage_of(&[high.main()], window())?[0] / idle;
+        expect("without the plugin it keeps, %", kept, ..60.0)
+    })
 }
 
 fn expect_near(what: &str, value: f64, target: i64) -> Result<()> {

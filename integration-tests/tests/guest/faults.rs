@@ -1,64 +1,202 @@
-//! The plugin and the runtime dying or freezing while containers come and go.
+//! Things dying, freezing and filling up while containers come and go: `make test-faults`.
 
 use std::{
     env,
-    sync::atomic::{AtomicBool, Ordering},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow, ensure};
-use temper_rig::{Guest, eventually};
+use temper_rig::{ContainerSpec, Guest, Pod, eventually};
 
-use crate::support::{await_cpus, expect, owner, pod};
+use crate::support::{await_cpus, expect, expect_cpus, expect_output, number, owner, pod};
 
-pub fn kills_during_churn_fail_nothing_and_leak_nothing(guest: &Guest) -> Result<()> {
-    let kills: u64 = env::var("TEMPER_KILLS").map_or(Ok(3), |count| count.parse())?;
+const POOL: &str = "0-1,4-7";
+
+fn setting(name: &str, default: u32) -> Result<u32> {
+    Ok(env::var(name).map_or(Ok(default), |count| count.parse())?)
+}
+
+/// An owner of one core, and a container in the pool.
+fn keepers(guest: &Guest) -> Result<[Pod; 2]> {
     guest.start_plugin("required")?;
-    let pods = [
+    Ok([
         guest.run_pod(&owner("keeper", "idle", 1000))?,
         guest.run_pod(&pod("open", "normal", "idle", 100))?,
-    ];
-    let done = AtomicBool::new(false);
-    let kill = |turn: u64| {
-        thread::sleep(Duration::from_millis(turn * 1871 % 3000));
-        guest.kill_plugin()?;
-        guest.sh("systemctl start temper").map(drop)
-    };
-    let lives = thread::scope(|scope| {
-        let killer = scope.spawn(|| {
-            let result = (1..=kills).try_for_each(kill);
-            done.store(true, Ordering::Relaxed);
-            result
+    ])
+}
+
+/// Nothing is owned or known but what the keepers should have, in the plugin and in the scheduler.
+fn await_only_keepers(guest: &Guest, [keeper, open]: &[Pod; 2]) -> Result<()> {
+    guest.await_scheduler("running")?;
+    await_cpus(guest, &[(keeper, "2-3"), (open, POOL)])?;
+    eventually(|| {
+        let status = guest.status()?;
+        let known = status["containers"].as_array().map(Vec::len);
+        ensure!(status["sharedCpus"] == POOL && known == Some(2), "a leak: {status}");
+        let dump = guest.sh("bpftool -j map dump name cgroup_groups")?;
+        let folders = guest.sh("find /sys/fs/cgroup -type d -printf '%i\\n'")?;
+        let entries: Vec<serde_json::Value> = serde_json::from_str(&dump)?;
+        let mut slots = Vec::new();
+        for entry in entries.iter().map(|entry| &entry["formatted"]) {
+            let id = entry["key"].to_string();
+            ensure!(folders.lines().any(|folder| folder == id), "cgroup {id} has gone: {dump}");
+            slots.push(number(&entry["value"])?);
+        }
+        // The first two slots are the system's and the strays'.
+        slots.retain(|&slot| slot > 1.0);
+        ensure!(slots.len() == 2 && slots.iter().all(|&slot| slot < 16.0), "slots {slots:?}");
+        Ok(())
+    })
+}
+
+/// One whole life of an owner, which must never be given the keeper's core.
+fn live(guest: &Guest, sandbox: &mut Pod, keeper: &Pod) -> Result<()> {
+    let container =
+        guest.create_container(sandbox, &ContainerSpec::new("idle", 1000).guaranteed())?;
+    guest.start_container(&container)?;
+    let cpus = guest.effective_cpus(&[keeper.main(), &container])?;
+    // It has every CPU if the plugin was down as it was created.
+    if cpus[0] != "2-3" || !["4-5", "6-7", "0-7"].contains(&cpus[1].as_str()) {
+        return Err(Overlap(cpus).into());
+    }
+    guest.stop_container(&container)?;
+    guest.remove_container(&container)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the keeper and the newcomer have CPUs {0:?}")]
+struct Overlap(Vec<String>);
+
+/// Runs `upset` that many times at scattered moments, and `churn` over and over meanwhile.
+fn during_churn(
+    times: u32,
+    upset: impl Fn() -> Result<()> + Sync,
+    mut churn: impl FnMut() -> Result<()>,
+) -> Result<u32> {
+    let (done, mut lives) = (AtomicBool::new(false), 0);
+    thread::scope(|scope| {
+        let upsetter = scope.spawn(|| {
+            let turns = (1..=u64::from(times)).take_while(|_| !done.load(Ordering::Relaxed));
+            turns
+                .map(|turn| thread::sleep(Duration::from_millis(turn * 1871 % 3000)))
+                .try_for_each(|()| upset())
         });
-        let mut lives = 0;
-        while !done.load(Ordering::Relaxed) {
-            guest.remove_pod(&guest.run_pod(&owner("churn", "idle", 1000))?.id)?;
-            ensure!(
-                guest.effective_cpus(&[pods[0].main()])? == ["2-3"],
-                "the keeper lost its core"
-            );
+        while !upsetter.is_finished() {
+            churn().inspect_err(|_| done.store(true, Ordering::Relaxed))?;
             lives += 1;
         }
-        killer.join().map_err(|_| anyhow!("the killer panicked"))?.map(|()| lives)
-    })?;
-    expect("containers that lived through it", lives.into(), 1.0..)?;
+        upsetter.join().map_err(|_| anyhow!("the upsetter panicked"))?.map(|()| lives)
+    })
+}
 
-    // Frozen past NRI's deadline, it is dropped by the runtime, and has to find its way back.
-    guest.await_scheduler("running")?;
+pub fn kills_during_churn_fail_nothing_and_leak_nothing(guest: &Guest) -> Result<()> {
+    let (pods, kills) = (keepers(guest)?, setting("TEMPER_KILLS", 200)?);
+    let mut sandbox = guest.create_sandbox(&owner("churn", "idle", 1000))?;
+    let synchronized = || guest.sh("grep -c 'synchronized with' /var/log/temper.log");
+    let before: f64 = synchronized()?.parse()?;
+    let restart = "systemctl kill -s KILL temper; systemctl restart temper";
+    let lives = during_churn(
+        kills,
+        || guest.sh(restart).map(drop),
+        || live(guest, &mut sandbox, &pods[0]),
+    )?;
+    expect("containers that lived through it", lives.into(), 1.0..)?;
+    expect("processes that synchronized", synchronized()?.parse::<f64>()? - before, 1.0..)?;
+    await_only_keepers(guest, &pods)
+}
+
+pub fn the_maps_hold_only_live_containers(guest: &Guest) -> Result<()> {
+    let (pods, lives) = (keepers(guest)?, setting("TEMPER_GUEST_LIFECYCLES", 500)?);
+    let begun = AtomicU32::new(0);
+    let churn = |name: &str| {
+        let mut sandbox = guest.create_sandbox(&owner(name, "idle", 1000))?;
+        while begun.fetch_add(1, Ordering::Relaxed) < lives {
+            live(guest, &mut sandbox, &pods[0])?;
+        }
+        anyhow::Ok(())
+    };
+    thread::scope(|scope| {
+        let other = scope.spawn(|| churn("other"));
+        churn("one").and(other.join().map_err(|_| anyhow!("the churn panicked"))?)
+    })?;
+    await_only_keepers(guest, &pods)
+}
+
+pub fn a_dying_runtime_leaks_no_core(guest: &Guest) -> Result<()> {
+    let pods = keepers(guest)?;
+    let mut sandbox = guest.create_sandbox(&owner("churn", "idle", 1000))?;
+    let kill = || {
+        guest.sh("systemctl kill --kill-whom=main -s KILL containerd")?;
+        guest.restart_containerd()
+    };
+    // Calls fail while containerd is down, which is no fault of the plugin's.
+    let churn = || match live(guest, &mut sandbox, &pods[0]) {
+        Err(error) if error.is::<Overlap>() => Err(error),
+        Err(_) => eventually(|| guest.empty_pod(&sandbox.id)).map(drop),
+        Ok(()) => Ok(()),
+    };
+    during_churn(8, kill, churn)?;
+    eventually(|| guest.remove_pod(&sandbox.id))?;
+    await_only_keepers(guest, &pods)
+}
+
+pub fn a_frozen_plugin_is_dropped_and_comes_back(guest: &Guest) -> Result<()> {
+    let [keeper, open] = keepers(guest)?;
     guest.sh("systemctl kill -s STOP temper")?;
     let late = guest.run_pod(&pod("late", "normal", "idle", 100));
     guest.sh("systemctl kill -s CONT temper")?;
-    await_cpus(guest, &[(&pods[0], "2-3"), (&pods[1], "0-1,4-7"), (&late?, "0-1,4-7")])?;
+    await_cpus(guest, &[(&keeper, "2-3"), (&open, POOL), (&late?, POOL)])
+}
 
-    // Three containers, their pods and the kubelet's root, beside what other cases left to systemd.
-    eventually(|| {
-        let entries = guest.sh("bpftool map dump name cgroup_groups | grep -c '\"key\"'")?;
-        let slices = guest.sh("find /sys/fs/cgroup -type d -name 'kubepods*.slice' | wc -l")?;
-        ensure!(
-            entries.parse::<u32>()? == 7 + slices.parse::<u32>()?,
-            "the scheduler has {entries} cgroups"
-        );
-        Ok(())
-    })
+pub fn a_removed_socket_is_waited_for(guest: &Guest) -> Result<()> {
+    let pods = keepers(guest)?;
+    guest.sh("rm /var/run/nri/nri.sock")?;
+    let connected = guest.run_pod(&pod("connected", "normal", "idle", 100))?;
+    expect_cpus(guest, &[(&connected, POOL)])?;
+
+    guest.sh("systemctl restart temper")?;
+    eventually(|| expect_output(guest, "temper status", "waiting for /var/run/nri/nri.sock"))?;
+    let missed = guest.run_pod(&pod("missed", "normal", "idle", 100))?;
+    guest.restart_containerd()?;
+    await_cpus(guest, &[(&pods[0], "2-3"), (&missed, POOL)])
+}
+
+pub fn a_full_disk_stops_nothing(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    guest.sh("mkdir -p /run/temper; mount -t tmpfs -o size=16k full /run/temper; cd /run/temper
+         touch log; mount --bind log /var/log/temper.log; ! cat /dev/zero >filler 2>/dev/null")?;
+    await_only_keepers(guest, &keepers(guest)?)?;
+    guest.sh("[ ! -s /var/log/temper.log ]; systemctl stop temper")?;
+    guest.sh("umount /var/log/temper.log /run/temper").map(drop)
+}
+
+pub fn flapping_cpus_end_with_the_scheduler_running(guest: &Guest) -> Result<()> {
+    let pods = keepers(guest)?;
+    guest.sh(&pods[1].main().background_command("latency 9999 2000 500"))?;
+    guest.sh("for online in 0 1 0 1 0 1; do for cpu in 4 5 6 7; do
+           echo $online >/sys/devices/system/cpu/cpu$cpu/online; sleep 0.1
+         done; done")?;
+    await_only_keepers(guest, &pods)?;
+    // Hotplug ejects any scheduler.
+    guest.sh("dmesg -C").map(drop)
+}
+
+pub fn a_real_time_hog_strands_no_thread_that_can_move(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let pods = guest.run_pods(&[
+        pod("pinned", "normal", "spin 1 --pin 1", 100),
+        pod("free", "normal", "spin 2", 100),
+    ])?;
+    let began = Instant::now();
+    let hog = "timeout 10 chrt -f 40 taskset -c 1 sh -c 'while :; do :; done' || true";
+    let times = thread::scope(|scope| {
+        let hog = scope.spawn(|| guest.sh(hog));
+        let times = guest.probe(pods[1].main(), "work 8 0 0 0 0");
+        hog.join().map_err(|_| anyhow!("the hog panicked"))?.and(times)
+    })?;
+    expect("seconds hogged", began.elapsed().as_secs_f64(), 10.0..)?;
+    let least = times.iter().step_by(2).copied().fold(f64::MAX, f64::min);
+    expect("the least that a free thread got, ms", least, 300.0..)
 }

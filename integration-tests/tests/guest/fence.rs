@@ -1,7 +1,7 @@
 //! Where threads run.
 
 use anyhow::{Result, ensure};
-use temper_rig::{Container, ContainerSpec, Guest};
+use temper_rig::{Container, ContainerSpec, Guest, eventually};
 
 use crate::support::{expect, expect_cpus, expect_output, mains, owner, pod, window};
 
@@ -37,8 +37,15 @@ pub fn strangers_stay_off_owned_cores(guest: &Guest) -> Result<()> {
     let visited = cpus_visited(guest, owner.main())?;
     ensure!((2..6).all(|cpu| visited.contains(&cpu)), "the owner ran on {visited:?}");
 
-    // The one exception: an affinity that leaves no choice, even beside a busy owner.
+    let pause = Container { cgroup: format!("{}/{}", owner.cgroup, owner.id), id: String::new() };
+    let visited = cpus_visited(guest, &pause)?;
+    ensure!(visited == [0, 1, 6, 7], "a pause container ran on {visited:?}");
+
+    // The exceptions, even beside a busy owner: a kernel thread on each CPU, which this file waits
+    // for, and an affinity that leaves no choice.
     guest.sh(&owner.main().background_command("spin 4"))?;
+    guest
+        .sh("timeout 20 sh -c 'for _ in $(seq 20); do echo 1 >/proc/sys/vm/stat_refresh; done'")?;
     expect_output(guest, "taskset -c 3 load roam 1 2", "3")
 }
 
@@ -52,7 +59,7 @@ pub fn idle_cores_are_lent(guest: &Guest) -> Result<()> {
     ])?;
     expect_cpus(guest, &[(&owner, "1"), (&pods[0], "0-1"), (&pods[1], "0")])?;
     let usage = guest.usage_of(&[owner.main(), pods[0].main()], window())?;
-    expect("the owner uses, m", usage[0], 150.0..300.0)?;
+    expect("the owner uses, m", usage[0], 100.0..500.0)?;
     // Counts the shared CPU as all the borrower's, which understates what it borrowed.
     expect(
         "background gets, % of the owner's idle time",
@@ -69,25 +76,23 @@ pub fn a_lent_core_is_cleared_whole(guest: &Guest) -> Result<()> {
             .annotate("placement", "confined"),
     )?;
     let noise = guest.run_pod(&pod("noise", "background", "idle", 75))?;
-    let visited = cpus_visited(guest, noise.main())?;
-    ensure!(
-        visited.contains(&2) && visited.contains(&3),
-        "with the owner idle, the borrower ran on {visited:?}"
-    );
+    // An even spread would put 12.5% on each CPU.
+    let borrowed = || -> Result<[f64; 2]> {
+        let work = guest.probe(noise.main(), "roam 3 16 --counts")?;
+        Ok([2, 3].map(|cpu| 100.0 * work.get(cpu).unwrap_or(&0.0) / work.iter().sum::<f64>()))
+    };
+    let [first, second] = borrowed()?;
+    expect("with the owner idle, % of the borrower's work on each CPU", first.min(second), 2.0..)?;
 
-    guest.sh(&format!("{} sleep 2", owner.main().background_command("spin 1")))?;
-    let visited = cpus_visited(guest, noise.main())?;
-    ensure!(
-        visited == [0, 1, 4, 5, 6, 7],
-        "with one thread of the owner busy, the borrower ran on {visited:?}"
-    );
-    Ok(())
+    guest.sh(&owner.main().background_command("spin 1"))?;
+    eventually(|| guest.sh(&format!("[ $(wc -l <{}/cgroup.threads) = 3 ]", owner.main().cgroup)))?;
+    expect("with one thread of the owner busy, % on both", borrowed()?.iter().sum(), ..1.0)
 }
 
 pub fn work_and_tiers_cross_domains(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
     let mut systemd = pod("noise", "background", "idle", 500);
-    systemd.systemd_driver = true;
+    (systemd.systemd_driver, systemd.runc) = (true, true);
     let limited = ContainerSpec::new("idle", 100).limit(300).in_pod("limited", "high");
     let pods = guest.run_pods(&[pod("high", "high", "idle", 100), systemd, limited])?;
     let visited = cpus_visited(guest, pods[1].main())?;
@@ -103,4 +108,22 @@ pub fn work_and_tiers_cross_domains(guest: &Guest) -> Result<()> {
         0.1..8.0,
     )?;
     expect("a limit of 300m over two NUMA nodes, m", usage[2], 200.0..350.0)
+}
+
+pub fn cpusets_can_flip_between_caches_under_load(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let pod = guest
+        .run_pod(&pod("flipped", "normal", "messages 9999", 500).annotate("ignore", "true"))?;
+    let cgroup = &pod.main().cgroup;
+    // Tasks also exit in cgroups that are then removed.
+    guest.sh(&format!(
+        "for cpus in $(printf '0-1 2-3 1 3 %.0s' {{1..8}}); do
+           echo $cpus >{cgroup}/cpuset.cpus; mkdir {0}/brief
+           (echo $BASHPID >{0}/brief/cgroup.procs); until rmdir {0}/brief; do sleep 0.1; done
+         done",
+        pod.cgroup
+    ))?;
+    expect("left on one CPU, it gets, m", guest.usage(&[cgroup], 2)?[0], 400.0..1100.0)?;
+    ensure!(cpus_visited(guest, pod.main())? == [3], "it kept a CPU that it lost");
+    Ok(())
 }

@@ -1,9 +1,18 @@
 //! Cpusets through the lives of containers, of the plugin and of the runtime.
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, eventually};
+use temper_rig::{ContainerSpec, Guest, PodSpec, eventually};
 
-use crate::support::{await_cpus, expect_cpus, expect_output, owner, pod};
+use crate::support::{self, await_cpus, expect_cpus, expect_output};
+
+/// These cases count and hold runc's calls.
+fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {
+    PodSpec { runc: true, ..support::pod(name, tier, load, request) }
+}
+
+fn owner(name: &str, load: &str, request: i64) -> PodSpec {
+    PodSpec { runc: true, ..support::owner(name, load, request) }
+}
 
 pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
     guest.stop_plugin()?;
@@ -15,7 +24,7 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
     };
     let mut systemd = pod("systemd", "normal", "idle", 100);
     systemd.systemd_driver = true;
-    let pods = guest.run_pods(&[gpu.in_pod("gpu", "normal"), systemd])?;
+    let pods = guest.run_pods(&[PodSpec { runc: true, ..gpu.in_pod("gpu", "normal") }, systemd])?;
     let (gpu, systemd) = (&pods[0], &pods[1]);
 
     let owner = guest.run_pod(&owner("owner", "idle", 3000))?;
@@ -114,12 +123,18 @@ pub fn rules_reach_running_pods(guest: &Guest) -> Result<()> {
         pod("promoted", "normal", "idle", 2000),
         pod("other", "normal", "idle", 100),
     ])?;
+    let reconnections = || guest.sh("grep -c reconnecting /var/log/temper.log || true");
+    let before = reconnections()?;
     guest.write(
         "/etc/temper/config.yaml",
         "rules: [{match: {image: '*/rig:*'}, set: {tier: critical, placement: confined}}]",
     )?;
     let promoted = [(&pods[0], "2-3"), (&pods[1], "0-1,4-7")];
     await_cpus(guest, &promoted)?;
+    ensure!(reconnections()? == before, "it reconnected, which can hold up the runtime");
+    // A resize sets the cpuset from the runtime's spec, which must have caught up by then.
+    guest.resize(&pods[1], 200, None)?;
+    expect_cpus(guest, &promoted)?;
 
     guest.write("/etc/temper/config.yaml", "rulez: []")?;
     eventually(|| expect_output(guest, "temper status", "line 1: unknown key \"rulez\""))?;

@@ -3,6 +3,7 @@
 //! docs/testing.md lists the variables that choose the kernel and the lengths of measurements.
 
 mod budgets;
+mod cheating;
 mod fallback;
 mod faults;
 mod fence;
@@ -52,6 +53,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 budgets::nice_orders_threads_inside_a_container,
                 budgets::requests_and_floors_hold_against_high,
                 budgets::a_pinned_container_gets_its_cpu,
+                cheating::no_trick_beats_a_limit_or_a_tier,
                 fence::idle_cores_are_lent,
                 profiles::classes_order_threads_inside_a_container,
                 profiles::metrics_count_throttling_and_names_stay_text,
@@ -61,6 +63,8 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 healing::another_scheduler_is_left_alone,
                 healing::repeated_ejections_end_in_the_fallback,
                 lifecycle::the_runtime_can_launch_the_plugin,
+                faults::a_real_time_hog_strands_no_thread_that_can_move,
+                scale::the_verifier_accepts_the_largest_machines,
                 scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
         ),
@@ -76,13 +80,20 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 lifecycle::restarts_change_no_cpuset,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
+                faults::a_frozen_plugin_is_dropped_and_comes_back,
+                faults::a_removed_socket_is_waited_for,
+                faults::a_full_disk_stops_nothing,
+                faults::flapping_cpus_end_with_the_scheduler_running,
+                faults::a_dying_runtime_leaks_no_core,
                 faults::kills_during_churn_fail_nothing_and_leak_nothing,
+                faults::the_maps_hold_only_live_containers,
             ],
         ),
         (
             Machine { sockets: 2, ..Machine::new(kernel, 2, 1) },
             cases![
                 fence::work_and_tiers_cross_domains,
+                fence::cpusets_can_flip_between_caches_under_load,
                 profiles::threads_and_cores_stay_near_devices,
                 healing::hotplug_replans_and_heals
             ],
@@ -123,7 +134,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
 
 fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
     guest.sh(
-        "pkill -KILL -x load || true; : >/etc/temper/config.yaml; rm -f /etc/temper/profiles/*",
+        "pkill -KILL -x load || true; : >/etc/temper/config.yaml; rm -f /etc/temper/profiles/*; dmesg -C",
     )?;
     guest.remove_all_pods()?;
     let ejections = || {
@@ -131,10 +142,10 @@ fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
             "dmesg | grep -E 'sched_ext: .*disabled' | grep -v 'unregistered from user' || true",
         )
     };
-    let before = ejections()?;
     case(guest)?;
-    let after = ejections()?;
-    ensure!(name.starts_with("healing") || after == before, "the scheduler was ejected: {after}");
+    let ejections = ejections()?;
+    let is_expected = name.starts_with("healing");
+    ensure!(is_expected || ejections.is_empty(), "the scheduler was ejected: {ejections}");
     Ok(())
 }
 

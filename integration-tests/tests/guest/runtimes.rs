@@ -31,9 +31,9 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
     guest.restart_containerd()?;
     guest.start_plugin("required")?;
     print!("\n    {}", guest.status()?["runtime"]);
-    for (crun, systemd_driver) in [(false, false), (false, true), (true, false), (true, true)] {
-        main_job(guest, |spec| PodSpec { crun, systemd_driver, ..spec })
-            .with_context(|| format!("crun {crun}, systemd {systemd_driver}"))?;
+    for (runc, systemd_driver) in [(false, false), (false, true), (true, false), (true, true)] {
+        main_job(guest, |spec| PodSpec { runc, systemd_driver, ..spec })
+            .with_context(|| format!("runc {runc}, systemd {systemd_driver}"))?;
     }
 
     ensure!(guest.status()?["repairs"] == 0, "the audit misreads one of them");
@@ -80,7 +80,7 @@ pub fn a_nested_node_works(guest: &Guest) -> Result<()> {
     guest.stop_plugin()?;
     guest.sh("systemctl stop containerd; systemd-run -q -u node sh /payload/nested-node.sh")?;
     guest.await_scheduler("running")?;
-    let nested = |spec| PodSpec { nested: true, ..spec };
+    let nested = |spec| PodSpec { nested: true, runc: true, ..spec };
     main_job(guest, nested)?;
 
     // To this node, the others are work outside its cgroups.

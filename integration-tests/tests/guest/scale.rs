@@ -1,4 +1,4 @@
-//! The scheduler's limit on groups: part of `make test-kernels`.
+//! The scheduler's limits on groups and CPUs: part of `make test-kernels`.
 
 use anyhow::Result;
 use temper_rig::{Guest, eventually};
@@ -29,4 +29,31 @@ pub fn thousands_of_groups_work_and_too_many_fall_back(guest: &Guest) -> Result<
     eventually(|| expect_output(guest, "temper status", "fallback: the scheduler handles 8192"))?;
     guest.stop_plugin()?;
     guest.sh(&format!("echo 1 >{CROWD}/cgroup.kill; sleep 2; rmdir {CROWD}/*/ {CROWD}")).map(drop)
+}
+
+/// The verifier sees a machine's size as constants. With no runtime, nothing is ever attached.
+pub fn the_verifier_accepts_the_largest_machines(guest: &Guest) -> Result<()> {
+    guest.stop_plugin()?;
+    let start = |cpus: u32, shape: &str| {
+        guest.sh(&format!(
+            "echo 0-{} >/tmp/online
+             systemd-run -q --collect -u large -p BindPaths=/tmp/online:/sys/devices/system/cpu/online \\
+               temper run --nri-socket /tmp/none --topology 'synthetic:{shape}'",
+            cpus - 1
+        ))
+    };
+    let await_programs = |test: &str| {
+        eventually(|| {
+            guest.sh(&format!("{test} bpftool prog list | grep -q 'name kick_every_cpu'"))
+        })
+    };
+    for shape in ["package:2 numa:2 l3:4 core:32 pu:2", "numa:8 l3:8 core:4 pu:4"] {
+        await_programs("!")?;
+        start(1024, shape)?;
+        await_programs("")?;
+        guest.sh("systemctl stop large")?;
+    }
+    start(1026, "core:513 pu:2")?;
+    eventually(|| guest.sh("temper status | grep 'fallback: .*1024'"))?;
+    guest.sh("systemctl stop large").map(drop)
 }
