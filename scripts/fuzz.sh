@@ -16,5 +16,5 @@ mv "$built" "$work/fuzzer"
 for target in "${@:2}"; do
   mkdir -p "$work/$target"
   TARGET=$target CORPUS=$work/$target "$work/fuzzer" -max_total_time="$1" -timeout=10 -rss_limit_mb=512 \
-    -verbosity=0 -print_final_stats=1 -artifact_prefix="$work/$target-" "$work/$target"
+    -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix="$work/$target-" "$work/$target"
 done
