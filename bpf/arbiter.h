@@ -20,6 +20,21 @@ static __always_inline void note_release(struct cpu_state *state, u32 group)
 	state->next_release = min(state->next_release, release_time(group));
 }
 
+/* Whether the CPUs that the group has now already give it more than it requests. */
+global bool has_enough_cpus(u32 group, u32 domain)
+{
+	const struct group_spec *spec = group_spec(group);
+	u32 millicores = unknown_zero;
+
+	for_each_bit(index, running_from_tier(domain, spec->tier)) {
+		if (cpu_state(cpu_at(domain, index))->group == group)
+			millicores += 1000;
+		if (millicores > group_spec(spec->account)->request)
+			return true;
+	}
+	return false;
+}
+
 /* Fills in the candidate's rank and key, and keeps it if it is the best so far. */
 global int weigh(s32 cpu, struct candidate *candidate __arg_nonnull)
 {
@@ -40,6 +55,10 @@ global int weigh(s32 cpu, struct candidate *candidate __arg_nonnull)
 	else if (state->rivals[tier] != spec->account + 1)
 		state->rivals[tier] = -1;
 	if (rank > best->rank)
+		return 0;
+	/* Saved-up credit lets a burst of threads claim every CPU, but a guarded one is spared. */
+	if (state->keeps_core && tier != TIER_CRITICAL &&
+	    has_enough_cpus(candidate->group, candidate->domain))
 		return 0;
 
 	candidate->rank = rank;
@@ -149,6 +168,7 @@ static __always_inline int arbitrate(s32 cpu, u32 current)
 	u32 top_tier = owner == SYSTEM_GROUP ? TIER_CRITICAL : TIER_LOW;
 
 	state->best.rank = RANK_NONE;
+	state->keeps_core = false;
 	__builtin_memset(state->rivals, 0, sizeof(state->rivals));
 	if (current && fence_admits(current - 1, cpu)) {
 		struct candidate candidate = { .group = current - 1,

@@ -8,7 +8,7 @@
 #define MAX_PREEMPT_DOMAINS 4
 
 /* In slices. */
-#define PATIENCE 5
+#define PATIENCE 64
 
 /* From best to worst. */
 enum choice {
