@@ -1,11 +1,15 @@
 //! The task that owns the roster. It feeds it events, config and topology, and passes the results on.
 
+mod admin;
+mod leaving;
+mod settings;
+
 use std::{
     collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     path::PathBuf,
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use anyhow::bail;
@@ -31,18 +35,14 @@ use crate::{
     cluster::{self, Cluster},
     config::{Config, Mode},
     host,
-    input::Fault,
     nri::{self, Endpoint, Event, NodeLink, Reply},
-    observe::{NodeStatus, Query, Server, Snapshot},
+    observe::Server,
     profile::Catalog,
     scheduler::{Applied, Demand, Scheduler, State},
     stored::Stored,
     text::printable,
     topology::Source,
 };
-
-/// For the runtime to give its containers every CPU back.
-const LEAVING_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Options {
     pub config: Option<PathBuf>,
@@ -258,24 +258,6 @@ impl Daemon {
         })
     }
 
-    /// A runtime that launches the plugin hands it the text of its config.
-    fn connected(&mut self, runtime: &str, config: &str) -> anyhow::Result<()> {
-        runtime.clone_into(&mut self.runtime);
-        if !config.trim().is_empty() {
-            let parsed = crate::input::read(config.as_bytes())
-                .and_then(|text| Config::parse(&text, self.roster.topology()));
-            self.set_config(parsed.map_err(|fault: Fault| {
-                fault.within("the plugin's file in the runtime's conf.d")
-            })?);
-        }
-        Ok(())
-    }
-
-    fn set_config(&mut self, config: Config) {
-        let profiles = self.roster.config().profiles.clone();
-        self.guarded(|roster| roster.set_config(Config { profiles, ..config }));
-    }
-
     /// Logs a problem when it is new, and shows it in the status while it lasts.
     fn note(&mut self, topic: &'static str, problem: Option<String>) {
         let Some(problem) = problem else {
@@ -297,41 +279,6 @@ impl Daemon {
         self.scheduler.apply(|| self.roster.policy())
     }
 
-    fn apply(&mut self, change: Change) {
-        match change {
-            Change::Config(Ok(config)) => {
-                info!("read the changed config");
-                self.note("config", None);
-                self.set_config(config);
-            }
-            Change::Config(Err(error)) => {
-                self.note("config", Some(format!("keeping the last good config: {error}")));
-            }
-            Change::Profiles(Ok(profiles)) => {
-                info!("read the changed profiles");
-                self.note("profiles", None);
-                let config = Config { profiles: profiles.into(), ..self.roster.config().clone() };
-                self.guarded(|roster| roster.set_config(config));
-            }
-            Change::Profiles(Err(error)) => {
-                self.note("profiles", Some(format!("keeping the last good profiles: {error}")));
-            }
-            Change::Switches(Switches { safe_mode, kubelet_is_static }) => {
-                let safe_mode = safe_mode || self.leaving.is_some();
-                self.guarded(|roster| {
-                    roster.overrule(|now| {
-                        (now.safe_mode, now.kubelet_is_static) = (safe_mode, kubelet_is_static)
-                    })
-                });
-            }
-            Change::Topology(topology) => {
-                info!("the online CPUs are {}", topology.cpus());
-                self.guarded(|roster| roster.set_topology(topology));
-            }
-        }
-        self.publish();
-    }
-
     fn audit(&mut self, readings: Readings) {
         if self.guarded(|roster| roster.audit(readings)) {
             self.publish();
@@ -340,50 +287,6 @@ impl Daemon {
             format!("the cpuset of {container} does not stay as it is set, so it is left alone for now; if another program manages cpusets, set mode: tiers")
         });
         self.note("audit", problem);
-    }
-
-    fn follow_cluster(&mut self) {
-        let Some(view) = self.cluster.as_ref().map(|cluster| cluster.view.borrow().clone()) else {
-            // An earlier process may have had the API, and nothing would take its wishes back.
-            return self
-                .guarded(|roster| roster.overrule(|now| now.annotated = Default::default()));
-        };
-        let outage = view.outage.map(|error| {
-            format!("going on with the priorities last heard, as the Kubernetes API fails: {error}")
-        });
-        self.note("api", outage);
-        self.note("node", view.node_problem);
-        self.guarded(|roster| {
-            view.priorities.into_iter().for_each(|priorities| roster.set_priorities(priorities));
-            roster.overrule(|overrides| {
-                overrides.annotated = view.wishes.unwrap_or(overrides.annotated)
-            });
-        });
-    }
-
-    /// Before its pod stops: cpusets stay for a restart, but not for an uninstall.
-    async fn begins_to_leave(&mut self) -> bool {
-        let for_good = match self.cluster.take() {
-            Some(cluster) => cluster.farewell().await,
-            None => false,
-        };
-        if for_good {
-            info!("being removed from this node, so every container gets all CPUs back");
-            self.leaving = Some(Instant::now());
-            self.guarded(|roster| roster.overrule(|overrides| overrides.safe_mode = true));
-            self.publish();
-        }
-        for_good
-    }
-
-    fn has_left(&self) -> Option<anyhow::Result<()>> {
-        let since = self.leaving?;
-        if self.is_settled() && self.answered.elapsed() > courier::PERIOD {
-            return Some(Ok(()));
-        }
-        let why = self.not_ready.as_deref().unwrap_or("the runtime is slow");
-        (since.elapsed() > LEAVING_TIMEOUT)
-            .then(|| Err(anyhow::anyhow!("some containers keep their cpusets: {why}")))
     }
 
     fn is_settled(&self) -> bool {
@@ -433,44 +336,6 @@ impl Daemon {
                 info!("reconnecting, for a fresh list of containers");
                 self.resync.send_replace(());
             }
-        }
-    }
-
-    async fn serve(&mut self, query: Query) {
-        match query {
-            Query::Snapshot(answer) => drop(answer.send(self.snapshot())),
-            Query::Farewell(answer) => drop(answer.send(self.begins_to_leave().await)),
-            Query::Trial(trial, answer) => {
-                let now = Instant::now();
-                let result = self.guarded(|roster| Some(roster.try_profile(&trial, now)));
-                self.publish();
-                let result = result.unwrap_or(Err("an internal error".into()));
-                let _ = answer.send(result.map(|()| self.backlog().is_empty()));
-            }
-        }
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        let node = NodeStatus {
-            version: env!("CARGO_PKG_VERSION").into(),
-            ready: self.not_ready.is_none(),
-            runtime: self.runtime.clone(),
-            problems: self.not_ready.iter().chain(self.problems.values()).cloned().collect(),
-            mode: self.roster.regime().mode,
-            mode_reason: self.roster.regime().reason.clone(),
-            safe_mode: self.roster.regime().safe,
-            repairs: self.roster.repairs(),
-            settled: self.is_settled(),
-            scheduler: self.scheduler.health(),
-            pools: self.roster.pools(),
-        };
-        Snapshot {
-            node,
-            topology: self.roster.topology().clone(),
-            profiles: self.roster.config().profiles.clone(),
-            subjects: self.roster.subjects(),
-            roles: self.arranger.roles(),
-            probe: self.scheduler.probe().borrow().clone(),
         }
     }
 }
