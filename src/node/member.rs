@@ -93,6 +93,14 @@ impl Member {
             .filter(|_| !self.tenant.container.has_hooked_gpu)
     }
 
+    /// The cgroup is believed before the spec, which an earlier process may have gone round.
+    pub fn note_actual(&mut self, actual: Option<CpuSet>) {
+        if let Some(actual) = actual.filter(|actual| !actual.is_empty() && *actual != self.applied)
+        {
+            (self.applied, self.astray) = (actual, true);
+        }
+    }
+
     pub fn has(&self, cpus: &CpuSet, all: &CpuSet) -> bool {
         cpus == if self.applied.is_empty() { all } else { &self.applied }
     }

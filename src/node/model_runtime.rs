@@ -99,7 +99,7 @@ impl Runtime {
         self.containers.push(Sighting { has_started: true, ..sighting.clone() });
         self.send(Event::Created(sighting.clone()));
         self.send(Event::Starting(sighting.clone()));
-        self.send(Event::Started(sighting.clone(), Some(sighting.cpus)));
+        self.send(Event::Started(Sighting { actual: Some(sighting.cpus.clone()), ..sighting }));
     }
 
     pub fn stop(&mut self, index: usize) {
@@ -118,7 +118,9 @@ impl Runtime {
         if matches!(self.trouble, Trouble::Disconnected | Trouble::LateReply) {
             self.trouble = Trouble::None;
         }
-        self.send(Event::Synchronize(self.containers.clone()))
+        let read =
+            |sighting| Sighting { actual: Some(self.actual(sighting).clone()), ..sighting.clone() };
+        self.send(Event::Synchronize(self.containers.iter().map(read).collect()))
     }
 
     pub fn restart_plugin(&mut self, saved: Saved) -> Reply {

@@ -212,7 +212,7 @@ impl Simulation<'_> {
                 self.runtime.send(match kind {
                     0 => Event::Stop(old.container.id),
                     1 => Event::Remove(old.container.id),
-                    2 => Event::Started(old, None),
+                    2 => Event::Started(old),
                     3 => Event::Starting(old),
                     _ => Event::Update(old, Default::default()),
                 });

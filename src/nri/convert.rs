@@ -64,6 +64,7 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
         env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),
     };
     Sighting {
+        actual: None,
         container: Container {
             id: container.id.clone(),
             pod,

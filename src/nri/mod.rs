@@ -46,6 +46,8 @@ pub struct Sighting {
     /// Below the cgroup root.
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,
+    /// Its cgroup's own cpuset, where that has been read.
+    pub actual: Option<CpuSet>,
 }
 
 /// The fields of an update; those that it leaves alone are `None`.
@@ -71,8 +73,7 @@ pub enum Event {
     Created(Sighting),
     /// Its entry point is about to run.
     Starting(Sighting),
-    /// With its cgroup's own cpuset, once that has been read.
-    Started(Sighting, Option<CpuSet>),
+    Started(Sighting),
     Update(Sighting, Resize),
     Updated(Sighting),
     Stop(ContainerId),

@@ -271,7 +271,7 @@ impl<'a> Session<'a> {
             "CreateContainer" => Event::Create(sighting()),
             "PostCreateContainer" => Event::Created(sighting()),
             "StartContainer" => Event::Starting(sighting()),
-            "PostStartContainer" => Event::Started(sighting(), None),
+            "PostStartContainer" => Event::Started(sighting()),
             "UpdateContainer" => {
                 Event::Update(sighting(), convert::resize(&request.linux_resources.cpu))
             }

@@ -35,7 +35,7 @@ use crate::{
     cluster::{self, Cluster},
     config::{Config, Mode},
     host,
-    nri::{self, Endpoint, Event, NodeLink, Reply},
+    nri::{self, Endpoint, Event, NodeLink, Reply, Sighting},
     observe::Server,
     profile::Catalog,
     scheduler::{Applied, Demand, Scheduler, State},
@@ -203,6 +203,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     result
 }
 
+fn read_actual_cpuset(sighting: &mut Sighting) {
+    sighting.actual =
+        sighting.cgroup.as_ref().and_then(|path| cgroup::cpuset(&cgroup::folder(path)));
+}
+
 impl Daemon {
     async fn answer(
         &mut self,
@@ -215,13 +220,12 @@ impl Daemon {
                 self.not_ready = Some(std::mem::take(reason));
                 return Ok(());
             }
-            Event::Synchronize(listed) if self.not_ready.is_some() => {
-                self.not_ready = None;
-                info!(
-                    "synchronized with {}: {} containers",
-                    printable(&self.runtime),
-                    listed.len()
-                );
+            Event::Synchronize(listed) => {
+                listed.iter_mut().for_each(read_actual_cpuset);
+                if self.not_ready.take().is_some() {
+                    let runtime = printable(&self.runtime);
+                    info!("synchronized with {runtime}: {} containers", listed.len());
+                }
             }
             Event::Create(sighting) => {
                 if let Some(cluster) = &self.cluster {
@@ -229,10 +233,7 @@ impl Daemon {
                     self.follow_cluster();
                 }
             }
-            Event::Started(sighting, actual) => {
-                *actual =
-                    sighting.cgroup.as_ref().and_then(|path| cgroup::cpuset(&cgroup::folder(path)));
-            }
+            Event::Started(sighting) => read_actual_cpuset(sighting),
             _ => {}
         }
         let about_to_run = matches!(event, Event::Starting(_));

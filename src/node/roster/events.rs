@@ -8,7 +8,6 @@ use std::{
 use super::Roster;
 use crate::{
     config::Mode,
-    cpuset::CpuSet,
     node::{member::Member, state_file::CpusetOrigin},
     nri::{Event, Reply, Resize, Sighting},
     placement,
@@ -28,7 +27,7 @@ impl Roster {
             Event::Created(sighting) => self.confirm(sighting),
             Event::Starting(sighting) => self.confirm(Sighting { has_started: true, ..sighting }),
             Event::Updated(sighting) => self.confirm_update(&sighting),
-            Event::Started(sighting, actual) => self.confirm_start(sighting, actual),
+            Event::Started(sighting) => self.confirm_start(sighting),
             Event::Remove(id) => self.remove(|member| member.id() == id),
             Event::RemovePod(id) => self.remove(|member| member.tenant.container.pod.id == id),
             Event::Stop(id) => {
@@ -59,7 +58,6 @@ impl Roster {
                 member.give(cpus, &self.regime);
                 reply.updates.push((member.id().to_owned(), cpus.clone()));
             }
-            member.adopt(&self.regime);
         }
         reply
     }
@@ -79,7 +77,8 @@ impl Roster {
             self.members.drain(..).map(|member| (member.id().to_owned(), member)).collect();
         let mut seen = HashSet::new();
         listed.retain(|sighting| seen.insert(sighting.container.id.clone()));
-        for sighting in listed {
+        for mut sighting in listed {
+            let actual = sighting.actual.take();
             let origin =
                 age(&sighting).map_or(CpusetOrigin::Unmanaged, |age| known.containers[age].cpuset);
             let mut member = self.new_member(sighting, origin);
@@ -94,6 +93,7 @@ impl Roster {
                     lease.apply(&mut member.tenant, &self.topology);
                 }
             }
+            member.note_actual(actual);
             self.members.push(member);
         }
         let running: Vec<_> =
@@ -149,8 +149,8 @@ impl Roster {
     }
 
     /// An update that comes between a task's creation and its start reaches only the spec.
-    fn confirm_start(&mut self, sighting: Sighting, actual: Option<CpuSet>) {
-        let id = sighting.container.id.clone();
+    fn confirm_start(&mut self, mut sighting: Sighting) {
+        let (id, actual) = (sighting.container.id.clone(), sighting.actual.take());
         // Its exit can be reported before its start is, so an unknown one may be gone already.
         let Some(index) = self.position(&id) else {
             self.note_stranger(&id);
@@ -159,12 +159,7 @@ impl Roster {
         self.confirm(sighting);
         let member = &mut self.members[index];
         member.history.note_start(actual.as_ref());
-        if let Some(actual) =
-            actual.filter(|actual| !actual.is_empty() && *actual != member.applied)
-        {
-            member.applied = actual;
-            member.astray = true;
-        }
+        member.note_actual(actual);
     }
 
     fn update(&mut self, sighting: Sighting, resize: Resize) -> Reply {

@@ -248,6 +248,7 @@ impl Roster {
         let tenants: Vec<_> = self.members.iter().map(|member| &member.tenant).collect();
         self.plan = placement::plan(self.setting(), &tenants, &self.plan.grants);
         for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
+            member.adopt(&self.regime);
             member.log_if_changed(assignment);
         }
     }

@@ -56,12 +56,29 @@ fn a_change_with_no_reply_is_written_at_once_and_told_in_the_next_reply() {
 }
 
 #[test]
+fn cpusets_that_were_only_ever_written_are_undone_by_the_next_process() {
+    let mut runtime = Runtime::new(uniform(4, 2));
+    runtime.roster.set_config(Config { mode: Mode::Observe, ..Config::default() });
+    runtime.create(container("web", "", 100));
+    runtime.create(container("owner", "critical", 1000).guaranteed());
+    runtime.roster.set_config(Config::default());
+    let saved = runtime.roster.saved();
+    runtime.write_cgroups();
+    assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
+
+    runtime.roster = Roster::new(uniform(4, 2).into(), Config::default(), true, saved);
+    runtime.roster.overrule(|overrides| overrides.safe_mode = true);
+    runtime.synchronize();
+    assert_eq!(runtime.cpusets(), ["0-7", "0-7"]);
+}
+
+#[test]
 fn a_start_reported_after_the_exit_raises_no_doubt() {
     let mut runtime = web_and_owner();
     let brief = runtime.containers[1].clone();
     runtime.stop(1);
     runtime.send(Event::Starting(brief.clone()));
-    runtime.send(Event::Started(brief, None));
+    runtime.send(Event::Started(brief));
     assert!(!runtime.roster.needs_sync(runtime.now) && runtime.owned().len() == 1);
 }
 
@@ -69,7 +86,7 @@ fn a_start_reported_after_the_exit_raises_no_doubt() {
 fn an_update_that_reached_only_the_spec_is_sent_again() {
     let mut runtime = web_and_owner();
     let listed = runtime.containers.clone();
-    runtime.send(Event::Started(listed[0].clone(), Some(cpus("0-7"))));
+    runtime.send(Event::Started(Sighting { actual: Some(cpus("0-7")), ..listed[0].clone() }));
     assert_eq!(
         runtime.roster.handle(Event::Synchronize(listed), runtime.now).updates,
         [("web".into(), cpus("0-1,4-7"))]
