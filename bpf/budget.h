@@ -80,9 +80,15 @@ global u64 group_vtime(u32 account)
 		      ahead);
 }
 
+/*
+ * A kernel thread counts as nice 0 at worst. khugepaged is nice 19, and starved of its turns it
+ * holds RCU and some process's memory lock until the kernel ejects the scheduler.
+ */
 static __always_inline u64 by_nice(u64 cpu_time, const struct task_struct *p)
 {
-	return cpu_time * 100 / max(p->scx.weight, 1);
+	u32 least = p->flags & PF_KTHREAD ? 100 : 1;
+
+	return cpu_time * 100 / max(p->scx.weight, least);
 }
 
 static __always_inline u64 task_vtime(const struct task_struct *p, struct task_state *task)
