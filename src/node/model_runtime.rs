@@ -34,8 +34,8 @@ pub struct Runtime {
     pub containers: Vec<Sighting>,
     /// Where a cgroup has another cpuset than its spec.
     pub drifted: HashMap<ContainerId, CpuSet>,
-    /// Those whose cgroup the plugin has written.
-    written: HashSet<ContainerId>,
+    /// Those whose spec the plugin cannot know: it wrote the cgroup, or an update failed.
+    unsure: HashSet<ContainerId>,
     pub trouble: Trouble,
     /// The plugin may be behind, so a useless update is no fault of its own.
     pub in_disorder: bool,
@@ -48,7 +48,7 @@ impl Runtime {
             roster: Roster::new(topology.into(), Config::default(), true, Saved::default()),
             containers: Vec::new(),
             drifted: HashMap::new(),
-            written: HashSet::new(),
+            unsure: HashSet::new(),
             trouble: Trouble::None,
             in_disorder: false,
             now: Instant::now(),
@@ -77,11 +77,14 @@ impl Runtime {
                 assert!(self.in_disorder, "an update for no container");
                 continue;
             };
-            let is_needed = *cpus != target.cpus || self.written.remove(id);
+            let is_needed = *cpus != target.cpus || self.unsure.remove(id);
             assert!(self.in_disorder || is_needed, "an update of {id} changes nothing");
             assert!(!target.container.has_hooked_gpu, "{id} would lose its GPU");
             match self.trouble {
-                Trouble::UpdatesFail => continue,
+                Trouble::UpdatesFail => {
+                    self.unsure.insert(id.clone());
+                    continue;
+                }
                 Trouble::UpdatesReachOnlySpecs => {
                     self.drifted.entry(id.clone()).or_insert(target.cpus.clone());
                 }
@@ -148,7 +151,7 @@ impl Runtime {
         writes.retain(|write| exists(&write.container));
         for write in &writes {
             self.drifted.insert(write.container.clone(), write.cpus.clone());
-            self.written.insert(write.container.clone());
+            self.unsure.insert(write.container.clone());
         }
         self.roster.note_written(writes);
     }

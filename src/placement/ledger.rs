@@ -16,7 +16,7 @@ pub struct Claim<'a> {
     pub tenant: &'a Tenant,
     /// Firm cores first.
     pub cores: Vec<CoreIndex>,
-    /// What it gave up in this plan, and would rather have back than any other.
+    /// What it gave up in this round, and would rather have back than any other.
     yielded: Vec<CoreIndex>,
 }
 
@@ -147,6 +147,8 @@ impl<'a> Ledger<'a> {
     pub fn settle(&mut self) {
         for _ in 0..=self.topology.cores().len() {
             let before = self.grants();
+            // A round must depend on the grants alone, as the first of the next plan will.
+            self.claims.iter_mut().for_each(|claim| claim.yielded.clear());
             let oldest_first = 0..self.claims.len();
             oldest_first.clone().for_each(|claim| self.shed_excess(claim));
             oldest_first.clone().for_each(|claim| self.take_firm(claim));

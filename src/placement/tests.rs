@@ -176,6 +176,20 @@ fn performance_cores_go_first() {
 }
 
 #[test]
+fn planning_again_changes_nothing_with_cores_of_many_widths() {
+    let nodes =
+        [vec!["0-2", "3", "4", "5", "6"], vec!["7-10", "11-14", "15", "16", "17"], vec!["18-19"]];
+    let cores = nodes
+        .iter()
+        .enumerate()
+        .flat_map(|(node, cores)| cores.iter().map(move |list| (cpus(list), node, node, node / 2)));
+    let mut node = Node::new(machine(cores));
+    node.critical("a", 1500).add(container("b", "high", 6000)).critical("c", 6000);
+    let settled = node.add(container("d", "high", 2500)).critical("e", 2000).owned();
+    assert_eq!(node.replan().owned(), settled);
+}
+
+#[test]
 fn only_scavengers_get_lent_cores() {
     let mut node = Node::new(uniform(3, 2));
     node.add(container("lender", "critical", 2000).annotated("lend-idle", "true"))
