@@ -9,6 +9,8 @@
 #define MAX_LANES_PER_TIER 32
 /* How far behind a group in another domain must be for its tasks to lose their caches. */
 #define STEAL_MARGIN (GROUP_LAG / 2)
+/* How long one request may be kept waiting by those of higher tiers. */
+#define REQUEST_PATIENCE (5 * SLICE)
 
 static __always_inline u64 dispatch_id(s32 cpu)
 {
@@ -54,6 +56,10 @@ global int weigh(s32 cpu, struct candidate *candidate __arg_nonnull)
 		state->rivals[tier] = spec->account + 1;
 	else if (state->rivals[tier] != spec->account + 1)
 		state->rivals[tier] = -1;
+	/* Requests fit the pool, but not what is left when rescues or real-time work have had
+	 * theirs. */
+	if (rank < RANK_NORMAL_FLOOR && candidate->is_passed_over)
+		rank = RANK_REQUEST;
 	if (rank > best->rank)
 		return 0;
 	/* Saved-up credit lets a burst of threads claim every CPU, but a guarded one is spared. */
@@ -96,6 +102,7 @@ global int weigh_lane(s32 cpu, u32 group, u32 domain, u32 listed_tier)
 	    state->now < lane->filled_at + 3 * SLICE)
 		return 0;
 	candidate.served_at = lane->served_at;
+	candidate.is_passed_over = state->now > lane->served_at + REQUEST_PATIENCE;
 
 	if (domain != here && !owns(group, cpu) && state->best.rank != RANK_NONE &&
 	    tier >= group_spec(state->best.group)->tier) {

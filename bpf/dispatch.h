@@ -85,8 +85,12 @@ global bool take_from_inbox(s32 cpu)
 /* Whether the running task is still ahead of the first of its group that waits. */
 global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane, s32 cpu)
 {
+	struct lane *own = lane_at(lane);
 	struct task_struct *first;
 
+	/* Whichever of them runs. */
+	if (own)
+		own->served_at = cpu_state(cpu)->now;
 	if (task->yielded)
 		return false;
 	for_each_queued(first, it, lane) {
@@ -192,9 +196,10 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 			runnable = false;
 	}
 
+	charge_rescue(state, now);
 	if (sweep_due && is_shared(cpu) && clear_bits(&sweep_due, 1))
 		sweep(cpu, now);
-	if (rescue_is_due(cpu, now) && take_rescue(cpu, now))
+	if (rescue_is_due(state, now) && take_rescue(cpu, now))
 		return;
 
 	outcome = choose(cpu, task);

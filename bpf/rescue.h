@@ -13,6 +13,8 @@
 #define SWEEP_PERIOD (400 * MS)
 #define MIN_RESCUE_SLICE (100 * US)
 #define MAX_RESCUE_SLICE (800 * US)
+/* What rescues may take of a CPU that has other work, so that a flood cannot starve the system. */
+#define RESCUE_RATE 667
 #define SWEEP_ALARM MAX_CPUS
 
 static __always_inline bool is_overdue(const struct task_state *task, u64 now)
@@ -95,11 +97,21 @@ global int sweep(s32 sweeper, u64 now)
 	return 0;
 }
 
-static __always_inline bool rescue_is_due(s32 cpu, u64 now)
+/* From dispatch to dispatch, since switching costs about as much as such a slice. */
+static __always_inline void charge_rescue(struct cpu_state *state, u64 now)
 {
-	u64 at = cpu_state(cpu)->rescue_at;
+	u64 began = state->rescue_began;
 
-	return at && at <= now;
+	if (!began)
+		return;
+	spend(&state->rescue_clock, time_to_earn(now - began, RESCUE_RATE), began - BURST / 4,
+	      now + BURST);
+	state->rescue_began = 0;
+}
+
+static __always_inline bool rescue_is_due(const struct cpu_state *state, u64 now)
+{
+	return state->rescue_at && max(state->rescue_at, state->rescue_clock) <= now;
 }
 
 global bool take_rescue(s32 cpu, u64 now)
@@ -111,6 +123,7 @@ global bool take_rescue(s32 cpu, u64 now)
 		return false;
 	}
 	state->rescue_at = min(state->rescue_at, now) + state->rescue_gap;
+	state->rescue_began = now;
 	return true;
 }
 

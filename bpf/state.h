@@ -97,6 +97,7 @@ struct candidate {
 	u32 group;
 	u32 domain;
 	bool is_current;
+	bool is_passed_over;
 };
 
 struct cpu_state {
@@ -125,6 +126,9 @@ struct cpu_state {
 	u64 last_departure;
 	u64 rescue_at;
 	u64 rescue_gap;
+	/* When the running rescue was dispatched, and the budget that rescues draw on. */
+	u64 rescue_began;
+	u64 rescue_clock;
 } cache_aligned;
 
 #define GROUP_WORDS (MAX_GROUPS / 64)
