@@ -1,6 +1,8 @@
 //! Fuzz targets for the parsers that are our own. `make fuzz` runs them under libFuzzer, and the
 //! tests run them on their seeds, to which any input that finds a fault is added.
 
+#![allow(clippy::unwrap_used, reason = "a panic is how a fuzz target reports")]
+
 use std::{path::Component, sync::LazyLock};
 
 use crate::{

@@ -244,7 +244,7 @@ impl Simulation<'_> {
         }
         runtime.now += Duration::from_secs(120);
         let mut clean_audits = 0;
-        for _ in 0..80 {
+        for _ in 0..100 {
             runtime.audit();
             if !runtime.roster.backlog(runtime.now).is_empty() {
                 runtime.write_cgroups();
@@ -252,8 +252,9 @@ impl Simulation<'_> {
                     runtime.synchronize();
                 }
                 clean_audits = 0;
-            } else if runtime.roster.contested().is_none() {
-                clean_audits += 1;
+            } else {
+                clean_audits =
+                    if runtime.roster.contested().is_none() { clean_audits + 1 } else { 0 };
             }
             if clean_audits == UPDATE_PATIENCE {
                 break;
