@@ -6,7 +6,7 @@ SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh inte
 export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
 
 .PHONY: build demo dist manifests test test-kernels test-faults test-workloads test-runtimes test-kubernetes \
-	simulate fuzz soak bench-scheduler bench-cost lint format
+	simulate fuzz soak bench bench-quick bench-scheduler bench-cost lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -63,13 +63,19 @@ fuzz:
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
+bench: build
+	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench $(OPTIONS)
+
+bench-quick: build
+	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench-quick --quick $(OPTIONS)
+
 bench-scheduler: build
-	@cargo run --locked --quiet --example bench -- wake-up throughput agent lending
+	@cargo run --locked --quiet --example bench-scheduler -- wake-up throughput start agent lending
 
 bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
 bench-cost: build dist
 	cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
-	@cargo run --locked --quiet --example bench -- --rounds 3 cost
+	@cargo run --locked --quiet --example bench-scheduler -- --rounds 3 cost
 
 lint:
 	@scripts/install-packages.sh build lint

@@ -6,6 +6,7 @@
 #   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
 #   build.sh stable        the first, from the release that has containerd 1.7
 #   build.sh kubernetes    its programs, etcd and Helm, in env/bin
+#   build.sh layered       scx_layered, a rival in the benchmark, in bin
 #   build.sh kernel NAME   see kernel.sh for the names
 set -euo pipefail
 shopt -s inherit_errexit
@@ -45,6 +46,11 @@ fetch_kubernetes() {
     kubernetes-{node,server,client}=1.34 kubernetes-helm etcd
 }
 
+build_layered() {
+  BPF_CLANG=${BPF_CLANG:-clang-19} cargo install --locked --root "$1" --target-dir "$1/target" scx_layered@1.1.4
+  rm -rf "$1/target"
+}
+
 build_qemu() {
   bootstrap "$1/tree" --variant=apt --include=qemu-system-x86,busybox-static
 }
@@ -70,6 +76,7 @@ case ${1:-} in
     ;;
   stable) suite=trixie cached stable "$here/configure-rootfs.sh" build_rootfs 3G ;;
   kubernetes) cached kubernetes /dev/null fetch_kubernetes ;;
+  layered) cached layered /dev/null build_layered ;;
   kernel)
     tools=$(qemu)/tree
     if [ "${2:?name a kernel}" = 6.12 ]; then
@@ -78,5 +85,5 @@ case ${1:-} in
       cached "kernel-$2" "$here/initramfs-init.sh" download_kernel "$tools" "$2"
     fi
     ;;
-  *) echo "usage: $0 qemu | rootfs | workloads | stable | kubernetes | kernel NAME" >&2 && exit 2 ;;
+  *) echo "usage: $0 qemu | rootfs | workloads | stable | kubernetes | layered | kernel NAME" >&2 && exit 2 ;;
 esac

@@ -1,4 +1,4 @@
-//! A booted guest: commands over ssh, and its logs.
+//! A booted guest, or a real machine in its place: commands over ssh, and its logs.
 
 use std::{
     fs,
@@ -10,7 +10,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
@@ -36,9 +37,17 @@ pub struct Guest {
     pub logs: PathBuf,
     pub(crate) cri: Cri,
     ssh: Option<Tethered>,
-    qemu: Mutex<Tethered>,
-    ssh_port: u16,
+    host: Host,
     scratch: TempDir,
+}
+
+enum Host {
+    Qemu {
+        process: Mutex<Tethered>,
+        ssh_port: u16,
+    },
+    /// As ssh names it.
+    Real(String),
 }
 
 /// Runs `job` on the guest in `slot`, booting it if need be. Only the emulator's race earns another
@@ -77,27 +86,74 @@ pub fn with_retries<T>(
 }
 
 impl Guest {
-    fn start(machine: &Machine) -> Result<Self> {
+    fn new(machine: &Machine, host: impl FnOnce(&Path, &Path) -> Result<Host>) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("temper-rig").tempdir()?;
         let logs = parts::profile_folder()?.join("guest-logs").join(machine.to_string());
         fs::create_dir_all(&logs)?;
         parts::make_payload(scratch.path())?;
-        let ssh_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         Ok(Self {
             machine: machine.clone(),
             cri: Cri::new(&scratch.path().join("cri.sock"))?,
             ssh: None,
-            qemu: qemu::start(machine, &scratch.path().join("payload.ext4"), &logs, ssh_port)?
-                .into(),
+            host: host(&scratch.path().join("payload.ext4"), &logs)?,
             logs,
-            ssh_port,
             scratch,
         })
     }
 
+    fn start(machine: &Machine) -> Result<Self> {
+        Self::new(machine, |payload, logs| {
+            let ssh_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+            Ok(Host::Qemu {
+                process: qemu::start(machine, payload, logs, ssh_port)?.into(),
+                ssh_port,
+            })
+        })
+    }
+
+    /// Takes over a spare machine. Its `machine` says nothing of its shape.
+    pub fn adopt(destination: &str) -> Result<Self> {
+        let mut node =
+            Self::new(&Machine::new("real", 0, 0), |_, _| Ok(Host::Real(destination.into())))?;
+        node.sh(&format!(
+            "exec sh -c '{}'",
+            include_str!("../guest/payload/adopt.sh").replace('\'', r"'\''")
+        ))
+        .map_err(|error| anyhow!("cannot use {destination}: {}", error.root_cause()))?;
+        let archive = node.scratch.path().join("payload.tar");
+        crate::output_of(
+            Command::new("tar")
+                .arg("-cf")
+                .arg(&archive)
+                .arg("-C")
+                .arg(node.scratch.path())
+                .arg("payload"),
+        )?;
+        node.upload(&archive, "/tmp/payload.tar")?;
+        node.sh("tar -C / --no-same-owner -xf /tmp/payload.tar; sh /payload/node.sh; systemctl daemon-reload")?;
+        node.connect()?;
+        Ok(node)
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        matches!(self.host, Host::Qemu { .. })
+    }
+
+    /// The label that every figure from it needs.
+    pub fn provenance(&self) -> Result<String> {
+        let kind = match self.is_virtual() {
+            true => self.machine.provenance(),
+            false => self.sh(
+                "kind=$(systemd-detect-virt -v) && kind=\"$kind virtual machine\" || kind='real hardware'
+                 echo \"$kind, $(nproc --all) CPUs\"",
+            )?,
+        };
+        Ok(format!("{kind}, Linux {}", self.sh("uname -r | cut -d+ -f1")?))
+    }
+
     fn connect(&mut self) -> Result<()> {
         let began = Instant::now();
-        while !self.console().contains("rig: ready") {
+        while self.is_virtual() && !self.console().contains("rig: ready") {
             self.check_alive()?;
             ensure!(began.elapsed() < BOOT_TIMEOUT, "the guest did not boot in {BOOT_TIMEOUT:?}");
             sleep(Duration::from_millis(200));
@@ -116,20 +172,21 @@ impl Guest {
     }
 
     fn aim(&self, ssh: &mut Command) {
-        let options = [
-            "StrictHostKeyChecking=no",
-            "UserKnownHostsFile=/dev/null",
-            "LogLevel=ERROR",
-            "BatchMode=yes",
-            "IdentitiesOnly=yes",
-        ];
-        ssh.args(["-F", "/dev/null", "-p", &self.ssh_port.to_string()])
-            .args(options.map(|option| format!("-o{option}")));
-        ssh.arg("-i")
-            .arg(self.scratch.path().join("key"))
-            .arg("-S")
-            .arg(self.scratch.path().join("ssh"));
-        ssh.arg("root@127.0.0.1");
+        ssh.arg("-oBatchMode=yes").arg("-S").arg(self.scratch.path().join("ssh"));
+        match &self.host {
+            Host::Real(destination) => ssh.args(["--", destination]),
+            Host::Qemu { ssh_port, .. } => {
+                let options = [
+                    "StrictHostKeyChecking=no",
+                    "UserKnownHostsFile=/dev/null",
+                    "LogLevel=ERROR",
+                    "IdentitiesOnly=yes",
+                ];
+                ssh.args(["-F", "/dev/null", "-p", &ssh_port.to_string()])
+                    .args(options.map(|option| format!("-o{option}")));
+                ssh.arg("-i").arg(self.scratch.path().join("key")).arg("root@127.0.0.1")
+            }
+        };
     }
 
     /// A command line that logs in.
@@ -149,7 +206,10 @@ impl Guest {
         let read = |file| {
             fs::read(file).map(|bytes| String::from_utf8_lossy(&bytes).trim_end().to_owned())
         };
-        ensure!(status.success(), "in the guest, `{script}` failed ({status}): {}", read(&stderr)?);
+        if !status.success() {
+            let failure = format!("in the guest, `{script}` failed ({status})");
+            return Err(anyhow!(read(&stderr)?).context(failure));
+        }
         Ok(read(&stdout)?)
     }
 
@@ -178,11 +238,34 @@ impl Guest {
     /// For measuring latency. QEMU's main thread is the guest's timer hardware, and with every host
     /// core running a vCPU it would wait milliseconds for its turn, whatever the guest schedules.
     pub fn make_timers_prompt(&self) -> Result<()> {
-        self.qemu.lock().map_err(|_| Died)?.demote_workers()
+        self.adjust_workers(|_| Some("chrt --idle --pid 0".into()))
+    }
+
+    /// Makes the vCPUs of each core share one of the host's CPUs, as siblings share a core. The first
+    /// core's get only what the others leave, so that the host needs one CPU less.
+    pub fn model_smt(&self) -> Result<()> {
+        let allowed = sched_getaffinity(None)?;
+        let host: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+        let needed = self.machine.cores - 1;
+        ensure!(host.len() >= needed, "modelling SMT needs {needed} CPUs on the host");
+        self.adjust_workers(|name| {
+            let cpu: usize = name.strip_prefix("CPU ")?.split('/').next()?.parse().ok()?;
+            Some(match cpu / self.machine.threads {
+                0 => "renice -n 19 -p".into(),
+                core => format!("taskset -cp {}", host[core - 1]),
+            })
+        })
+    }
+
+    fn adjust_workers(&self, command: impl Fn(&str) -> Option<String>) -> Result<()> {
+        let Host::Qemu { process, .. } = &self.host else { bail!("it is not a guest") };
+        process.lock().map_err(|_| Died)?.adjust_workers(command)
     }
 
     fn check_alive(&self) -> Result<()> {
-        ensure!(self.qemu.lock().is_ok_and(|mut qemu| !qemu.has_ended()), Died);
+        if let Host::Qemu { process, .. } = &self.host {
+            ensure!(process.lock().is_ok_and(|mut process| !process.has_ended()), Died);
+        }
         Ok(())
     }
 

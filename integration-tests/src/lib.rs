@@ -11,6 +11,7 @@ mod plugin;
 mod pod;
 mod qemu;
 mod report;
+mod workloads;
 
 use std::{
     process::Command,
@@ -21,11 +22,12 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 pub use cluster::Cluster;
 pub use guest::{Guest, with_retries};
-pub use measure::{Latency, median};
-pub use parts::{artifact, source_file};
-pub use pod::{Container, ContainerSpec, Pod, PodSpec};
+pub use measure::{Latency, Reading, median};
+pub use parts::{artifact, binary_digest, cached, source_file};
+pub use pod::{Container, ContainerSpec, Pod, PodSpec, weight};
 pub use qemu::Machine;
 pub use report::{step, table};
+pub use workloads::python;
 
 /// Runs a host command, and gives its output or an error that holds its stderr.
 fn output_of(command: &mut Command) -> Result<String> {

@@ -36,18 +36,28 @@ pub fn profile_folder() -> Result<PathBuf> {
     Ok(env::current_exe()?.ancestors().nth(2).context("not run from cargo's target folder")?.into())
 }
 
-/// Makes `payload.ext4` and an ssh key, `key`, in `folder`.
+/// The `temper` that a guest is given.
+fn binary() -> Result<PathBuf> {
+    Ok(match env::var_os("TEMPER_BINARY") {
+        Some(other) => source_file("").join(other),
+        None => profile_folder()?.join("temper"),
+    })
+}
+
+pub fn binary_digest() -> Result<String> {
+    Ok(output_of(Command::new("sha256sum").arg(binary()?))?.chars().take(64).collect())
+}
+
+/// Makes `payload/`, the same as `payload.ext4`, and an ssh key, `key`, in `folder`.
 pub fn make_payload(folder: &Path) -> Result<()> {
-    let (built, rig, payload) = (profile_folder()?, Path::new(RIG), folder.join("payload"));
+    let (rig, payload) = (Path::new(RIG), folder.join("payload"));
     output_of(Command::new("cp").arg("-r").arg(rig.join("guest/payload")).arg(&payload))?;
     fs::copy(rig.join("../nri-config/containerd-2.toml"), payload.join("nri.toml"))?;
-    for (program, name) in [("temper", "temper"), ("examples/load", "load")] {
-        fs::copy(built.join(program), payload.join(name))
-            .context("build the programs first, with `make build`")?;
-    }
-    if let Some(other) = env::var_os("TEMPER_BINARY") {
-        fs::copy(source_file("").join(other), payload.join("temper"))
-            .context("cannot read TEMPER_BINARY")?;
+    for (program, name) in
+        [(binary()?, "temper"), (profile_folder()?.join("examples/load"), "load")]
+    {
+        fs::copy(&program, payload.join(name))
+            .with_context(|| format!("build {} first", program.display()))?;
     }
     for program in ["rival", "waits"] {
         let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));

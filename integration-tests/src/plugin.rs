@@ -7,13 +7,18 @@ use crate::{Guest, eventually};
 
 impl Guest {
     /// Leaves a plugin alone that is already running so, since each load takes seconds.
-    pub fn start_plugin(&self, scheduler: &str) -> Result<()> {
+    pub fn launch_plugin(&self, scheduler: &str) -> Result<()> {
         self.sh(&format!(
             "wanted='ARGUMENTS=--scheduler {scheduler} --config /etc/temper/config.yaml'
              [ -e /etc/temper/config.yaml ] || : >/etc/temper/config.yaml
              grep -qxF \"$wanted\" /etc/temper/arguments 2>/dev/null || systemctl stop temper
              echo $wanted >/etc/temper/arguments; systemctl start temper"
-        ))?;
+        ))
+        .map(drop)
+    }
+
+    pub fn start_plugin(&self, scheduler: &str) -> Result<()> {
+        self.launch_plugin(scheduler)?;
         self.await_scheduler(match (scheduler, self.machine.kernel.as_str()) {
             ("off", _) => "off",
             (_, "plain") => "fallback",

@@ -21,11 +21,15 @@ pub struct ContainerSpec {
     pub request: i64,
     pub limit: Option<i64>,
     pub env: Vec<(String, String)>,
+    /// Paths of device nodes.
+    pub devices: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct PodSpec {
     pub name: String,
+    /// The default is `test`.
+    pub namespace: Option<&'static str>,
     /// By setting: `tier` stands for `tier.temper.nri.io`, and `tier/pod` keeps its suffix.
     pub annotations: Vec<(String, String)>,
     /// Named `c0`, `c1` and so on.
@@ -94,7 +98,7 @@ fn shares(request: i64) -> i64 {
 }
 
 /// The kubelet's conversion.
-fn weight(request: i64) -> i64 {
+pub fn weight(request: i64) -> i64 {
     1 + (shares(request) - 2) * 9999 / 262_142
 }
 
@@ -139,7 +143,7 @@ impl PodSpec {
             metadata: Some(cri::PodSandboxMetadata {
                 name: self.name.clone(),
                 uid,
-                namespace: "test".into(),
+                namespace: self.namespace.unwrap_or("test").into(),
                 attempt: 0,
             }),
             log_directory: "/var/log/pods".into(),
@@ -252,6 +256,15 @@ impl Guest {
                 .iter()
                 .map(|(key, value)| cri::KeyValue { key: key.clone(), value: value.clone() })
                 .collect(),
+            devices: spec
+                .devices
+                .iter()
+                .map(|path| cri::Device {
+                    container_path: path.clone(),
+                    host_path: path.clone(),
+                    permissions: "rw".into(),
+                })
+                .collect(),
             log_path: format!("{}-{}.log", &pod.id[..12], pod.containers.len()),
             mounts: vec![
                 mount("/usr", true),
@@ -352,6 +365,12 @@ impl Guest {
             .call(async |cri| cri.remove_pod_sandbox(request).await)
             .context("RemovePodSandbox")
             .map(drop)
+    }
+
+    /// With its cgroup, which the scheduler would go on holding to its limit.
+    pub fn discard(&self, pod: &Pod) -> Result<()> {
+        self.remove_pod(&pod.id)?;
+        self.sh(&format!("find {} -type d -delete || true", pod.cgroup)).map(drop)
     }
 
     pub fn remove_all_pods(&self) -> Result<()> {

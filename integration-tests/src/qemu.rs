@@ -70,14 +70,20 @@ impl Tethered {
         command.spawn().map(Self).context("cannot run setpriv, from util-linux")
     }
 
-    /// Puts every thread but the first behind all other work on the host.
-    pub fn demote_workers(&self) -> Result<()> {
+    /// Calls `command` with the name of each thread but the first, and runs what it gives on it.
+    pub fn adjust_workers(&self, command: impl Fn(&str) -> Option<String>) -> Result<()> {
         let main = self.0.id().to_string();
-        for thread in fs::read_dir(format!("/proc/{main}/task"))? {
-            let thread = thread?.file_name();
-            if thread != *main {
-                // It may have just ended.
-                Command::new("chrt").args(["--idle", "--pid", "0"]).arg(thread).output()?;
+        for thread in fs::read_dir(format!("/proc/{main}/task"))?.flatten() {
+            // It may have just ended.
+            let name = fs::read_to_string(thread.path().join("comm")).unwrap_or_default();
+            if let Some(command) = command(&name).filter(|_| thread.file_name() != *main) {
+                let mut shell = Command::new("sh");
+                let result = crate::output_of(
+                    shell.args(["-c", &format!("{command} $0")]).arg(thread.file_name()),
+                );
+                if thread.path().exists() {
+                    result?;
+                }
             }
         }
         Ok(())
@@ -105,6 +111,7 @@ pub fn start(machine: &Machine, payload: &Path, logs: &Path, ssh_port: u16) -> R
     qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
     qemu.arg("-L").arg(tree.join("share/qemu")).arg("-L").arg(tree.join("share/seabios"));
     qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-m", "3G"]);
+    qemu.args(["-name", "guest,debug-threads=on"]);
     qemu.args(match has_kvm() {
         true => ["-accel", "kvm", "-cpu", "host,topoext=on"],
         // An old model, because emulating AVX is slower than doing without.

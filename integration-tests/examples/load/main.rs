@@ -2,7 +2,9 @@
 
 mod burn;
 mod ipc;
+mod ladder;
 mod observe;
+mod service;
 
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 
@@ -53,6 +55,29 @@ enum Load {
     Serve,
     /// Threads that compute, then ask the server; prints requests a second
     Ask { seconds: u64, threads: usize },
+    /// A neighbour that counts its work
+    Toil { threads: usize, number: usize },
+    /// A server that computes, then waits for a modelled accelerator
+    Respond {
+        threads: usize,
+        /// Between each thread's requests; without it, one follows another
+        #[arg(long)]
+        period_us: Option<u64>,
+        #[arg(long)]
+        compute_us: u64,
+        #[arg(long)]
+        accelerator_us: u64,
+    },
+    /// Runs a command, and logs that many bytes of its output as a unit of work
+    Relay { bytes: usize, command: Vec<OsString> },
+    /// Thaws a workload's pod, then ever more neighbours; prints a reading of each rung, as JSON
+    Ladder {
+        #[arg(long)]
+        rung: Vec<usize>,
+        seconds: u64,
+        workload: PathBuf,
+        neighbours: Vec<PathBuf>,
+    },
     /// Prints each cgroup's CPU use, in millicores
     Usage { seconds: u64, cgroups: Vec<PathBuf> },
     /// Prints, 25 times a second, the CPUs of a cgroup's hottest threads that are runnable
@@ -79,6 +104,17 @@ fn main() -> Result<()> {
         Load::Messages { seconds } => ipc::messages(secs(seconds)),
         Load::Serve => ipc::serve(),
         Load::Ask { seconds, threads } => ipc::ask(secs(seconds), threads),
+        Load::Toil { threads, number } => service::toil(threads, number),
+        Load::Respond { threads, period_us, compute_us, accelerator_us } => service::respond(
+            threads,
+            period_us.map(micros),
+            micros(compute_us),
+            micros(accelerator_us),
+        ),
+        Load::Relay { bytes, command } => service::relay(bytes, &command),
+        Load::Ladder { rung, seconds, workload, neighbours } => {
+            ladder::climb(&rung, secs(seconds), &workload, &neighbours)
+        }
         Load::Usage { seconds, cgroups } => observe::usage(secs(seconds), &cgroups),
         Load::Where { seconds, cgroup, hottest } => {
             observe::sample_cpus(secs(seconds), &cgroup, hottest)

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use crate::print;
 
 /// Each reading has its own time, as the reader can be kept waiting between two.
-fn read_usage(cgroup: &Path) -> Result<(Instant, f64)> {
+pub fn read_usage(cgroup: &Path) -> Result<(Instant, f64)> {
     let stat = fs::read_to_string(cgroup.join("cpu.stat"))?;
     let micros =
         stat.lines().find_map(|line| line.strip_prefix("usage_usec ")).context("no usage_usec")?;

@@ -1,37 +1,14 @@
 #!/bin/sh
-# Runs once in the guest: network, sshd, containerd, and the cgroups that a kubelet would make.
+# Runs once in the guest.
 set -eu
-# So that sshd and containerd end up in units of their own, as on a real node.
-cp /payload/*.service /etc/systemd/system/
-cp /payload/load /payload/runc /usr/local/bin/
-ln -s /payload/temper /usr/local/bin/
-cp -r /payload/workloads /usr/local/share/
-mkdir -p /etc/containerd /etc/temper/profiles /run/sshd /run/load /root/.ssh /var/log/pods
-mkfifo /run/load/go
-cp /payload/containerd.toml /etc/containerd/config.toml
-if containerd --version | grep -q " v\?1\."; then cp /payload/containerd-1.toml /etc/containerd/config.toml; fi
-cp /payload/nri.toml /etc/containerd/nri.toml
+cp /payload/runc /usr/local/bin/
+mkdir -p /run/sshd /root/.ssh
 install -m 600 /payload/key.pub /root/.ssh/authorized_keys
-
 ip link set lo up
 ip link set eth0 up
 ip address add 10.0.2.15/24 dev eth0
-systemctl start containerd rig-sshd
-
-sh /payload/kubepods.sh
-
-# Containers mount the guest's /usr, so the image holds little but the pause process.
-image=/tmp/image
-mkdir -p $image/layer/bin
-cp /usr/bin/busybox $image/layer/bin/sleep
-ln -s usr/lib $image/layer/lib
-ln -s usr/lib64 $image/layer/lib64
-tar -C $image/layer -cf $image/layer.tar .
-digest=$(sha256sum $image/layer.tar | cut -d' ' -f1)
-cat >$image/config.json <<JSON
-{"architecture": "amd64", "os": "linux", "config": {"Entrypoint": ["/bin/sleep", "1000000"]},
- "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
-JSON
-echo '[{"Config": "config.json", "RepoTags": ["localhost/rig:1"], "Layers": ["layer.tar"]}]' >$image/manifest.json
-tar -C $image -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
+# In a unit of its own, as on a real node.
+cp /payload/rig-sshd.service /etc/systemd/system/
+systemctl start rig-sshd
+sh /payload/node.sh
 echo "rig: ready"

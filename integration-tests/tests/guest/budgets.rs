@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, PodSpec, eventually};
+use temper_rig::{ContainerSpec, Guest, PodSpec, eventually, median};
 
 use crate::support::{expect, mains, owner, pod, window};
 
@@ -11,9 +11,18 @@ pub fn high_keeps_its_cpu_against_background(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
     let neighbours = guest.run_neighbours(16, 75)?;
     let high = guest.run_pod(&pod("high", "high", "spin 2", 500))?;
-    let idle = guest.usage_of(&[high.main()], window())?[0];
     guest.start_spinners()?;
-    let usage = guest.usage_of(&[vec![high.main()], mains(&neighbours)].concat(), window())?;
+    // containerd's bursts of garbage collection land in one window or another, so take turns.
+    let round = |_| {
+        guest.freeze(&neighbours, true)?;
+        let idle = guest.usage_of(&[high.main()], window())?[0];
+        guest.freeze(&neighbours, false)?;
+        Ok((idle, guest.usage_of(&[vec![high.main()], mains(&neighbours)].concat(), window())?))
+    };
+    let rounds = (0..window().div_ceil(2)).map(round).collect::<Result<Vec<_>>>()?;
+    let idle = median(rounds.iter().map(|(idle, _)| *idle).collect());
+    let typical = |index: usize| median(rounds.iter().map(|(_, usage)| usage[index]).collect());
+    let usage: Vec<_> = (0..=neighbours.len()).map(typical).collect();
     expect("high keeps, % of its idle-node CPU", 100.0 * usage[0] / idle, 90.0..)?;
     expect(
         "the slowest neighbour gets, µs a second",

@@ -104,6 +104,7 @@ pub fn kills_during_churn_fail_nothing_and_leak_nothing(guest: &Guest) -> Result
     )?;
     expect("containers that lived through it", lives.into(), 1.0..)?;
     expect("processes that synchronized", synchronized()?.parse::<f64>()? - before, 1.0..)?;
+    guest.discard(&sandbox)?;
     await_only_keepers(guest, &pods)
 }
 
@@ -115,7 +116,7 @@ pub fn the_maps_hold_only_live_containers(guest: &Guest) -> Result<()> {
         while begun.fetch_add(1, Ordering::Relaxed) < lives {
             live(guest, &mut sandbox, &pods[0])?;
         }
-        anyhow::Ok(())
+        guest.discard(&sandbox)
     };
     thread::scope(|scope| {
         let other = scope.spawn(|| churn("other"));
@@ -138,7 +139,7 @@ pub fn a_dying_runtime_leaks_no_core(guest: &Guest) -> Result<()> {
         Ok(()) => Ok(()),
     };
     during_churn(8, kill, churn)?;
-    eventually(|| guest.remove_pod(&sandbox.id))?;
+    eventually(|| guest.discard(&sandbox))?;
     await_only_keepers(guest, &pods)
 }
 

@@ -164,6 +164,9 @@ fn main() -> std::process::ExitCode {
                 let began = std::time::Instant::now();
                 let result =
                     with_retries(&mut booted, &machine, case.0, |guest| run_case(guest, case));
+                if let Err(error) = &result {
+                    print!("\n    {error:#}");
+                }
                 print!("\n    {:.0?} ... ", began.elapsed());
                 result.map_err(|error| format!("{error:#}").into())
             };

@@ -11,6 +11,7 @@ use temper_rig::{ContainerSpec, Guest};
 use crate::support::{expect, owner, pod};
 
 const SHORT_FORM_SECONDS: u64 = 30;
+const KHUGEPAGED_REST: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs";
 
 /// Each runs until it is killed: in a pod, or outside.
 const STORMS: [(&str, bool); 5] = [
@@ -48,6 +49,8 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
     let hog = guest.run_pod(&pod("hog", "high", "spin 2 --after /run/load/go", 100))?;
     guest.sh("bpftool prog loadall /payload/waits.bpf.o /sys/fs/bpf/waits autoattach")?;
     guest.start_spinners()?;
+    // It runs at nice 19 with locks held, and by default only every ten seconds.
+    guest.sh(&format!("echo 1000 >{KHUGEPAGED_REST} || true"))?;
     for (number, (storm, in_pod)) in STORMS.into_iter().enumerate() {
         let enter = if in_pod {
             format!("echo $$ >{}/cgroup.procs;", hog.main().cgroup)
@@ -71,12 +74,12 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         };
         let visitor = guest.run_pod(&visitor)?;
         guest.resize(&hog, [100, 400][rounds % 2], Some([2000, 1500][rounds % 2]))?;
-        guest.remove_pod(&visitor.id)?;
-        guest.sh(&format!("rmdir {} || true", visitor.cgroup))?;
+        guest.discard(&visitor)?;
         rounds += 1;
     }
     guest.sh("for storm in storm{0..4}; do systemctl is-active -q $storm; done")?;
     guest.sh("pkill -KILL stress-ng; systemctl stop storm4")?;
+    guest.sh(&format!("echo 10000 >{KHUGEPAGED_REST} || true"))?;
 
     let status = guest.status()?;
     ensure!(status["scheduler"]["state"] == "running", "the scheduler is {}", status["scheduler"]);

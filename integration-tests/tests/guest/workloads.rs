@@ -1,21 +1,14 @@
 //! Real ONNX Runtime, llama.cpp and PyTorch on small models: `make test-workloads`.
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, Pod, PodSpec, eventually};
+use temper_rig::{ContainerSpec, Guest, Pod, PodSpec, eventually, python};
 
 use crate::support::{
     await_roles, expect, expect_cpus, expect_finding, expect_output, number, window,
 };
 
-const SCRIPTS: &str = "/usr/local/share/workloads";
-
-fn python(script: &str) -> String {
-    format!("/usr/bin/python3 {SCRIPTS}/{script}")
-}
-
 fn llama(guest: &Guest, options: &str) -> Result<String> {
-    let model = format!("{SCRIPTS}/tiny.gguf");
-    guest.sh(&format!("[ -e {model} ] || {} {model}", python("tiny_llama.py")))?;
+    let model = guest.tiny_llama()?;
     let endless = "-p a -n -1 -c 512 --ignore-eos --context-shift -no-cnv --no-warmup";
     Ok(format!("/usr/bin/llama-completion -m {model} {endless} {options}"))
 }
@@ -27,14 +20,12 @@ fn server(command: &str, profile: &str) -> PodSpec {
         .annotate("profile", profile)
 }
 
-/// Waits until it has warmed up, which takes minutes under emulation.
 fn run(guest: &Guest, spec: &PodSpec) -> Result<Pod> {
     guest.start_plugin("required")?;
     guest.sh("rm -f /run/load/progress")?;
     let pod = guest.run_pod(spec)?;
     if spec.containers[0].load.contains("python") {
-        let alive = format!("grep -q . {}/cgroup.procs", pod.main().cgroup);
-        guest.sh(&format!("until [ -s /run/load/progress ]; do {alive}; sleep 1; done"))?;
+        guest.await_progress(pod.main())?;
     }
     Ok(pod)
 }

@@ -1,10 +1,14 @@
-"""A PyTorch trainer with two DataLoader workers, for ever.
+"""A PyTorch trainer fed by DataLoader workers, for ever."""
 
-The number of steps so far is the size of /run/load/progress.
-"""
+import argparse
+import time
+from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+
+import progress
+from training import descend
 
 FEATURES = 64
 
@@ -13,27 +17,47 @@ class Noise(Dataset[torch.Tensor]):
     """Each sample costs some milliseconds, as decoding an image would."""
 
     def __len__(self) -> int:
-        return 1_000_000
+        return 1 << 40
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return torch.rand(FEATURES * 64).sort().values[::64]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument(
+        "--accelerator-ms", type=float, help="step on CUDA, or without it wait this long"
+    )
+    options = parser.parse_args()
+    on_cuda = bool(options.accelerator_ms) and torch.cuda.is_available()
+    is_modelled = bool(options.accelerator_ms) and not on_cuda
+    if is_modelled:
+        Path("/run/load/modelled").touch()
+
     torch.set_num_threads(1)
+    # Forking spares the emulator a second import of torch.
+    batches = iter(
+        DataLoader(Noise(), 16, num_workers=options.workers, multiprocessing_context="fork")
+    )
+    device = "cuda" if on_cuda else "cpu"
     network = torch.nn.Sequential(
         torch.nn.Linear(FEATURES, 256), torch.nn.ReLU(), torch.nn.Linear(256, FEATURES)
-    )
-    with open("/run/load/progress", "wb", buffering=0) as progress:
-        # Forking spares the emulator a second import of torch.
-        loader = DataLoader(Noise(), 16, num_workers=2, multiprocessing_context="fork")
-        for batch in loader:
-            network.zero_grad()
-            (network(batch) - batch).square().mean().backward()
-            with torch.no_grad():
-                for parameter in network.parameters():
-                    parameter -= 0.01 * parameter.grad
-            progress.write(b".")
+    ).to(device)
+
+    def step() -> float:
+        batch = next(batches)
+        if is_modelled:
+            time.sleep(options.accelerator_ms / 1000)
+            return float(options.accelerator_ms / 1000)
+        began = time.monotonic()
+        descend(network, batch.to(device))
+        if not on_cuda:
+            return 0
+        torch.cuda.synchronize()
+        return time.monotonic() - began
+
+    progress.repeat(step)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 //! `make bench-scheduler`: wake-up latency and overhead, as ratios from interleaved runs.
 
+use std::{cell::RefCell, time::Instant};
+
 use anyhow::Result;
 use clap::Parser;
 use temper_rig::{
-    Container, ContainerSpec, Guest, Machine, PodSpec, median, step, table, with_retries,
+    Container, ContainerSpec, Guest, Machine, Pod, PodSpec, median, step, table, with_retries,
 };
 
 #[derive(Parser)]
@@ -27,9 +29,10 @@ struct Pair {
 /// Sets up its pods, and gives the pairs of each round.
 type Scenario = fn(&Guest, usize) -> Result<Vec<Vec<Pair>>>;
 
-const SCENARIOS: [(&str, Scenario); 5] = [
+const SCENARIOS: [(&str, Scenario); 6] = [
     ("wake-up", wake_up),
     ("throughput", throughput),
+    ("start", start),
     ("agent", agent),
     ("lending", lending),
     ("cost", cost),
@@ -144,6 +147,39 @@ fn throughput(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
     (0..rounds).map(round).collect()
 }
 
+/// The milliseconds that a container takes to be created and started, and then to be removed.
+fn live(guest: &Guest, sandbox: &mut Pod) -> Result<[f64; 2]> {
+    let began = Instant::now();
+    let container =
+        guest.create_container(sandbox, &ContainerSpec::new("idle", 1000).guaranteed())?;
+    guest.start_container(&container)?;
+    let started = began.elapsed();
+    guest.remove_container(&container)?;
+    Ok([started, began.elapsed() - started].map(|taken| taken.as_secs_f64() * 1000.0))
+}
+
+fn sandbox(guest: &Guest, tier: &str) -> Result<Pod> {
+    guest.create_sandbox(&ContainerSpec::new("idle", 1000).guaranteed().in_pod(tier, tier))
+}
+
+fn start(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
+    let sandbox = RefCell::new(sandbox(guest, "normal")?);
+    let typical = || {
+        let starts = (0..7).map(|_| Ok(live(guest, &mut sandbox.borrow_mut())?[0]));
+        starts.collect::<Result<_>>().map(median)
+    };
+    let round = |_| {
+        let (ours, theirs) = both(guest, typical)?;
+        Ok(vec![Pair {
+            what: "Creating and starting a container, ms",
+            against: "EEVDF",
+            ours,
+            theirs,
+        }])
+    };
+    (0..rounds).map(round).collect()
+}
+
 fn agent(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
     guest.run_pod(&ContainerSpec::new("serve", 10).in_pod("agent", "normal"))?;
     let client = idle_container(guest, "high", 1000)?;
@@ -194,6 +230,15 @@ fn cost(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
         ..PodSpec::default()
     };
     guest.run_pods(&(0..20).map(pod).collect::<Vec<_>>())?;
+    let (mut owner, mut other) = (sandbox(guest, "critical")?, sandbox(guest, "normal")?);
+    let cpu_ms = || -> Result<f64> {
+        Ok(guest.sh("awk '/usage_usec/ { print $2 / 1000 }' /sys/fs/cgroup/cpu.stat")?.parse()?)
+    };
+    let costs = |sandbox: &mut Pod| {
+        let before = cpu_ms()?;
+        let [start, end] = live(guest, sandbox)?;
+        anyhow::Ok([start, end, cpu_ms()? - before])
+    };
     let round = |_| {
         let scrapes = "for _ in 1 2 3 4; do sleep 7; busybox wget -qO /dev/null 127.0.0.1:9477/metrics; sleep 8; done";
         let figures = guest.sh(&format!(
@@ -201,7 +246,17 @@ fn cost(guest: &Guest, rounds: usize) -> Result<Vec<Vec<Pair>>> {
              awk '/VmRSS/ {{ print $2 * 1024 / 1e6 }}' /proc/$(pidof temper)/status"
         ))?;
         let figures = figures.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+        let (ours, theirs) = (costs(&mut owner)?, costs(&mut other)?);
+        let life = |index: usize, what| Pair {
+            what,
+            against: "a non-owner",
+            ours: ours[index],
+            theirs: theirs[index],
+        };
         Ok(vec![
+            life(0, "Starting an owner beside 100 containers, ms"),
+            life(1, "Removing it, ms"),
+            life(2, "The node's CPU time for one such crash, ms"),
             Pair {
                 what: "The plugin's CPU with 100 containers, µs a second",
                 against: "1% of a CPU",

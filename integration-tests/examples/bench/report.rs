@@ -1,0 +1,80 @@
+//! The Markdown report of a run.
+
+use std::{fmt::Write, fs, path::Path};
+
+use anyhow::Result;
+use temper_rig::table;
+
+use crate::{
+    estimate::Estimate,
+    plot,
+    results::{Figure, Results, Series},
+    scenario::{Scenario, TOP},
+    targets,
+};
+
+pub fn write(folder: &Path, scenarios: &[Scenario], results: &Results) -> Result<()> {
+    let mut text = format!(
+        "# Benchmark report\n\nEach figure is a median over interleaved rounds of {} s windows, with its interval of 90% \
+         confidence or more\n(from five rounds on). In the targets, a ratio above 1 is in temper's favour.\n",
+        results.settings.window_seconds
+    );
+    for scenario in scenarios {
+        let Some(series) = results.scenarios.get(&scenario.name) else { continue };
+        let Scenario { name, about, .. } = scenario;
+        plot::draw(&folder.join(format!("{name}.svg")), scenario, series)?;
+        write!(
+            text,
+            "\n## {name}\n\n{about}. {} rounds; **{}**.\n\n![{} against the number of neighbours]({name}.svg)\n\n{}\n",
+            series.rounds.len(),
+            series.provenance,
+            scenario.score().label(),
+            figures(scenario, series),
+        )?;
+        if !scenario.targets.is_empty() {
+            writeln!(text, "\n{}", verdicts(scenario, series))?;
+        }
+    }
+    Ok(fs::write(folder.join("report.md"), text)?)
+}
+
+fn shown(estimate: Option<Estimate>) -> String {
+    estimate.map(|estimate| estimate.to_string()).unwrap_or_default()
+}
+
+fn figures(scenario: &Scenario, series: &Series) -> String {
+    let loaded = scenario.figures.iter().chain(&[
+        Figure::Cpu,
+        Figure::NeighboursCpu,
+        Figure::NeighboursWork,
+    ]);
+    let columns: Vec<_> =
+        [(0, scenario.score())].into_iter().chain(loaded.map(|&figure| (TOP, figure))).collect();
+    let title = |(index, (rung, figure)): (usize, &(usize, Figure))| match index {
+        0 => format!("Idle: {}", figure.label()),
+        1 => format!("{rung} neighbours: {}", figure.label()),
+        _ => figure.label().into(),
+    };
+    let titles: Vec<_> = columns.iter().enumerate().map(title).collect();
+    let header: Vec<_> = ["Arm"].into_iter().chain(titles.iter().map(String::as_str)).collect();
+    let arms =
+        scenario.arms.iter().filter(|&&arm| !series.values(arm, TOP, Figure::Cpu).is_empty());
+    let rows = arms.map(|&arm| {
+        let cell = |&(rung, figure)| shown(Estimate::of(series.values(arm, rung, figure)));
+        [arm.to_string()].into_iter().chain(columns.iter().map(cell)).collect()
+    });
+    table(&header, rows)
+}
+
+fn verdicts(scenario: &Scenario, series: &Series) -> String {
+    let rows = targets::check(scenario, series).into_iter().map(|check| {
+        vec![
+            check.what.clone(),
+            format!("{:.2}", check.at_least),
+            check.ratio.to_string(),
+            shown(check.cpu_ratio),
+            check.verdict(series.rounds.len()).into(),
+        ]
+    });
+    table(&["Target", "At least", "Ratio", "In CPU time", "Verdict"], rows)
+}

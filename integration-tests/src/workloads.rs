@@ -1,0 +1,27 @@
+//! The real programs of the `workloads` image.
+
+use anyhow::Result;
+
+use crate::{Container, Guest};
+
+const SCRIPTS: &str = "/usr/local/share/workloads";
+
+/// The command that runs a script from guest/payload/workloads.
+pub fn python(script_and_arguments: &str) -> String {
+    format!("/usr/bin/python3 {SCRIPTS}/{script_and_arguments}")
+}
+
+impl Guest {
+    /// The path of a model for llama.cpp.
+    pub fn tiny_llama(&self) -> Result<String> {
+        let model = format!("{SCRIPTS}/tiny.gguf");
+        self.sh(&format!("[ -e {model} ] || {} {model}", python("tiny_llama.py")))?;
+        Ok(model)
+    }
+
+    /// Waits until it has warmed up, which takes minutes under emulation.
+    pub fn await_progress(&self, container: &Container) -> Result<()> {
+        let alive = format!("grep -q . {}/cgroup.procs", container.cgroup);
+        self.sh(&format!("until [ -s /run/load/progress ]; do {alive}; sleep 1; done")).map(drop)
+    }
+}
