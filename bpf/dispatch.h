@@ -16,6 +16,7 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 {
 	u32 group = task->group, tier = group_spec(group)->tier;
 	u32 before = shown_rank(cpu_state(cpu)), rank = rank_on(group, cpu, now);
+	struct candidate *best = &cpu_state(cpu)->best;
 
 	if (rank == RANK_NONE)
 		rank = RANK_SURPLUS + tier;
@@ -41,6 +42,10 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 	if (task->slice_end <= now)
 		task->slice_end = now + SLICE;
 	p->scx.slice = task->slice_end - now;
+	/* At its own rank, the request that kept it waiting would take the CPU straight back. */
+	if (best->is_passed_over && best->group == group && rank < RANK_NORMAL_FLOOR)
+		rank = RANK_REQUEST;
+	best->is_passed_over = false;
 	show(cpu, rank);
 	set_guard(cpu, owns(group, cpu) ? is_lent(cpu) : may_spread(group, rank));
 	if (rank > before)
