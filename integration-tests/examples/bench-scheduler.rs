@@ -48,7 +48,9 @@ fn main() -> Result<()> {
         filters.is_empty() || filters.iter().any(|filter| name.contains(filter))
     }) {
         let run = |guest: &Guest| {
-            guest.make_timers_prompt()?;
+            if name != "cost" {
+                guest.make_timers_prompt()?;
+            }
             guest.remove_all_pods()?;
             scenario(guest, rounds)
         };
