@@ -15,7 +15,7 @@ systemctl restart containerd
 sh /payload/kubepods.sh
 
 # Containers mount the guest's /usr, so the image holds little but the pause process.
-image=/tmp/image
+image=$(mktemp -d)
 mkdir -p $image/layer/bin
 cp /usr/bin/busybox $image/layer/bin/sleep
 ln -s usr/lib $image/layer/lib
