@@ -16,15 +16,15 @@ sh /payload/kubepods.sh
 
 # Containers mount the guest's /usr, so the image holds little but the pause process.
 image=$(mktemp -d)
-mkdir -p $image/layer/bin
-cp /usr/bin/busybox $image/layer/bin/sleep
-ln -s usr/lib $image/layer/lib
-ln -s usr/lib64 $image/layer/lib64
-tar -C $image/layer -cf $image/layer.tar .
-digest=$(sha256sum $image/layer.tar | cut -d' ' -f1)
-cat >$image/config.json <<JSON
+mkdir -p "$image"/layer/bin
+cp /usr/bin/busybox "$image"/layer/bin/sleep
+ln -s usr/lib "$image"/layer/lib
+ln -s usr/lib64 "$image"/layer/lib64
+tar -C "$image"/layer -cf "$image"/layer.tar .
+digest=$(sha256sum "$image"/layer.tar | cut -d' ' -f1)
+cat >"$image"/config.json <<JSON
 {"architecture": "amd64", "os": "linux", "config": {"Entrypoint": ["/bin/sleep", "1000000"]},
  "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
 JSON
-echo '[{"Config": "config.json", "RepoTags": ["localhost/rig:1"], "Layers": ["layer.tar"]}]' >$image/manifest.json
-tar -C $image -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
+echo '[{"Config": "config.json", "RepoTags": ["localhost/rig:1"], "Layers": ["layer.tar"]}]' >"$image"/manifest.json
+tar -C "$image" -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
