@@ -143,7 +143,7 @@ global u64 release_time(u32 group)
 	 * An owner with exactly its limit in threads never earns credit. It cannot overdraw either,
 	 * so an old burst must not keep it stacked on its own cores for ever.
 	 */
-	if (spec->limit && !(spec->owned_domains && state->nr_runnable * 1000 <= spec->limit))
+	if (spec->limit && !(spec->owned_domains && state->nr_runnable <= spec->limit / 1000))
 		release = state->limit_clock;
 	for (u32 depth = 0; depth < MAX_LIMIT_DEPTH && spec->parent != SYSTEM_GROUP; depth++) {
 		release = max(release, group_state(spec->parent)->limit_clock);
@@ -190,12 +190,13 @@ static __always_inline u32 rank_on(u32 group, s32 cpu, u64 now)
 	return rank == RANK_NONE || is_shared(cpu) ? rank : RANK_SURPLUS + group_spec(group)->tier;
 }
 
-/* Whether one of the group's threads may keep a shared core to itself. */
-static __always_inline bool may_spread(u32 group, u32 rank)
+/* Whether a thread may keep a shared core to itself. Brief helpers do not cost a hot one that. */
+static __always_inline bool may_spread(u32 group, u32 rank, bool is_hot)
 {
 	const struct group_spec *spec = group_spec(group);
+	const struct group_state *state = group_state(group);
 
-	return spec->spread && group_state(group)->nr_runnable <= spec->spread &&
+	return spec->spread && (is_hot ? state->nr_hot : state->nr_runnable) <= spec->spread &&
 	       (spec->owned_domains || rank == RANK_REQUEST + TIER_CRITICAL);
 }
 

@@ -47,7 +47,7 @@ global int start_slice(struct task_struct *p __arg_trusted, struct task_state *t
 		rank = RANK_REQUEST;
 	best->is_passed_over = false;
 	show(cpu, rank);
-	set_guard(cpu, owns(group, cpu) ? is_lent(cpu) : may_spread(group, rank));
+	set_guard(cpu, owns(group, cpu) ? is_lent(cpu) : may_spread(group, rank, task->is_hot));
 	if (rank > before)
 		recheck_arrivals(cpu);
 	/* The guard went up after this task was picked, and saw nobody to send away. */

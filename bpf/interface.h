@@ -30,6 +30,8 @@ struct domain_spec {
 	u64 shared;
 	/* Owned, but open to `low` and `background` while the owner leaves the core idle. */
 	u64 lent;
+	/* Where the node's daemons and interrupts are pinned. */
+	u64 reserved;
 	u32 nr_shared;
 	/* How many of `nearest` are on this NUMA node. */
 	u32 nr_near;

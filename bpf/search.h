@@ -13,6 +13,8 @@
 /* From best to worst. */
 enum choice {
 	OWN_CORE,
+	/* Idle or else clearable, and not reserved: no guard keeps pinned daemons off a core. */
+	QUIET_CORE,
 	IDLE_CORE,
 	/* Runs only `low` and `background`, which will be sent off it. */
 	CLEARABLE_CORE,
@@ -38,6 +40,7 @@ struct search {
 	/* The task is running on `previous`, so count that as idle. */
 	bool vacating;
 	bool only_idle;
+	bool is_hot;
 };
 
 static __always_inline u64 open_to(u32 domain, u32 tier)
@@ -69,6 +72,11 @@ global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, 
 	case OWN_CORE:
 		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) &
 		       ~spec->shared;
+	case QUIET_CORE:
+		open &= ~cores_touching(spec, spec->reserved);
+		return (cores_inside(spec, idle) & open)
+			       ?: cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) &
+					  open;
 	case IDLE_CORE:
 		return cores_inside(spec, idle) & open;
 	case CLEARABLE_CORE:
@@ -140,8 +148,8 @@ static __always_inline u64 choices_for(const struct search *search)
 			   BIT(group_spec(search->group)->has_seats ? BESIDE_SEAT : OWN_CPU);
 	if (search->rank == RANK_NONE)
 		return choices;
-	if (may_spread(search->group, search->rank))
-		choices |= BIT(CLEARABLE_CORE);
+	if (may_spread(search->group, search->rank, search->is_hot))
+		choices |= BIT(QUIET_CORE) | BIT(CLEARABLE_CORE);
 	if (smt_width > 1)
 		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER) | BIT(IDLE_CPU);
 	if (smt_width > 1 && !search->vacating && !is_scavenger(group_spec(search->group)->tier))
@@ -188,6 +196,7 @@ static __always_inline struct search search_from(const struct task_state *task, 
 		.group = task->group,
 		.rank = rank_in(task->group, cpu_spec(cpu)->domain, now),
 		.previous = cpu,
+		.is_hot = task->is_hot,
 		.origin = is_far(task, cpu) ? task->near - 1 : cpu_spec(cpu)->domain,
 	};
 }

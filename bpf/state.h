@@ -53,6 +53,10 @@ struct task_state {
 	u32 lane;
 	u32 inbox;
 	u32 runnable_in;
+	/* CPU time, halved by each sleep. */
+	u32 heat;
+	/* As it was last counted. */
+	bool is_hot;
 	u8 rank;
 	/* Slices in a row at whose end it had a better CPU. */
 	u8 restless;
@@ -74,7 +78,8 @@ struct group_state {
 	u64 usage;
 	u64 usage_epoch;
 	/* Kept only for groups that may spread. */
-	u64 nr_runnable;
+	u32 nr_runnable;
+	u32 nr_hot;
 	/* The last periods of its limit that were counted. */
 	u64 active_period;
 	u64 throttled_period;

@@ -86,6 +86,7 @@ static __always_inline void settle(const struct task_struct *p, struct task_stat
 
 	if (!used)
 		return;
+	task->heat = min(task->heat + used, MAX_HEAT);
 	if (smt_width > 1)
 		tally_siblings(task, cpu, used);
 	if (now > task->reported_at + REPORT_PERIOD || (p->flags & PF_EXITING)) {

@@ -5,6 +5,9 @@
 #include "state.h"
 
 #define MAX_CGROUP_DEPTH 4096
+/* A thread whose runs are shorter than a slice never gets this hot. */
+#define HOT (2 * SLICE)
+#define MAX_HEAT (8 * HOT)
 
 static __always_inline bool allowed_on(const struct task_struct *p, s32 cpu)
 {
@@ -88,11 +91,23 @@ global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *
 	return 0;
 }
 
+static __always_inline void count_runnable(const struct task_state *task, s32 change)
+{
+	struct group_state *state;
+
+	if (!task->runnable_in)
+		return;
+	state = group_state(task->runnable_in - 1);
+	__sync_fetch_and_add(&state->nr_runnable, change);
+	if (task->is_hot)
+		__sync_fetch_and_add(&state->nr_hot, change);
+}
+
 static __always_inline void count_asleep(struct task_state *task)
 {
-	if (task->runnable_in)
-		__sync_fetch_and_sub(&group_state(task->runnable_in - 1)->nr_runnable, 1);
+	count_runnable(task, -1);
 	task->runnable_in = 0;
+	task->heat /= 2;
 }
 
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
@@ -117,12 +132,12 @@ static __always_inline void refresh(struct task_struct *p, struct task_state *ta
 		look_up_task(p, task);
 	read_role(p, task);
 	runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
-	if (task->runnable_in == runnable_in)
+	if (task->runnable_in == runnable_in && task->is_hot == (task->heat >= HOT))
 		return;
-	count_asleep(task);
-	if (runnable_in)
-		__sync_fetch_and_add(&group_state(task->group)->nr_runnable, 1);
+	count_runnable(task, -1);
 	task->runnable_in = runnable_in;
+	task->is_hot = task->heat >= HOT;
+	count_runnable(task, 1);
 }
 
 /* Where a task that finds no CPU waits: `cpu` if it can run there. */

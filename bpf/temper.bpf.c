@@ -98,7 +98,8 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 		return;
 	}
 	/* From a lane, the CPU that the thread is leaving could take it straight back. */
-	if ((may_spread(task->group, search.rank) || (rank == RANK_IDLE && is_far(task, cpu))) &&
+	if ((may_spread(task->group, search.rank, task->is_hot) ||
+	     (rank == RANK_IDLE && is_far(task, cpu))) &&
 	    !is_taken(target, now)) {
 		join_inbox(p, task, target);
 	} else {

@@ -92,27 +92,35 @@ impl Guest {
     }
 
     /// The share of samples that pass `test`, given how many of the container's threads are
-    /// runnable, and on how many cores.
+    /// runnable, and on which cores.
     fn share_of_samples(
         &self,
         container: &Container,
         threads: usize,
         seconds: u32,
-        test: impl Fn(usize, usize) -> bool,
+        test: impl Fn(usize, HashSet<usize>) -> bool,
     ) -> Result<f64> {
         let core = |&cpu: &f64| cpu as usize / self.machine.threads;
         let samples = self.sh(&format!("load where {seconds} {} {threads}", container.cgroup))?;
         let samples = samples.lines().map(numbers).collect::<Result<Vec<_>>>()?;
         ensure!(samples.len() >= 20, "only {} samples", samples.len());
-        let passes = |cpus: &&Vec<f64>| {
-            test(cpus.len(), cpus.iter().map(core).collect::<HashSet<_>>().len())
-        };
+        let passes = |cpus: &&Vec<f64>| test(cpus.len(), cpus.iter().map(core).collect());
         Ok(samples.iter().filter(passes).count() as f64 / samples.len() as f64)
     }
 
     /// Of samples in which the container's `threads` busy threads are on as many cores.
     pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
-        self.share_of_samples(container, threads, seconds, |_, cores| cores == threads)
+        self.share_of_samples(container, threads, seconds, |_, cores| cores.len() == threads)
+    }
+
+    /// Of samples in which any of them is on the first core, which is reserved.
+    pub fn share_on_reserved(
+        &self,
+        container: &Container,
+        threads: usize,
+        seconds: u32,
+    ) -> Result<f64> {
+        self.share_of_samples(container, threads, seconds, |_, cores| cores.contains(&0))
     }
 
     /// Of samples in which any two of them are runnable on one core.
@@ -122,6 +130,6 @@ impl Guest {
         threads: usize,
         seconds: u32,
     ) -> Result<f64> {
-        self.share_of_samples(container, threads, seconds, |runnable, cores| cores < runnable)
+        self.share_of_samples(container, threads, seconds, |runnable, cores| cores.len() < runnable)
     }
 }

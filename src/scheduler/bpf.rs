@@ -273,6 +273,7 @@ impl<'a> Loaded<'a> {
             }
             let lent = domain.mask(&next.lent);
             moved |= replace(&mut spec.lent, lent) != lent;
+            spec.reserved = domain.mask(&next.reserved);
             spec.shared = spec.all & !domain.mask(&owned);
             spec.nr_shared = spec.shared.count_ones();
         }

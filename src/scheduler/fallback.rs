@@ -158,6 +158,7 @@ mod tests {
             fallback: FallbackMethod::Weight,
             system_request: Millicores(0),
             lent: cpus(""),
+            reserved: cpus("0"),
             containers,
         };
         let start = || Fallback::new(root.path(), Some(root.path().into()));

@@ -51,6 +51,7 @@ pub struct Groups {
     pub groups: Vec<Group>,
     pub members: HashMap<CgroupId, GroupKey>,
     pub lent: CpuSet,
+    pub reserved: CpuSet,
 }
 
 impl Group {
@@ -143,7 +144,7 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
 
     let owned = CpuSet::union(groups.iter().map(|group| &group.owned));
     shrink_promises(&mut groups, (policy.topology.cpus() - &owned).len());
-    Groups { groups, members, lent: policy.lent.clone() }
+    Groups { groups, members, lent: policy.lent.clone(), reserved: policy.reserved.clone() }
 }
 
 /// The kubelet's usual pod limit is the sum of its containers'. Enforcing that a second time would
@@ -228,6 +229,7 @@ mod tests {
             fallback: FallbackMethod::Weight,
             system_request: Millicores(500),
             lent: cpus(""),
+            reserved: cpus("0"),
             containers,
         };
         build(&policy, &survey)

@@ -59,6 +59,7 @@ pub struct Policy {
     pub fallback: FallbackMethod,
     pub system_request: Millicores,
     pub lent: CpuSet,
+    pub reserved: CpuSet,
     pub containers: Vec<ContainerPolicy>,
 }
 

@@ -16,7 +16,25 @@ pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
     )?;
     guest.start_spinners()?;
     expect("with 8 neighbours, %", 100.0 * guest.share_spread(owner.main(), 3, window())?, 80.0..)?;
+    expect(
+        "% on the reserved core",
+        100.0 * guest.share_on_reserved(owner.main(), 3, window())?,
+        ..20.0,
+    )?;
     expect("the neighbours get, m", guest.usage_of(&mains(&neighbours), 3)?.iter().sum(), 100.0..)
+}
+
+pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Result<()> {
+    guest.start_plugin("required")?;
+    let owner = guest.run_pod(&pod("owner", "critical", "idle", 2000))?;
+    let noise = guest.run_pod(&pod("noise", "background", "idle", 75))?;
+    // The owner's core is 2-3, so one hot thread must guard 4-5.
+    for (cpus, load) in [("2", "spin 1"), ("4", "spin 1"), ("3", "latency 9999 500 400")] {
+        guest.sh(&format!("taskset -cp {cpus} $$; {}", owner.main().background_command(load)))?;
+    }
+    let work = guest.probe(noise.main(), "roam 4 12 --counts")?;
+    let beside = 100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>();
+    expect("% of the neighbour's work on that thread's sibling", beside, ..5.0)
 }
 
 fn cpus_visited(guest: &Guest, container: &Container) -> Result<Vec<usize>> {

@@ -73,6 +73,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
             cases![
                 lifecycle::cores_are_granted_resized_and_returned,
                 fence::hot_threads_spread_over_cores,
+                fence::a_brief_helper_lets_no_neighbour_beside_a_hot_thread,
                 fence::strangers_stay_off_owned_cores,
                 fence::a_lent_core_is_cleared_whole,
                 profiles::exclusive_threads_keep_a_core_each,

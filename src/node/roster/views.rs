@@ -77,6 +77,7 @@ impl Roster {
             fallback: self.config.fallback,
             system_request: self.config.system_request,
             lent: self.plan.lent.clone(),
+            reserved: self.plan.reserved.clone(),
             containers: self.pairs().map(container).collect(),
         }
     }
