@@ -1,6 +1,6 @@
 //! One container on the node: the cpuset that it has, and whether it is ours to change.
 
-use std::{mem, path::PathBuf, time::Instant};
+use std::{borrow::Cow, mem, path::PathBuf, time::Instant};
 
 use tracing::{info, warn};
 
@@ -124,8 +124,8 @@ impl Member {
     }
 
     pub fn log_if_changed(&mut self, Assignment { owned, reason, .. }: &Assignment) {
-        let news =
-            if owned.is_empty() { reason.clone() } else { format!("CPUs {owned}: {reason}") };
+        let news: Cow<str> =
+            if owned.is_empty() { reason.into() } else { format!("CPUs {owned}: {reason}").into() };
         if news == self.last_logged {
             return;
         }
@@ -134,6 +134,6 @@ impl Member {
         } else {
             warn!("{}: {}", self.tenant.container, printable(&news));
         }
-        self.last_logged = news;
+        self.last_logged = news.into_owned();
     }
 }

@@ -155,7 +155,12 @@ pub fn plan(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Plan {
         assignments: Vec::new(),
     };
     let assign = |tenant: &&Tenant| {
-        assign(setting, &plan, &ledger, tenant, claims.get(tenant.container.id.as_str()).copied())
+        // Hashing every id would be a large part of a reply's time.
+        let claim = match tenant.bar_to_owning(setting.mode) {
+            None => claims.get(tenant.container.id.as_str()).copied(),
+            Some(_) => None,
+        };
+        assign(setting, &plan, &ledger, tenant, claim)
     };
     plan.assignments = tenants.iter().map(assign).collect();
     plan

@@ -16,7 +16,7 @@ use anyhow::bail;
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
-    task::JoinSet,
+    task::{JoinSet, yield_now},
     time::{MissedTickBehavior, interval},
 };
 use tracing::{error, info, warn};
@@ -240,12 +240,16 @@ impl Daemon {
         let now = Instant::now();
         self.answered = now;
         let answer = self.guarded(|roster| roster.handle(event, now));
-        let registered = self.publish();
         if about_to_run {
-            registered.wait().await;
+            self.publish().wait().await;
         }
         if reply.send(answer).is_err() {
             self.roster.handle(Event::Missed, now);
+        }
+        if !about_to_run {
+            // The reply leaves first: what follows grows with the number of containers.
+            yield_now().await;
+            self.publish();
         }
         Ok(())
     }
