@@ -63,16 +63,17 @@ fuzz:
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
-bench: build
+bench bench-quick bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
+
+bench: build dist
 	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench $(OPTIONS)
 
-bench-quick: build
+bench-quick: build dist
 	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench-quick --quick $(OPTIONS)
 
 bench-scheduler: build
 	@cargo run --locked --quiet --example bench-scheduler -- wake-up throughput start agent lending
 
-bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
 bench-cost: build dist
 	cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
 	@cargo run --locked --quiet --example bench-scheduler -- --rounds 3 cost

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # build.sh sets $here
-# Guest kernels. Each leaves `vmlinuz` in its folder, and `initrd` where it needs modules.
+# Guest kernels. Each leaves `vmlinuz` in its folder, and a downloaded one `initrd` and `config` too.
 #
 #   newest   the latest Debian backport, with sched_ext
 #   6.18     the latest backport of that series; any series that Debian has backported works
@@ -23,6 +23,7 @@ download_kernel() {
     if apt-cache pkgnames "$package" | grep -qxF "$package"; then unpack "$work/root" "$package"; fi
   done
   cp "$(find "$work/root" -name 'vmlinuz*' -type f -size +1M | sed -n 1p)" "$out/vmlinuz"
+  cp "$(find "$work/root" -name 'config*' -type f -size +100k | sed -n 1p)" "$out/config"
 
   # Loading the few modules by hand spares the guest udev, which is slow under emulation.
   [ -e "$work/root/lib" ] || ln -s usr/lib "$work/root/lib"

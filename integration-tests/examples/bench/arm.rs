@@ -1,15 +1,15 @@
 //! The ways to protect a workload. Each is put on a running node, and taken off again.
 
-use std::fmt;
+use std::{fmt, fs, path::Path, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use temper_rig::{Guest, eventually};
+use temper_rig::{Guest, cached, eventually};
 
 use crate::{
     scenario::{Cores, NAMESPACE},
-    stage::Stage,
+    stage::{BURSTABLE, Stage},
 };
 
 const HIDE_SCHED_EXT: &str = "/run/systemd/system/temper.service.d/fallback.conf";
@@ -55,80 +55,113 @@ impl Arm {
         matches!(self, Self::Default | Self::CpuIdle | Self::Layered | Self::LendIdle)
     }
 
-    /// Measures with this arm in force, and leaves the default kernel behind.
-    pub fn around<T>(self, stage: &Stage, measure: impl FnOnce() -> Result<T>) -> Result<T> {
-        let guest = stage.guest;
+    /// From one such arm to the next, only the config changes.
+    pub fn runs_our_scheduler(self) -> bool {
+        matches!(self, Self::Tier | Self::Profile | Self::LendIdle)
+    }
+
+    /// A profile needs time to find the hottest threads, and scx_layered to size its layers.
+    pub fn warm_up(self) -> Duration {
+        let adapts = matches!(self, Self::Profile | Self::LendIdle | Self::Layered);
+        Duration::from_millis(if adapts { 1500 } else { 500 })
+    }
+
+    pub fn put_on(self, stage: &Stage, layers: Option<&Path>) -> Result<()> {
+        if stage.models_smt && matches!(self, Self::Default | Self::Quotas | Self::CpuIdle) {
+            // Nothing stands behind the model's first core, and these arms cannot know it.
+            stage.confine_workload(&static_cpus(&stage.cores, true).0)?;
+        }
         match self {
-            Self::Default => {}
+            Self::Default => Ok(()),
             Self::Quotas => {
-                stage.set_on_neighbours("cpu.max", stage.cores.neighbours_request() * 100)?
+                stage.set_on_neighbours("cpu.max", stage.cores.neighbours_request() * 100)
             }
             Self::StaticBlind | Self::StaticCores => {
                 let (own, rest) = static_cpus(&stage.cores, self == Self::StaticCores);
-                guest.sh(&format!("echo {own} >{}/cpuset.cpus", stage.workload.main().cgroup))?;
-                stage.set_on_neighbours("*/cpuset.cpus", rest)?;
+                stage.confine_workload(&own)?;
+                stage.set_on_neighbours("*/cpuset.cpus", rest)
             }
-            Self::CpuIdle => stage.set_on_neighbours("cpu.idle", 1)?,
-            Self::Layered => start_layered(stage)?,
-            _ => self.start_plugin(stage)?,
+            // It ranks a cgroup only against its siblings.
+            Self::CpuIdle if stage.scenario.guaranteed => {
+                stage.guest.sh(&format!("echo 1 >{BURSTABLE}/cpu.idle")).map(drop)
+            }
+            Self::CpuIdle => stage.set_on_neighbours("cpu.idle", 1),
+            Self::Layered => start_layered(stage, layers),
+            _ => self.start_plugin(stage),
         }
-        let measured = measure()?;
+    }
 
+    /// After an ejection, the figures would be the default kernel's under another name.
+    pub fn check_it_held(self, guest: &Guest) -> Result<()> {
         let scheduler = guest.kernel_scheduler()?;
         let expected = match self {
             Self::Layered => "layered",
-            Self::Tier | Self::Profile | Self::LendIdle => "temper",
+            _ if self.runs_our_scheduler() => "temper",
             _ => "",
         };
-        // A rival that is ejected is measured as its users would find it, but we get no such excuse.
-        if self == Self::Layered && scheduler.is_empty() {
-            eprintln!("the kernel ejected scx_layered during this round");
-        } else {
-            ensure!(
-                scheduler.starts_with(expected) && scheduler.is_empty() == expected.is_empty(),
-                "{self} ended under the scheduler {scheduler:?}"
-            );
-        }
-        if self.is_ours() {
+        ensure!(
+            scheduler.starts_with(expected) && scheduler.is_empty() == expected.is_empty(),
+            "{self} ended under the scheduler {scheduler:?}"
+        );
+        if self.runs_our_scheduler() {
             ensure!(guest.status()?["scheduler"]["ejections"] == 0, "our scheduler was ejected");
         }
-        leave(guest)?;
-        stage.reset_cgroups()?;
-        Ok(measured)
+        Ok(())
     }
 
     fn start_plugin(self, stage: &Stage) -> Result<()> {
         let (guest, scenario) = (stage.guest, stage.scenario);
-        let mut set = json!({"tier": scenario.tier, "lendIdle": self == Self::LendIdle});
-        if let Some(profile) = scenario.profile.as_ref().filter(|_| self != Self::Tier) {
-            set["profile"] = profile.as_str().into();
+        let lends = self == Self::LendIdle;
+        let profile = scenario.profile.as_deref().filter(|_| self != Self::Tier);
+        let mut set = json!({"tier": scenario.tier, "lendIdle": lends});
+        if let Some(profile) = profile {
+            set["profile"] = profile.into();
             if let Some(threads) = &scenario.threads {
                 set["threads"] = stage.cores.fill_in(threads).parse::<u32>()?.into();
             }
         }
-        let config = json!({"rules": [{"match": {"namespace": NAMESPACE}, "set": set}]});
+        let config =
+            json!({"rules": [{"match": {"namespace": NAMESPACE, "container": "c0"}, "set": set}]});
         guest.write("/etc/temper/config.yaml", &config.to_string())?;
         if self == Self::Fallback {
             guest.write(HIDE_SCHED_EXT, "[Service]\nTemporaryFileSystem=/sys/kernel")?;
             guest.sh("systemctl daemon-reload")?;
         }
-        guest.sh("temper safe-mode off")?;
         guest.launch_plugin("auto")?;
-        guest.await_scheduler(if self == Self::Fallback { "fallback" } else { "running" })?;
+        let state = if self == Self::Fallback { "fallback" } else { "running" };
         eventually(|| {
             let status = guest.status()?;
-            ensure!(status["settled"] == true, "its cpusets are still on their way");
+            let containers = status["containers"].as_array().into_iter().flatten();
+            let own = containers
+                .clone()
+                .find(|it| it["namespace"] == NAMESPACE)
+                .context("no workload")?;
+            ensure!(
+                status["settled"] == true
+                    && status["scheduler"]["state"] == state
+                    && own["profile"].as_str() == profile
+                    && own["reason"].to_string().contains("lends its cores") == lends,
+                "{self} is not in force: {} {own}",
+                status["scheduler"]
+            );
+            // The runtime goes on updating containers for seconds after the plugin has replied.
+            let found = stage.cpusets()?;
+            for container in containers {
+                let [id, cpus] = ["id", "cpus"].map(|key| container[key].as_str().unwrap_or(""));
+                let line = format!("{id}/cpuset.cpus.effective:{cpus}");
+                ensure!(found.lines().any(|it| it.ends_with(&line)), "{id} is not on {cpus}");
+            }
             Ok(())
         })
     }
 }
 
-/// Stops whichever scheduler runs. Safe mode gives the cpusets back.
+/// Stops whichever scheduler runs, and makes the plugin forget its grants.
 pub fn leave(guest: &Guest) -> Result<()> {
     guest
         .sh(&format!(
-            "if systemctl -q is-active temper; then temper safe-mode on; systemctl stop temper; fi
-             if systemctl -q is-active layered; then systemctl stop layered; fi
+            "systemctl stop temper; rm -f /run/temper/state.json
+             if [ -e /sys/fs/cgroup/system.slice/layered.service ]; then systemctl stop layered; fi
              if [ -e {HIDE_SCHED_EXT} ]; then rm {HIDE_SCHED_EXT}; systemctl daemon-reload; fi"
         ))
         .map(drop)
@@ -142,15 +175,28 @@ fn static_cpus(cores: &Cores, whole: bool) -> (String, String) {
     (list(own), list(&[&cores.0[0], rest].concat()))
 }
 
-fn start_layered(stage: &Stage) -> Result<()> {
+pub fn install_layered(guest: &Guest) -> Result<()> {
+    if guest.is_virtual() {
+        // It does not load without this.
+        let config = cached(&["kernel", &guest.machine.kernel])?.join("config");
+        guest.upload(&config, "/boot/config-$(uname -r)")?;
+    }
+    guest.upload(&cached(&["layered"])?.join("bin/scx_layered"), "/tmp/scx_layered")
+}
+
+fn start_layered(stage: &Stage, file: Option<&Path>) -> Result<()> {
+    let read = |file: &Path| {
+        fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))
+    };
+    let layers = file.map_or(Ok(include_str!("layered.json").into()), read)?;
     let cgroup = stage.workload.cgroup.trim_start_matches("/sys/fs/cgroup/");
-    let layers = include_str!("layered.json").replace("{workload}", cgroup);
+    let layers = stage.cores.fill_in(&layers).replace("{workload}", cgroup);
     stage.guest.write("/tmp/layered.json", &layers)?;
     stage.guest.sh(
         "systemd-run -q --collect -u layered -p KillSignal=INT /tmp/scx_layered file:/tmp/layered.json
          until grep -qx enabled /sys/kernel/sched_ext/state; do
            systemctl -q is-active layered || { journalctl -u layered -n 20 >&2; exit 1; }
-           sleep 1
+           sleep 0.3
          done",
     ).map(drop)
 }

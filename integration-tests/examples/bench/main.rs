@@ -22,7 +22,7 @@ use temper_rig::{Guest, step, with_retries};
 use crate::{
     arm::Arm,
     results::{Results, Sample, Settings},
-    scenario::{LADDER, Scenario, Shape, TOP},
+    scenario::{LADDER, Scenario, TOP},
     stage::Stage,
 };
 
@@ -43,12 +43,15 @@ struct Arguments {
     kernel: String,
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// How long each rung is measured
+    /// How long each end of the ladder is measured; the rungs between get a quarter of it
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=40))]
     seconds: u32,
     /// Only these arms
     #[arg(long, value_delimiter = ',')]
     arms: Vec<Arm>,
+    /// Your own config for scx_layered, in the form of layered.json
+    #[arg(long, value_name = "FILE")]
+    layers: Option<PathBuf>,
     /// Only 0 and 16 neighbours
     #[arg(long)]
     ends: bool,
@@ -109,7 +112,7 @@ fn measure(arguments: &Arguments, scenarios: &[Scenario], file: &Path) -> Result
         {
             continue;
         }
-        let mut job = |guest: &Guest| run_rounds(guest, scenario, rounds, &mut results, file);
+        let mut job = |guest: &Guest| run_rounds(guest, scenario, arguments, &mut results, file);
         match &node {
             Some(node) => job(node)?,
             None => with_retries(
@@ -129,29 +132,35 @@ fn measure(arguments: &Arguments, scenarios: &[Scenario], file: &Path) -> Result
 fn run_rounds(
     guest: &Guest,
     scenario: &Scenario,
-    rounds: usize,
+    arguments: &Arguments,
     results: &mut Results,
     file: &Path,
 ) -> Result<()> {
     let (name, Results { settings, scenarios, .. }) = (&scenario.name, &*results);
+    let rounds = usize::from(arguments.rounds);
     let done = scenarios.get(name).map_or(0, |series| series.rounds.len());
     if settings.arms.contains(&Arm::Layered) && scenario.arms.contains(&Arm::Layered) {
-        guest.upload(
-            &temper_rig::cached(&["layered"])?.join("bin/scx_layered"),
-            "/tmp/scx_layered",
-        )?;
+        arm::install_layered(guest)?;
     }
     let stage = step(&format!("{name}: starting its pods"), || Stage::set_up(guest, scenario))?;
-    let provenance = prepare_host(guest, scenario)?;
+    let provenance = prepare_host(&stage)?;
     for round in done..rounds {
-        let Settings { arms, rungs, window_seconds, .. } = &results.settings;
-        let mut samples = Vec::new();
-        for arm in scenario.arms_in_round(round).into_iter().filter(|arm| arms.contains(arm)) {
-            let readings =
-                step(&format!("{name}: round {} of {rounds}, {arm}", round + 1), || {
-                    arm.around(&stage, || stage.climb(rungs, *window_seconds))
-                })?;
-            samples.extend(readings.into_iter().map(|reading| Sample { arm, reading }));
+        let (settings, mut samples) = (&results.settings, Vec::new());
+        let mut arms = scenario.arms_in_round(round);
+        arms.retain(|arm| settings.arms.contains(arm));
+        for run in arms.chunk_by(|one, next| one.runs_our_scheduler() && next.runs_our_scheduler())
+        {
+            for &arm in run {
+                let readings =
+                    step(&format!("{name}: round {} of {rounds}, {arm}", round + 1), || {
+                        arm.put_on(&stage, arguments.layers.as_deref())?;
+                        stage.climb(settings, arm.warm_up())
+                    })?;
+                arm.check_it_held(guest)?;
+                samples.extend(readings.into_iter().map(|reading| Sample { arm, reading }));
+            }
+            arm::leave(guest)?;
+            stage.reset_cgroups()?;
         }
         let series = results.scenarios.entry(name.clone()).or_default();
         (series.provenance, series.cpus) = (provenance.clone(), stage.cores.cpus());
@@ -162,9 +171,10 @@ fn run_rounds(
 }
 
 /// Gives the label for the figures that follow.
-fn prepare_host(guest: &Guest, scenario: &Scenario) -> Result<String> {
+fn prepare_host(stage: &Stage) -> Result<String> {
+    let guest = stage.guest;
     let mut label = vec![guest.provenance()?];
-    if guest.is_virtual() && scenario.shape == Shape::Smt {
+    if stage.models_smt {
         guest.model_smt()?;
         label.push("modelled SMT".into());
     } else if guest.is_virtual() {

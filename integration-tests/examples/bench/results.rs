@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use temper_rig::Reading;
 
-use crate::arm::Arm;
+use crate::{arm::Arm, scenario::TOP};
 
 const VERSION: u32 = 1;
 
@@ -26,6 +26,13 @@ pub struct Settings {
     pub window_seconds: u32,
     pub rungs: Vec<usize>,
     pub arms: Vec<Arm>,
+}
+
+impl Settings {
+    /// The targets rest on the ends of the ladder. The rungs between only give the plots their shape.
+    pub fn window_ms(&self, rung: usize) -> u32 {
+        self.window_seconds * if [0, TOP].contains(&rung) { 1000 } else { 250 }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -21,7 +21,7 @@ pub struct Scenario {
     command: String,
     request: Request,
     #[serde(default)]
-    guaranteed: bool,
+    pub guaranteed: bool,
     pub tier: String,
     pub profile: Option<String>,
     pub threads: Option<String>,
@@ -86,9 +86,15 @@ impl Cores {
     }
 
     pub fn fill_in(&self, text: &str) -> String {
-        [("{cpus}", self.cpus()), ("{cores}", self.0.len()), ("{hot}", self.hot())]
-            .iter()
-            .fold(text.into(), |text: String, (name, count)| text.replace(name, &count.to_string()))
+        let ownable = self.0[1..].concat().len();
+        [
+            ("{cpus}", self.cpus()),
+            ("{cores}", self.0.len()),
+            ("{hot}", self.hot()),
+            ("{ownable}", ownable),
+        ]
+        .iter()
+        .fold(text.into(), |text: String, (name, count)| text.replace(name, &count.to_string()))
     }
 
     /// In millicores.
@@ -109,7 +115,6 @@ impl Scenario {
         } as i64;
         let container = ContainerSpec {
             limit: self.guaranteed.then_some(request),
-            env: vec![("GLOO_SOCKET_IFNAME".into(), "lo".into())],
             devices,
             ..ContainerSpec::new(&command, request)
         };

@@ -119,7 +119,11 @@
 - <<: *hot-threads
   name: b-ranks
   about: The same as one rank for each hot thread, under torchrun with gloo
-  command: /usr/bin/torchrun --nproc-per-node {hot} /usr/local/share/workloads/cpu_trainer.py 1
+  # Debian builds PyTorch without libuv, and torchrun's own TCP store cannot do without it.
+  command: >-
+    /usr/bin/env GLOO_SOCKET_IFNAME=lo USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    /usr/bin/torchrun --rdzv-backend c10d --rdzv-conf store_type=file --local-addr 127.0.0.1 --nproc-per-node {hot}
+    /usr/local/share/workloads/cpu_trainer.py 1
   profile: pytorch
   figures: [p99, rate]
   quick: false

@@ -1,21 +1,26 @@
 //! A scenario's pods on a node. They live through all its rounds, frozen except while measured.
 
-use std::fmt::Display;
+use std::{fmt::Display, time::Duration};
 
 use anyhow::Result;
 use temper_rig::{Guest, Pod, Reading};
 
 use crate::{
     arm,
-    scenario::{Cores, Scenario},
+    results::Settings,
+    scenario::{Cores, Scenario, Shape},
 };
+
+pub const BURSTABLE: &str = "/sys/fs/cgroup/kubepods/burstable";
 
 pub struct Stage<'a> {
     pub guest: &'a Guest,
     pub scenario: &'a Scenario,
     pub cores: Cores,
     pub workload: Pod,
+    pub models_smt: bool,
     neighbours: Vec<Pod>,
+    burstable_weight: String,
 }
 
 impl<'a> Stage<'a> {
@@ -31,7 +36,10 @@ impl<'a> Stage<'a> {
         let workload =
             guest.run_pod(&scenario.workload(&cores, gpus.lines().map(String::from).collect()))?;
         let neighbours = guest.run_pods(&scenario.neighbours(&cores))?;
-        let stage = Self { guest, scenario, cores, workload, neighbours };
+        let models_smt = guest.is_virtual() && scenario.shape == Shape::Smt;
+        let burstable_weight = guest.sh(&format!("cat {BURSTABLE}/cpu.weight"))?;
+        let stage =
+            Self { guest, scenario, cores, workload, models_smt, neighbours, burstable_weight };
         guest.freeze(&stage.neighbours, true)?;
         guest.await_progress(stage.workload.main())?;
         guest.sh("sleep 3; touch /run/load/toil-start")?;
@@ -61,18 +69,35 @@ impl<'a> Stage<'a> {
                 "for pod in {pods}; do
                    echo max >$pod/cpu.max; echo 0 >$pod/cpu.idle; echo {weight} >$pod/cpu.weight
                  done
+                 echo 0 >{BURSTABLE}/cpu.idle; echo {} >{BURSTABLE}/cpu.weight
                  read -r all </sys/fs/cgroup/cpuset.cpus.effective
                  for pod in {pods} {}; do for file in $pod/*/cpuset.cpus; do echo $all >$file; done; done",
-                self.workload.cgroup
+                self.burstable_weight, self.workload.cgroup
             ))
             .map(drop)
     }
 
-    pub fn climb(&self, rungs: &[usize], seconds: u32) -> Result<Vec<Reading>> {
-        let rungs: String = rungs.iter().map(|rung| format!("--rung {rung} ")).collect();
+    /// A line for each container, that ends in `ID/cpuset.cpus.effective:CPUS`.
+    pub fn cpusets(&self) -> Result<String> {
+        self.guest.sh("cd /sys/fs/cgroup/kubepods; grep -r --include cpuset.cpus.effective .")
+    }
+
+    pub fn confine_workload(&self, cpus: &str) -> Result<()> {
+        self.guest
+            .sh(&format!("echo {cpus} >{}/cpuset.cpus", self.workload.main().cgroup))
+            .map(drop)
+    }
+
+    pub fn climb(&self, settings: &Settings, warm_up: Duration) -> Result<Vec<Reading>> {
+        let rung = |&rung| format!("--rung {rung} --window-ms {} ", settings.window_ms(rung));
+        let rungs: String = settings.rungs.iter().map(rung).collect();
         let (workload, neighbours) = (&self.workload.cgroup, self.neighbour_cgroups());
-        let text =
-            self.guest.sh(&format!("load ladder {rungs} {seconds} {workload} {neighbours}"))?;
+        // No arm may delay the readings, and in the SMT model the first core would.
+        let text = self.guest.sh(&format!(
+            "exec chrt -f 1 taskset -c {} load ladder {rungs} --warm-up-ms {} {workload} {neighbours}",
+            self.cores.0.concat().last().unwrap_or(&0),
+            warm_up.as_millis()
+        ))?;
         Ok(serde_json::from_str(&text)?)
     }
 }

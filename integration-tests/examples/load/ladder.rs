@@ -6,7 +6,7 @@ use std::{
     io::{Read, Seek, SeekFrom},
     path::{Path, PathBuf},
     thread::sleep,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Context, Result};
@@ -17,32 +17,42 @@ use crate::{
     service::{PROGRESS, toil_file},
 };
 
-/// Long enough for a profile to find the hottest threads.
-const WARM_UP: Duration = Duration::from_millis(2500);
-const SETTLING: Duration = Duration::from_millis(500);
+const SETTLING: Duration = Duration::from_millis(200);
 const ALL_PODS: &str = "/sys/fs/cgroup/kubepods";
 
 /// Every pod is frozen before and after.
-pub fn climb(
-    rungs: &[usize],
-    window: Duration,
-    workload: &Path,
-    neighbours: &[PathBuf],
-) -> Result<()> {
-    let freeze = |cgroup: &Path, value| fs::write(cgroup.join("cgroup.freeze"), value);
-    freeze(workload, "0")?;
-    sleep(WARM_UP);
-    let mut readings = Vec::new();
-    for &rung in rungs {
-        neighbours.iter().take(rung).try_for_each(|cgroup| freeze(cgroup, "0"))?;
-        sleep(SETTLING);
-        readings.push(read(rung, window, workload)?);
+#[derive(clap::Args)]
+pub struct Ladder {
+    /// How many neighbours run
+    #[arg(long = "rung")]
+    rungs: Vec<usize>,
+    /// How long to measure, once for each rung
+    #[arg(long)]
+    window_ms: Vec<u64>,
+    #[arg(long)]
+    warm_up_ms: u64,
+    workload: PathBuf,
+    neighbours: Vec<PathBuf>,
+}
+
+impl Ladder {
+    pub fn climb(&self) -> Result<()> {
+        let freeze = |cgroup: &PathBuf, value| fs::write(cgroup.join("cgroup.freeze"), value);
+        freeze(&self.workload, "0")?;
+        sleep(Duration::from_millis(self.warm_up_ms));
+        let mut readings = Vec::new();
+        for (&rung, &window) in self.rungs.iter().zip(&self.window_ms) {
+            self.neighbours.iter().take(rung).try_for_each(|cgroup| freeze(cgroup, "0"))?;
+            sleep(SETTLING);
+            readings.push(read(rung, Duration::from_millis(window), &self.workload)?);
+        }
+        [&self.workload]
+            .into_iter()
+            .chain(&self.neighbours)
+            .try_for_each(|pod| freeze(pod, "1"))?;
+        println!("{}", serde_json::to_string(&readings)?);
+        Ok(())
     }
-    for cgroup in [workload].into_iter().chain(neighbours.iter().map(PathBuf::as_path)) {
-        freeze(cgroup, "1")?;
-    }
-    println!("{}", serde_json::to_string(&readings)?);
-    Ok(())
 }
 
 fn read(neighbours: usize, window: Duration, workload: &Path) -> Result<Reading> {
@@ -57,9 +67,9 @@ fn read(neighbours: usize, window: Duration, workload: &Path) -> Result<Reading>
     };
     let mut progress = File::open(PROGRESS)?;
     let before = counters()?;
-    let (skipped, began) = (progress.metadata()?.len(), Instant::now());
+    let (first, began) = (progress.metadata()?, SystemTime::now());
     sleep(window);
-    let (length, seconds) = (progress.metadata()?.len(), began.elapsed().as_secs_f64());
+    let (last, seconds) = (progress.metadata()?, began.elapsed()?.as_secs_f64());
     let after = counters()?;
     let [toil, all_pods, own] = [0, 1, 2].map(|index| {
         let ((began, from), (ended, to)) = (before[index], after[index]);
@@ -67,8 +77,8 @@ fn read(neighbours: usize, window: Duration, workload: &Path) -> Result<Reading>
     });
 
     let mut text = String::new();
-    progress.seek(SeekFrom::Start(skipped))?;
-    progress.take(length - skipped).read_to_string(&mut text)?;
+    progress.seek(SeekFrom::Start(first.len()))?;
+    progress.take(last.len() - first.len()).read_to_string(&mut text)?;
     let unit = |line: &str| {
         let (taken, accelerated) = line.split_once(' ').context("a broken line of progress")?;
         anyhow::Ok((taken.parse::<f64>()? / 1000.0, accelerated.parse::<f64>()? / 1e6))
@@ -79,14 +89,18 @@ fn read(neighbours: usize, window: Duration, workload: &Path) -> Result<Reading>
     // A unit that outlasts the window took at least as long.
     let percentile =
         |rank: usize| taken.get(taken.len() * rank / 100).map_or(seconds * 1000.0, |&ms| ms);
-    let rounded = |value: f64| (value.max(0.0) * 100.0).round() / 100.0;
+    // From the end of one unit to the end of another, or a short window would round the rate.
+    let from = first.modified()?.max(began - SETTLING);
+    let span =
+        last.modified()?.duration_since(from).unwrap_or_default().max(window / 2).as_secs_f64();
+    let rounded = |value: f64| if value > 0.0 { (value * 100.0).round() / 100.0 } else { 0.0 };
     Ok(Reading {
         neighbours,
-        rate: rounded(taken.len() as f64 / seconds),
+        rate: rounded(taken.len() as f64 / span),
         p50_ms: rounded(percentile(50)),
         p90_ms: rounded(percentile(90)),
         p99_ms: rounded(percentile(99)),
-        accelerator_percent: rounded(100.0 * accelerated.iter().sum::<f64>() / seconds),
+        accelerator_percent: rounded(100.0 * accelerated.iter().sum::<f64>() / span),
         millicores: rounded(own / 1000.0),
         neighbours_millicores: rounded((all_pods - own) / 1000.0),
         neighbours_rate: rounded(toil),

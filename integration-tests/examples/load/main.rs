@@ -71,13 +71,7 @@ enum Load {
     /// Runs a command, and logs that many bytes of its output as a unit of work
     Relay { bytes: usize, command: Vec<OsString> },
     /// Thaws a workload's pod, then ever more neighbours; prints a reading of each rung, as JSON
-    Ladder {
-        #[arg(long)]
-        rung: Vec<usize>,
-        seconds: u64,
-        workload: PathBuf,
-        neighbours: Vec<PathBuf>,
-    },
+    Ladder(ladder::Ladder),
     /// Prints each cgroup's CPU use, in millicores
     Usage { seconds: u64, cgroups: Vec<PathBuf> },
     /// Prints, 25 times a second, the CPUs of a cgroup's hottest threads that are runnable
@@ -112,9 +106,7 @@ fn main() -> Result<()> {
             micros(accelerator_us),
         ),
         Load::Relay { bytes, command } => service::relay(bytes, &command),
-        Load::Ladder { rung, seconds, workload, neighbours } => {
-            ladder::climb(&rung, secs(seconds), &workload, &neighbours)
-        }
+        Load::Ladder(ladder) => ladder.climb(),
         Load::Usage { seconds, cgroups } => observe::usage(secs(seconds), &cgroups),
         Load::Where { seconds, cgroup, hottest } => {
             observe::sample_cpus(secs(seconds), &cgroup, hottest)
