@@ -67,8 +67,9 @@ impl Arm {
     }
 
     pub fn put_on(self, stage: &Stage, layers: Option<&Path>) -> Result<()> {
-        if stage.models_smt && matches!(self, Self::Default | Self::Quotas | Self::CpuIdle) {
-            // Nothing stands behind the model's first core, and these arms cannot know it.
+        // Nothing stands behind the model's first core, and no arm can know it. scx_layered serves
+        // a confined task last, so its layer keeps the workload away instead.
+        if stage.models_smt && self != Self::Layered {
             stage.confine_workload(&static_cpus(&stage.cores, true).0)?;
         }
         match self {
@@ -148,7 +149,7 @@ impl Arm {
             let found = stage.cpusets()?;
             for container in containers {
                 let [id, cpus] = ["id", "cpus"].map(|key| container[key].as_str().unwrap_or(""));
-                let line = format!("{id}/cpuset.cpus.effective:{cpus}");
+                let line = format!("{id}/cpuset.cpus:{cpus}");
                 ensure!(found.lines().any(|it| it.ends_with(&line)), "{id} is not on {cpus}");
             }
             Ok(())
@@ -190,7 +191,8 @@ fn start_layered(stage: &Stage, file: Option<&Path>) -> Result<()> {
     };
     let layers = file.map_or(Ok(include_str!("layered.json").into()), read)?;
     let cgroup = stage.workload.cgroup.trim_start_matches("/sys/fs/cgroup/");
-    let layers = stage.cores.fill_in(&layers).replace("{workload}", cgroup);
+    let size = stage.scenario.layer_size(&stage.cores).to_string();
+    let layers = layers.replace("{size}", &size).replace("{workload}", cgroup);
     stage.guest.write("/tmp/layered.json", &layers)?;
     stage.guest.sh(
         "systemd-run -q --collect -u layered -p KillSignal=INT /tmp/scx_layered file:/tmp/layered.json

@@ -44,7 +44,7 @@ struct Arguments {
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
     /// How long each end of the ladder is measured; the rungs between get a quarter of it
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..=40))]
+    #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..=40))]
     seconds: u32,
     /// Only these arms
     #[arg(long, value_delimiter = ',')]

@@ -86,15 +86,9 @@ impl Cores {
     }
 
     pub fn fill_in(&self, text: &str) -> String {
-        let ownable = self.0[1..].concat().len();
-        [
-            ("{cpus}", self.cpus()),
-            ("{cores}", self.0.len()),
-            ("{hot}", self.hot()),
-            ("{ownable}", ownable),
-        ]
-        .iter()
-        .fold(text.into(), |text: String, (name, count)| text.replace(name, &count.to_string()))
+        [("{cpus}", self.cpus()), ("{cores}", self.0.len()), ("{hot}", self.hot())]
+            .iter()
+            .fold(text.into(), |text: String, (name, count)| text.replace(name, &count.to_string()))
     }
 
     /// In millicores.
@@ -123,6 +117,14 @@ impl Scenario {
             namespace: Some(NAMESPACE),
             containers: vec![container],
             ..PodSpec::default()
+        }
+    }
+
+    /// For scx_layered: a core for each hot thread, or the node for a workload that wants it all.
+    pub fn layer_size(&self, cores: &Cores) -> usize {
+        match self.request {
+            Request::Hot => cores.0[1..].concat().len(),
+            Request::Quarter => cores.cpus(),
         }
     }
 

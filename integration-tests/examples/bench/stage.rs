@@ -40,6 +40,7 @@ impl<'a> Stage<'a> {
         let burstable_weight = guest.sh(&format!("cat {BURSTABLE}/cpu.weight"))?;
         let stage =
             Self { guest, scenario, cores, workload, models_smt, neighbours, burstable_weight };
+        stage.reset_cgroups()?;
         guest.freeze(&stage.neighbours, true)?;
         guest.await_progress(stage.workload.main())?;
         guest.sh("sleep 3; touch /run/load/toil-start")?;
@@ -71,21 +72,20 @@ impl<'a> Stage<'a> {
                  done
                  echo 0 >{BURSTABLE}/cpu.idle; echo {} >{BURSTABLE}/cpu.weight
                  read -r all </sys/fs/cgroup/cpuset.cpus.effective
-                 for pod in {pods} {}; do for file in $pod/*/cpuset.cpus; do echo $all >$file; done; done",
+                 for pod in {pods} {}; do for file in $pod/{{.,*}}/cpuset.cpus; do echo $all >$file; done; done",
                 self.burstable_weight, self.workload.cgroup
             ))
             .map(drop)
     }
 
-    /// A line for each container, that ends in `ID/cpuset.cpus.effective:CPUS`.
+    /// A line for each container, that ends in `ID/cpuset.cpus:CPUS`.
     pub fn cpusets(&self) -> Result<String> {
-        self.guest.sh("cd /sys/fs/cgroup/kubepods; grep -r --include cpuset.cpus.effective .")
+        self.guest.sh("cd /sys/fs/cgroup/kubepods; grep -r --include cpuset.cpus .")
     }
 
+    /// By its pod's cpuset, which leaves the container's to the plugin.
     pub fn confine_workload(&self, cpus: &str) -> Result<()> {
-        self.guest
-            .sh(&format!("echo {cpus} >{}/cpuset.cpus", self.workload.main().cgroup))
-            .map(drop)
+        self.guest.sh(&format!("echo {cpus} >{}/cpuset.cpus", self.workload.cgroup)).map(drop)
     }
 
     pub fn climb(&self, settings: &Settings, warm_up: Duration) -> Result<Vec<Reading>> {
