@@ -24,7 +24,8 @@
   name: a-training-unlabelled
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbours: normal
-  arms: [default, quotas, layered, fallback, tier, profile]
+  # cpu.idle and our layers for scx_layered would ignore those requests.
+  arms: [default, quotas, fallback, tier, profile]
   targets: []
   quick: false
 
@@ -95,7 +96,7 @@
   name: c-onnx-unlabelled
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbours: normal
-  arms: [default, quotas, static-blind, static-cores, layered, fallback, tier, profile]
+  arms: [default, quotas, static-blind, static-cores, fallback, tier, profile]
   targets: []
   quick: false
 
@@ -107,6 +108,8 @@
     -p a -n -1 -c 256 --ignore-eos --context-shift -no-cnv --no-warmup
   profile: llama-cpp
   figures: [p50, p90]
+  # It leaves no idle time to lend.
+  arms: &always-busy [default, quotas, static-blind, static-cores, cpu-idle, layered, fallback, tier, profile]
   quick: false
 
 - <<: *hot-threads
@@ -114,6 +117,7 @@
   about: PyTorch training on CPUs, Guaranteed
   command: cpu_trainer.py {hot}
   profile: pytorch
+  arms: *always-busy
   quick: false
 
 - <<: *hot-threads

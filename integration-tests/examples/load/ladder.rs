@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use temper_rig::Reading;
 
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
 
 const SETTLING: Duration = Duration::from_millis(200);
 const ALL_PODS: &str = "/sys/fs/cgroup/kubepods";
+const RUNTIME: &str = "/sys/fs/cgroup/system.slice/containerd.service";
 
 /// Every pod is frozen before and after.
 #[derive(clap::Args)]
@@ -38,6 +39,7 @@ pub struct Ladder {
 impl Ladder {
     pub fn climb(&self) -> Result<()> {
         let freeze = |cgroup: &PathBuf, value| fs::write(cgroup.join("cgroup.freeze"), value);
+        await_quiet_runtime()?;
         freeze(&self.workload, "0")?;
         sleep(Duration::from_millis(self.warm_up_ms));
         let mut readings = Vec::new();
@@ -53,6 +55,19 @@ impl Ladder {
         println!("{}", serde_json::to_string(&readings)?);
         Ok(())
     }
+}
+
+/// It goes on updating containers for seconds after a plugin has replied.
+fn await_quiet_runtime() -> Result<()> {
+    let used_micros = || read_usage(Path::new(RUNTIME)).map(|(_, micros)| micros);
+    for _ in 0..300 {
+        let before = used_micros()?;
+        sleep(Duration::from_millis(100));
+        if used_micros()? - before < 10_000.0 {
+            return Ok(());
+        }
+    }
+    bail!("containerd has been busy for 30 s")
 }
 
 fn read(neighbours: usize, window: Duration, workload: &Path) -> Result<Reading> {
