@@ -32,6 +32,14 @@ static __always_inline bool lends_seat(const struct task_state *task, struct tas
 	return waiter && now > max(waiter->queued_at, task->running_since) + patience;
 }
 
+/* Without the exception, each message of an exchange would send a worker to another CPU. */
+static __always_inline bool interrupts_fellows(const struct task_state *task)
+{
+	return group_spec(task->group)->has_roles &&
+	       (task->class == CLASS_LATENCY ||
+		(task->class == CLASS_PLAIN && !task->is_handed_over));
+}
+
 /* A nearby CPU where a thread of the same group runs in a lower class. */
 global s32 find_lesser_fellow(struct task_struct *p __arg_trusted,
 			      const struct task_state *task __arg_nonnull, u32 domain)

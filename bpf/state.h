@@ -64,6 +64,8 @@ struct task_state {
 	bool overdue;
 	bool rescued;
 	bool yielded;
+	/* Its waker is of its own group and about to sleep, which will free a CPU. */
+	bool is_handed_over;
 };
 
 #define cache_aligned __attribute__((aligned(64)))

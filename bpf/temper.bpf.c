@@ -34,8 +34,12 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 		search.only_idle = true;
 		cpu = find_cpu(p, &search);
 	}
-	if (cpu == NO_CPU)
+	if (cpu == NO_CPU) {
+		task->is_handed_over =
+			(wake_flags & SCX_WAKE_SYNC) &&
+			cpu_state((s32)bpf_get_smp_processor_id())->group == task->group;
 		return waiting_place(p, task, previous);
+	}
 	if (reserve(cpu, RANK_IDLE)) {
 		reclaim_core(task, cpu);
 		task->queued_at = now;
@@ -86,7 +90,7 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 		u32 domain = cpu_spec(search.previous)->domain;
 
 		join_lane(p, task, domain, waking, now);
-		if (waking && group_spec(task->group)->has_roles && task->class != CLASS_YIELD)
+		if (waking && interrupts_fellows(task))
 			target = find_lesser_fellow(p, task, domain);
 		if (target != NO_CPU)
 			scx_bpf_kick_cpu(target, SCX_KICK_PREEMPT);
@@ -180,6 +184,7 @@ void OP(temper_running, struct task_struct *p)
 	leave_lane(task);
 	tally_start(task, cpu, now);
 	task->queued_at = 0;
+	task->is_handed_over = false;
 	task->running_since = now;
 	/* More than it could have left unbilled was used elsewhere, as in the real-time class. */
 	if (p->se.sum_exec_runtime - task->billed_runtime > SLICE)

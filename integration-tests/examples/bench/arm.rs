@@ -102,7 +102,8 @@ impl Arm {
         };
         ensure!(
             scheduler.starts_with(expected) && scheduler.is_empty() == expected.is_empty(),
-            "{self} ended under the scheduler {scheduler:?}"
+            "{self} ended under the scheduler {scheduler:?}; the kernel's last word: {}",
+            guest.sh("dmesg | grep sched_ext | tail -n 3")?
         );
         if self.runs_our_scheduler() {
             ensure!(guest.status()?["scheduler"]["ejections"] == 0, "our scheduler was ejected");

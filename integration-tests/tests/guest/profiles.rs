@@ -70,6 +70,19 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     let times = guest.probe(pods[0].main(), "work 3 0 0")?;
     expect("two plain threads beside four that yield, m", (times[0] + times[2]) / 3.0, 1300.0..)?;
 
+    let interruptions = || {
+        let script = format!(
+            "for tid in $(cat {}/cgroup.threads); do cat /proc/$tid/status; done |
+             awk '/^nonvoluntary/ {{ sum += $2 }} END {{ print sum }}'",
+            pods[0].main().cgroup
+        );
+        anyhow::Ok(guest.sh(&script)?.parse::<f64>()?)
+    };
+    let before = interruptions()?;
+    let round_trips = 3.0 * guest.probe(pods[0].main(), "ping-pong 3")?[0];
+    let each = (interruptions()? - before) / round_trips;
+    expect("their interruptions for each round trip of two plain threads", each, ..0.7)?;
+
     // Both CPUs run threads of its own, so only its class can get it one at once.
     guest.sh(&pods[0].main().background_command("spin 8"))?;
     guest.sh(&pods[0].main().background_command("latency 9999 10000 200 --name quick"))?;
