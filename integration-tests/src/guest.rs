@@ -248,6 +248,9 @@ impl Guest {
         let host: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
         let needed = self.machine.cores - 1;
         ensure!(host.len() >= needed, "modelling SMT needs {needed} CPUs on the host");
+        // Starved on the first core, it would hold a workload's pages locked for seconds.
+        self.sh("cd /sys/kernel/mm/transparent_hugepage/khugepaged 2>/dev/null || exit 0
+                 echo 86400000 >scan_sleep_millisecs")?;
         self.adjust_workers(|name| {
             let cpu: usize = name.strip_prefix("CPU ")?.split('/').next()?.parse().ok()?;
             Some(match cpu / self.machine.threads {
