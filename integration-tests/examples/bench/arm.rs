@@ -74,9 +74,10 @@ impl Arm {
         }
         match self {
             Self::Default => Ok(()),
-            Self::Quotas => {
-                stage.set_on_neighbours("cpu.max", stage.cores.neighbours_request() * 100)
-            }
+            Self::Quotas => stage.set_on_neighbours(
+                "cpu.max",
+                stage.scenario.neighbours_request(&stage.cores) * 100,
+            ),
             Self::StaticBlind | Self::StaticCores => {
                 let (own, rest) = static_cpus(&stage.cores, self == Self::StaticCores);
                 stage.confine_workload(&own)?;

@@ -6,6 +6,7 @@ use anyhow::Result;
 use temper_rig::table;
 
 use crate::{
+    arm::Arm,
     estimate::Estimate,
     plot,
     results::{Figure, Results, Series},
@@ -19,8 +20,14 @@ pub fn write(folder: &Path, scenarios: &[Scenario], results: &Results) -> Result
          confidence or more\n(from five rounds on). In the targets, a ratio above 1 is in temper's favour.\n",
         results.settings.window_seconds
     );
-    for scenario in scenarios {
-        let Some(series) = results.scenarios.get(&scenario.name) else { continue };
+    let measured = |scenario: &'_ Scenario| results.scenarios.get(&scenario.name);
+    let measured: Vec<_> = scenarios.iter().filter_map(|it| Some((it, measured(it)?))).collect();
+    write!(
+        text,
+        "\nSpeed beside {TOP} neighbours, where 1 is the default kernel on an idle node:\n\n{}\n",
+        overview(&measured, &results.settings.arms)
+    )?;
+    for (scenario, series) in measured {
         let Scenario { name, about, .. } = scenario;
         plot::draw(&folder.join(format!("{name}.svg")), scenario, series)?;
         write!(
@@ -36,6 +43,19 @@ pub fn write(folder: &Path, scenarios: &[Scenario], results: &Results) -> Result
         }
     }
     Ok(fs::write(folder.join("report.md"), text)?)
+}
+
+fn overview(measured: &[(&Scenario, &Series)], arms: &[Arm]) -> String {
+    let names: Vec<_> = arms.iter().map(Arm::to_string).collect();
+    let header: Vec<_> = ["Scenario"].into_iter().chain(names.iter().map(String::as_str)).collect();
+    let rows = measured.iter().map(|(scenario, series)| {
+        let cell = |&arm| {
+            let speed = series.speed(scenario.score(), (arm, TOP), (Arm::Default, 0));
+            speed.map(|speed| format!("{:.2}", speed.median)).unwrap_or_default()
+        };
+        [scenario.name.clone()].into_iter().chain(arms.iter().map(cell)).collect()
+    });
+    table(&header, rows)
 }
 
 fn shown(estimate: Option<Estimate>) -> String {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use temper_rig::Reading;
 
-use crate::{arm::Arm, scenario::TOP};
+use crate::{arm::Arm, estimate::Estimate, scenario::TOP};
 
 const VERSION: u32 = 1;
 
@@ -94,7 +94,17 @@ impl Figure {
     }
 }
 
+/// An arm, and how many neighbours it has.
+pub type Cell = (Arm, usize);
+
 impl Series {
+    /// Above 1 where `one` is the better, for latencies too.
+    pub fn speed(&self, figure: Figure, one: Cell, other: Cell) -> Option<Estimate> {
+        let (above, below) = if figure.less_is_better() { (other, one) } else { (one, other) };
+        let [above, below] = [above, below].map(|(arm, rung)| self.values(arm, rung, figure));
+        Estimate::of_ratio(&above, &below)
+    }
+
     /// One for each round, so that two of these pair up.
     pub fn values(&self, arm: Arm, neighbours: usize, figure: Figure) -> Vec<f64> {
         let samples = self.rounds.iter().flatten();

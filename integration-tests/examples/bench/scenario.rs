@@ -9,8 +9,8 @@ use crate::{arm::Arm, results::Figure, targets::Target};
 pub const LADDER: [usize; 6] = [0, 1, 2, 4, 8, TOP];
 pub const TOP: usize = 16;
 pub const NAMESPACE: &str = "protected";
-/// The part of the node that all the neighbours request together, in thousandths.
-const NEIGHBOURS_PART: usize = 600;
+/// What all the neighbours request together, of what the workload leaves. A kubelet would admit that.
+const NEIGHBOURS_PERCENT: i64 = 90;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -90,23 +90,28 @@ impl Cores {
             .iter()
             .fold(text.into(), |text: String, (name, count)| text.replace(name, &count.to_string()))
     }
-
-    /// In millicores.
-    pub fn neighbours_request(&self) -> i64 {
-        (self.cpus() * NEIGHBOURS_PART / TOP) as i64
-    }
 }
 
 impl Scenario {
+    /// In millicores.
+    fn request(&self, cores: &Cores) -> i64 {
+        match self.request {
+            Request::Hot => cores.hot() as i64 * 1000,
+            Request::Quarter => cores.cpus() as i64 * 250,
+        }
+    }
+
+    /// Each one's, in millicores.
+    pub fn neighbours_request(&self, cores: &Cores) -> i64 {
+        (cores.cpus() as i64 * 1000 - self.request(cores)) * NEIGHBOURS_PERCENT / 100 / TOP as i64
+    }
+
     pub fn workload(&self, cores: &Cores, devices: Vec<String>) -> PodSpec {
         let mut command = cores.fill_in(&self.command);
         if command.split(' ').next().is_some_and(|program| program.ends_with(".py")) {
             command = temper_rig::python(&command);
         }
-        let request = match self.request {
-            Request::Hot => cores.hot() * 1000,
-            Request::Quarter => cores.cpus() * 250,
-        } as i64;
+        let request = self.request(cores);
         let container = ContainerSpec {
             limit: self.guaranteed.then_some(request),
             devices,
@@ -133,7 +138,7 @@ impl Scenario {
         let tier = self.neighbours.as_deref().unwrap_or("background");
         let neighbour = |number| {
             let load = format!("toil {} {number}", cores.cpus().div_ceil(2));
-            ContainerSpec::new(&load, cores.neighbours_request())
+            ContainerSpec::new(&load, self.neighbours_request(cores))
                 .in_pod(&format!("neighbour-{number}"), tier)
         };
         (0..TOP).map(neighbour).collect()
@@ -167,6 +172,16 @@ mod tests {
                 assert!(scenario.arms.contains(&arm), "{} lacks {arm}", scenario.name);
             }
             assert_eq!(scenario.arms.contains(&Arm::Profile), scenario.profile.is_some());
+        }
+    }
+
+    #[test]
+    fn every_scenario_fits_its_node() {
+        let cores = Cores(vec![vec![0], vec![1]]);
+        for scenario in all().unwrap() {
+            let pods = [vec![scenario.workload(&cores, Vec::new())], scenario.neighbours(&cores)];
+            let requests = pods.iter().flatten().map(|pod| pod.containers[0].request);
+            assert!((1800..=2000).contains(&requests.sum::<i64>()), "{}", scenario.name);
         }
     }
 

@@ -62,8 +62,10 @@ impl<'a> Stage<'a> {
     }
 
     pub fn reset_cgroups(&self) -> Result<()> {
-        let (pods, weight) =
-            (self.neighbour_cgroups(), temper_rig::weight(self.cores.neighbours_request()));
+        let (pods, weight) = (
+            self.neighbour_cgroups(),
+            temper_rig::weight(self.scenario.neighbours_request(&self.cores)),
+        );
         // Leaving cpu.idle resets the weight.
         self.guest
             .sh(&format!(

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use crate::{
     arm::Arm,
     estimate::Estimate,
-    results::{Figure, Series},
+    results::{Cell, Figure, Series},
     scenario::{Scenario, TOP},
 };
 
@@ -42,21 +42,11 @@ impl Check {
     }
 }
 
-/// An arm, and how many neighbours it has.
-type Cell = (Arm, usize);
-
 pub fn check(scenario: &Scenario, series: &Series) -> Vec<Check> {
     let (best, score) = (scenario.best, scenario.score());
-    let ratio = |figure, (ours, rung): Cell, (theirs, their_rung): Cell| {
-        Estimate::of_ratio(
-            &series.values(ours, rung, figure),
-            &series.values(theirs, their_rung, figure),
-        )
-    };
     let compare = |what: String, ours: Cell, theirs: Cell, at_least| {
-        let (above, below) = if score.less_is_better() { (theirs, ours) } else { (ours, theirs) };
-        let cpu_ratio = ratio(Figure::Cpu, ours, theirs);
-        Some(Check { what, ratio: ratio(score, above, below)?, cpu_ratio, at_least })
+        let cpu_ratio = series.speed(Figure::Cpu, ours, theirs);
+        Some(Check { what, ratio: series.speed(score, ours, theirs)?, cpu_ratio, at_least })
     };
     let against_the_best_of = |which: &str, admits: fn(Arm) -> bool, at_least| {
         let rivals = scenario.arms.iter().filter(|&&arm| !arm.is_ours() && admits(arm));
