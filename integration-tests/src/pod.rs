@@ -376,8 +376,11 @@ impl Guest {
     pub fn remove_all_pods(&self) -> Result<()> {
         let pods = self.cri.pod_ids()?;
         if !pods.is_empty() {
-            // The spinners go first, so that they do not slow the removal.
-            self.sh("echo 1 >/sys/fs/cgroup/kubepods/cgroup.kill; pkill -KILL -x load || true")?;
+            // The spinners go first, so that they do not slow the removal. So would a frozen cgroup.
+            self.sh(
+                "cd /sys/fs/cgroup/kubepods; echo 1 >cgroup.kill; pkill -KILL -x load || true
+                     for file in {,*/}pod*/cgroup.freeze; do [ ! -e $file ] || echo 0 >$file; done",
+            )?;
             in_parallel(&pods, |id| crate::eventually(|| self.remove_pod(id)))?;
         }
         self.sh("rmdir /sys/fs/cgroup/kubepods/{,*/}pod* 2>/dev/null || true").map(drop)

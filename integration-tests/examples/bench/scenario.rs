@@ -94,7 +94,7 @@ impl Cores {
 
 impl Scenario {
     /// In millicores.
-    fn request(&self, cores: &Cores) -> i64 {
+    pub fn request(&self, cores: &Cores) -> i64 {
         match self.request {
             Request::Hot => cores.hot() as i64 * 1000,
             Request::Quarter => cores.cpus() as i64 * 250,

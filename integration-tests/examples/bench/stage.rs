@@ -20,7 +20,7 @@ pub struct Stage<'a> {
     pub workload: Pod,
     pub models_smt: bool,
     neighbours: Vec<Pod>,
-    burstable_weight: String,
+    burstable_weight: i64,
 }
 
 impl<'a> Stage<'a> {
@@ -37,7 +37,10 @@ impl<'a> Stage<'a> {
             guest.run_pod(&scenario.workload(&cores, gpus.lines().map(String::from).collect()))?;
         let neighbours = guest.run_pods(&scenario.neighbours(&cores))?;
         let models_smt = guest.is_virtual() && scenario.shape == Shape::Smt;
-        let burstable_weight = guest.sh(&format!("cat {BURSTABLE}/cpu.weight"))?;
+        // As the kubelet works it out. The sum of small pods' rounded weights is a third more.
+        let own = if scenario.guaranteed { 0 } else { scenario.request(&cores) };
+        let burstable_weight =
+            temper_rig::weight(own + scenario.neighbours_request(&cores) * neighbours.len() as i64);
         let stage =
             Self { guest, scenario, cores, workload, models_smt, neighbours, burstable_weight };
         stage.reset_cgroups()?;
