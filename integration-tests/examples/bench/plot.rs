@@ -54,7 +54,7 @@ pub fn draw(file: &Path, scenario: &Scenario, series: &Series) -> Result<()> {
     let mut chart = ChartBuilder::on(&left)
         .margin(10)
         .x_label_area_size(40)
-        .y_label_area_size(60)
+        .y_label_area_size(75)
         .build_cartesian_2d(-0.3..LADDER.len() as f64 - 0.7, range)?;
     chart
         .configure_mesh()
