@@ -20,8 +20,8 @@ pub fn write(folder: &Path, scenarios: &[Scenario], results: &Results) -> Result
          confidence or more\n(from five rounds on). In the targets, a ratio above 1 is in temper's favour.\n",
         results.settings.window_seconds
     );
-    let measured = |scenario: &'_ Scenario| results.scenarios.get(&scenario.name);
-    let measured: Vec<_> = scenarios.iter().filter_map(|it| Some((it, measured(it)?))).collect();
+    let measured: Vec<_> =
+        scenarios.iter().filter_map(|it| Some((it, results.scenarios.get(&it.name)?))).collect();
     write!(
         text,
         "\nSpeed beside {TOP} neighbours, where 1 is the default kernel on an idle node:\n\n{}\n",
