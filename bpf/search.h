@@ -9,6 +9,7 @@
 
 /* In slices. */
 #define PATIENCE 64
+#define RESERVED_PATIENCE 3
 
 /* From best to worst. */
 enum choice {
@@ -201,6 +202,22 @@ static __always_inline struct search search_from(const struct task_state *task, 
 	};
 }
 
+/*
+ * How long a thread that guards a shared core must have had a better CPU. A stranger on its sibling
+ * is mostly gone in a moment, and not worth stacking for. But daemons flee the guard to the very
+ * core that it would leave a reserved one for, so that is never quiet for long.
+ */
+static __always_inline u32 slices_before_leaving(const struct search *search, s32 better)
+{
+	const struct cpu_spec *from = cpu_spec(search->previous), *to = cpu_spec(better);
+	const struct domain_spec *domain = domain_spec(from->domain);
+
+	if ((cores_touching(domain, domain->reserved) & BIT(from->index)) &&
+	    (cpus_offering(search, QUIET_CORE, to->domain) & BIT(to->index)))
+		return RESERVED_PATIENCE;
+	return PATIENCE;
+}
+
 /* Whether a running task should leave a crowded core, or go back to its own, its seat or its
  * devices. */
 global bool has_better_cpu(struct task_struct *p __arg_trusted,
@@ -226,8 +243,8 @@ global bool has_better_cpu(struct task_struct *p __arg_trusted,
 		task->restless = 0;
 		return false;
 	}
-	/* A stranger on the sibling is mostly gone in a moment, and not worth stacking for. */
-	if (is_guarded(cpu) && is_shared(cpu) && ++task->restless < PATIENCE)
+	if (is_guarded(cpu) && is_shared(cpu) &&
+	    ++task->restless < slices_before_leaving(&search, better))
 		return false;
 
 	/* Siblings tick together, and only one of them needs to go. */
