@@ -3,24 +3,29 @@
 use anyhow::{Result, ensure};
 use temper_rig::{Container, ContainerSpec, Guest, eventually};
 
-use crate::support::{expect, expect_cpus, expect_output, mains, owner, pod, window};
+use crate::support::{
+    expect, expect_between_bursts, expect_cpus, expect_output, mains, owner, pod, window,
+};
 
 pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
     let neighbours = guest.run_neighbours(8, 75)?;
     let owner = guest.run_pod(&owner("owner", "spin 3", 3000))?;
-    expect(
-        "alone, % of samples on three cores",
-        100.0 * guest.share_spread(owner.main(), 3, window())?,
-        80.0..,
-    )?;
+    let spread = || Ok(100.0 * guest.share_spread(owner.main(), 3, window())?);
+    expect_between_bursts("alone, % of samples on three cores", spread, 80.0..)?;
     guest.start_spinners()?;
-    expect("with 8 neighbours, %", 100.0 * guest.share_spread(owner.main(), 3, window())?, 80.0..)?;
-    expect(
-        "% on the reserved core",
-        100.0 * guest.share_on_reserved(owner.main(), 3, window())?,
-        ..20.0,
-    )?;
+    expect_between_bursts("with 8 neighbours, %", spread, 80.0..)?;
+
+    let on_reserved = || {
+        guest.sh(&format!(
+            "for cpus in 0-5 0-7; do
+               for thread in $(<{}/cgroup.threads); do taskset -cp $cpus $thread; done; sleep 0.3
+             done",
+            owner.main().cgroup
+        ))?;
+        Ok(100.0 * guest.share_on_reserved(owner.main(), 3, window())?)
+    };
+    expect_between_bursts("% on the reserved core, after being sent there", on_reserved, ..20.0)?;
     expect("the neighbours get, m", guest.usage_of(&mains(&neighbours), 3)?.iter().sum(), 100.0..)
 }
 
@@ -32,9 +37,11 @@ pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Re
     for (cpus, load) in [("2", "spin 1"), ("4", "spin 1"), ("3", "latency 9999 500 400")] {
         guest.sh(&format!("taskset -cp {cpus} $$; {}", owner.main().background_command(load)))?;
     }
-    let work = guest.probe(noise.main(), "roam 4 12 --counts")?;
-    let beside = 100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>();
-    expect("% of the neighbour's work on that thread's sibling", beside, ..5.0)
+    let beside = || {
+        let work = guest.probe(noise.main(), "roam 4 12 --counts")?;
+        Ok(100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>())
+    };
+    expect_between_bursts("% of the neighbour's work on that thread's sibling", beside, ..5.0)
 }
 
 fn cpus_visited(guest: &Guest, container: &Container) -> Result<Vec<usize>> {

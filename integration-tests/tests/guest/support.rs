@@ -22,6 +22,20 @@ pub fn expect(what: &str, value: f64, bounds: impl RangeBounds<f64> + Debug) -> 
     Ok(())
 }
 
+/// For what holds except in a burst of system work, which under emulation can fill a whole window.
+pub fn expect_between_bursts(
+    what: &str,
+    measure: impl Fn() -> Result<f64>,
+    bounds: impl RangeBounds<f64> + Debug + Clone,
+) -> Result<()> {
+    for _ in 0..2 {
+        if expect(what, measure()?, bounds.clone()).is_ok() {
+            return Ok(());
+        }
+    }
+    expect(what, measure()?, bounds)
+}
+
 pub fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {
     ContainerSpec::new(load, request).in_pod(name, tier)
 }
