@@ -1,4 +1,4 @@
-# A Guaranteed trainer that owns two cores, and lends them to background work while it waits.
+# A Guaranteed trainer with a core for each of its three threads, lent to background work while it waits.
 apiVersion: batch/v1
 kind: Job
 metadata: {name: trainer, namespace: ml}
@@ -8,6 +8,7 @@ spec:
       labels: {app: trainer}
       annotations:
         tier.temper.nri.io: critical
+        profile.temper.nri.io: pytorch-cpu
         lend-idle.temper.nri.io: "true"
     spec:
       restartPolicy: Never

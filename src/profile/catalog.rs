@@ -1,6 +1,7 @@
 //! The profiles that a node knows: the built-in ones, and those in a folder.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
@@ -15,10 +16,11 @@ use crate::{
 };
 
 pub const DEFAULT_FOLDER: &str = "/etc/temper/profiles";
-const BUILT_IN: [&str; 3] = [
+const BUILT_IN: [&str; 4] = [
     include_str!("../../profiles/llama-cpp.yaml"),
     include_str!("../../profiles/onnx.yaml"),
     include_str!("../../profiles/pytorch.yaml"),
+    include_str!("../../profiles/pytorch-cpu.yaml"),
 ];
 
 #[derive(Debug)]
@@ -104,11 +106,15 @@ impl Catalog {
         })
     }
 
+    /// The longest pattern that fits is taken as the most specific.
     pub fn suggestion_for(&self, image: &str) -> Option<&str> {
-        let fits = |profile: &&Profile| {
-            profile.images.iter().any(|glob| WildMatch::new_case_insensitive(glob).matches(image))
-        };
-        self.entries().map(|entry| &entry.profile).find(fits).map(|profile| profile.name.as_str())
+        self.entries()
+            .flat_map(|Entry { profile, .. }| {
+                profile.images.iter().map(|glob| (glob, &profile.name))
+            })
+            .filter(|(glob, _)| WildMatch::new_case_insensitive(glob).matches(image))
+            .min_by_key(|(glob, _)| Reverse(glob.len()))
+            .map(|(_, name)| name.as_str())
     }
 }
 
@@ -134,9 +140,16 @@ mod tests {
             .collect();
         assert_eq!(
             found,
-            [("llama-cpp", false), ("mine", true), ("onnx", true), ("pytorch", false)]
+            [
+                ("llama-cpp", false),
+                ("mine", true),
+                ("onnx", true),
+                ("pytorch", false),
+                ("pytorch-cpu", false)
+            ]
         );
         assert_eq!(catalog.suggestion_for("example.com/PyTorch:2"), Some("pytorch"));
+        assert_eq!(catalog.suggestion_for("example.com/pytorch:2-cpu"), Some("pytorch-cpu"));
 
         write("b.json", "\n{\"version\": 1, \"name\": \"mine\"}");
         let error = Catalog::load(folder.path()).unwrap_err().to_string();

@@ -116,7 +116,7 @@
   name: b-cpu-training
   about: PyTorch training on CPUs, Guaranteed
   command: cpu_trainer.py {hot}
-  profile: pytorch
+  profile: pytorch-cpu
   arms: *always-busy
   quick: false
 
@@ -128,6 +128,6 @@
     /usr/bin/env GLOO_SOCKET_IFNAME=lo USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
     /usr/bin/torchrun --rdzv-backend c10d --rdzv-conf store_type=file --local-addr 127.0.0.1 --nproc-per-node {hot}
     /usr/local/share/workloads/cpu_trainer.py 1
-  profile: pytorch
+  profile: pytorch-cpu
   figures: [p99, rate]
   quick: false
