@@ -37,11 +37,9 @@ pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Re
     for (cpus, load) in [("2", "spin 1"), ("4", "spin 1"), ("3", "latency 9999 500 400")] {
         guest.sh(&format!("taskset -cp {cpus} $$; {}", owner.main().background_command(load)))?;
     }
-    let beside = || {
-        let work = guest.probe(noise.main(), "roam 4 12 --counts")?;
-        Ok(100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>())
-    };
-    expect_between_bursts("% of the neighbour's work on that thread's sibling", beside, ..5.0)
+    let work = guest.probe(noise.main(), "roam 4 12 --counts")?;
+    let beside = 100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>();
+    expect("% of the neighbour's work on that thread's sibling", beside, ..5.0)
 }
 
 fn cpus_visited(guest: &Guest, container: &Container) -> Result<Vec<usize>> {
