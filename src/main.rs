@@ -12,6 +12,7 @@ mod cpuset;
 mod fuzz;
 mod host;
 mod input;
+mod log;
 mod manifest;
 mod millicores;
 mod node;

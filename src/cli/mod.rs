@@ -195,12 +195,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Run { config, profiles, socket, cluster, machine, scheduler, folder } => {
             let endpoint =
                 if launched { Endpoint::inherit()? } else { Endpoint::Socket(socket.nri_socket) };
-            // A full disk or a closed pipe under the log must not end the plugin.
-            tracing_subscriber::fmt()
-                .with_writer(io::stderr)
-                .with_target(false)
-                .log_internal_errors(false)
-                .init();
+            let _log = crate::log::Log::start()?;
             let topology = machine.topology.unwrap_or_default();
             block_on(node::run(node::Options {
                 config: config.config,

@@ -66,7 +66,7 @@ fn an_oversized_message_ends_the_connection_and_nothing_else() {
     // A frame that claims 4 GiB, and starts a message of 64 MiB and a byte.
     runtime.0.write_all(b"\0\0\0\x01\xff\xff\xff\xff\x04\0\0\x01\0\0\0\x01\x01\0").unwrap();
     assert_eq!(plugin.synchronized(&[]).0.create("a", "normal", 0).0, "0-7");
-    assert!(plugin.log().contains("a message of 67108865 bytes; the most is 67108864"));
+    plugin.log_with("a message of 67108865 bytes; the most is 67108864");
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn huge_annotations_get_a_short_complaint() {
     let pod = [pod("a", &huge), keys.iter().flat_map(|key| annotation(key)).collect()].concat();
     let event = [field(1, pod), field(2, container("a", 2000, ""))].concat();
     assert_eq!(at(&runtime.call("CreateContainer", &event), &[1, 6, 2, 2, 6]), [b"0-7"]);
-    let log = plugin.log();
+    let log = plugin.log_with("ignored");
     assert!(log.matches("ignored").count() == 5 && log.len() < 4096, "{log}");
 }
 

@@ -158,8 +158,9 @@ impl Plugin {
         line.trim_end_matches("kB").trim().parse().unwrap()
     }
 
-    pub fn log(&self) -> String {
-        fs::read_to_string(self.path("log")).unwrap()
+    /// The whole log, once it holds `text`.
+    pub fn log_with(&self, text: &str) -> String {
+        eventually(|| fs::read_to_string(self.path("log")).ok().filter(|log| log.contains(text)))
     }
 
     /// A command that reaches this plugin, run in its folder.

@@ -1,10 +1,18 @@
 //! `temper run` on the wire.
 
-use std::{fs, io::Write, process::Command};
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Write},
+    process::Command,
+    thread,
+};
 
+use rustix::process::{Pid, Signal, kill_process};
 use ttrpc::proto::MessageHeader;
 
-use crate::mock::{Plugin, at, both, container, eventually, field, number, resources, updates};
+use crate::mock::{
+    Connection, Plugin, at, both, container, eventually, field, number, resources, updates,
+};
 
 #[test]
 fn a_containers_life_moves_the_pool() {
@@ -130,7 +138,7 @@ fn a_tenants_text_stays_text() {
     let mut plugin = Plugin::start();
     let (mut runtime, _) = plugin.synchronized(&[]);
     assert_eq!(runtime.create("a\x1b[2J", "x\nERROR forged", 2000).0, "0-7");
-    for shown in [plugin.log(), plugin.status("table")] {
+    for shown in [plugin.log_with("forged"), plugin.status("table")] {
         assert!(
             shown.contains("forged") && !shown.contains('\x1b') && !shown.contains("\nERROR"),
             "{shown}"
@@ -143,10 +151,8 @@ fn a_second_plugin_in_the_same_folder_refuses_to_start() {
     let mut plugin = Plugin::start();
     let _runtime = plugin.synchronized(&[]);
     assert_eq!(plugin.another().status().unwrap().code(), Some(1));
-    assert!(
-        plugin.log().contains("another temper is running")
-            && plugin.status("json").contains("\"ready\": true")
-    );
+    plugin.log_with("another temper is running");
+    assert!(plugin.status("json").contains("\"ready\": true"));
 }
 
 #[test]
@@ -157,4 +163,47 @@ fn a_full_disk_under_the_log_changes_no_reply() {
     plugin.process = plugin.another().stderr(full).spawn().unwrap();
     let (mut runtime, _) = plugin.synchronized(&both("web", "bad tier", 100, ""));
     assert_eq!(runtime.create("owner", "critical", 2000).1, ["web=0-1,4-7"]);
+}
+
+/// With a line for each container: more than the pipe and the plugin's queue hold together.
+fn plugin_with_a_stalled_log() -> (Plugin, Connection, io::PipeReader) {
+    let mut plugin = Plugin::start();
+    plugin.kill();
+    let (reader, writer) = io::pipe().unwrap();
+    plugin.process = plugin.another().stderr(writer).spawn().unwrap();
+    let listed: Vec<u8> = (0..12_000).flat_map(|n| both(&format!("c{n}"), "low", 0, "")).collect();
+    let (runtime, _) = plugin.synchronized(&listed);
+    (plugin, runtime, reader)
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_reply_and_owns_up_to_its_gap() {
+    let (_plugin, mut runtime, reader) = plugin_with_a_stalled_log();
+    assert_eq!(runtime.create("web", "normal", 100).0, "0-7");
+    let mut lines = BufReader::new(reader).lines().map(Result::unwrap);
+    let reading =
+        thread::spawn(move || lines.any(|line| line.contains("was not being read, and lacks")));
+    eventually(|| reading.is_finished().then_some(()));
+    assert!(reading.join().unwrap());
+}
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_exit() {
+    let (mut plugin, _runtime, _reader) = plugin_with_a_stalled_log();
+    kill_process(Pid::from_child(&plugin.process), Signal::TERM).unwrap();
+    assert!(eventually(|| plugin.process.try_wait().unwrap()).success());
+}
+
+#[test]
+fn a_placement_is_logged_when_its_reason_changes_and_only_then() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&both("web", "normal", 100, ""));
+    runtime.create("owner", "critical", 3000);
+    runtime.create("crowd", "normal", 4500);
+    plugin.log_with("demoted to 1 core");
+    let rule = "rules: [{match: {container: main}, set: {tier: low}}]";
+    runtime.create("plain", "", 100);
+    fs::write(plugin.path("config"), rule).unwrap();
+    let log = plugin.log_with("ml/plain/main: low");
+    assert_eq!(log.matches("ml/owner/main: CPUs 2-5").count(), 1, "{log}");
 }
