@@ -1,6 +1,10 @@
 //! Sets of OS CPU numbers, written as Linux writes them: `0-3,8`.
 
-use std::{fmt, ops, str::FromStr};
+use std::{
+    fmt, ops,
+    str::FromStr,
+    sync::{Arc, LazyLock},
+};
 
 use bit_set::BitSet;
 use serde::{Deserialize, Serialize};
@@ -10,9 +14,17 @@ use crate::text::quoted;
 /// Far above any kernel's `NR_CPUS`. It keeps `0-4000000000` from allocating.
 pub const MAX_CPU: usize = 65_535;
 
-#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
+/// A clone shares the bits, as nearly every container has the same set.
+#[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct CpuSet(BitSet);
+pub struct CpuSet(Arc<BitSet>);
+
+impl Default for CpuSet {
+    fn default() -> Self {
+        static EMPTY: LazyLock<Arc<BitSet>> = LazyLock::new(Arc::default);
+        Self(EMPTY.clone())
+    }
+}
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{0} is not a CPU list; write numbers and rising ranges, such as \"0-1,8\"")]
@@ -48,14 +60,14 @@ impl CpuSet {
         for set in sets {
             all.union_with(&set.0);
         }
-        Self(all)
+        Self(all.into())
     }
 }
 
 /// By words. `BitSet`'s own goes CPU by CPU, which would be most of a reply's time on a large node.
 impl PartialEq for CpuSet {
     fn eq(&self, other: &Self) -> bool {
-        self.is_subset(other) && other.is_subset(self)
+        Arc::ptr_eq(&self.0, &other.0) || (self.is_subset(other) && other.is_subset(self))
     }
 }
 
@@ -71,15 +83,15 @@ impl ops::Sub for &CpuSet {
     type Output = CpuSet;
 
     fn sub(self, other: Self) -> CpuSet {
-        let mut rest = self.0.clone();
+        let mut rest = BitSet::clone(&self.0);
         rest.difference_with(&other.0);
-        CpuSet(rest)
+        CpuSet(rest.into())
     }
 }
 
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
-        Self(cpus.into_iter().collect())
+        Self(Arc::new(cpus.into_iter().collect()))
     }
 }
 
@@ -97,7 +109,7 @@ impl FromStr for CpuSet {
                 _ => return Err(bad()),
             }
         }
-        Ok(Self(cpus))
+        Ok(Self(cpus.into()))
     }
 }
 

@@ -1,6 +1,6 @@
 //! One container on the node: the cpuset that it has, and whether it is ours to change.
 
-use std::{borrow::Cow, mem, path::PathBuf, time::Instant};
+use std::{mem, path::PathBuf, time::Instant};
 
 use tracing::{info, warn};
 
@@ -26,6 +26,8 @@ pub struct Member {
     /// Until the runtime confirms that it exists.
     pub announced: Option<Instant>,
     pub last_logged: String,
+    /// What that was worded from, until the tenant changes.
+    last_explained: Option<Assignment>,
     pub lease: Option<Lease>,
     pub history: History,
 }
@@ -46,6 +48,7 @@ impl Member {
             astray: false,
             announced: None,
             last_logged: String::new(),
+            last_explained: None,
             lease: None,
             history: History::default(),
         }
@@ -57,6 +60,7 @@ impl Member {
 
     pub fn reconsider(&mut self, config: &Config, topology: &Topology) {
         self.tenant = Tenant::new(mem::take(&mut self.tenant.container), config, topology);
+        self.last_explained = None;
         if let Some(lease) = &self.lease {
             lease.apply(&mut self.tenant, topology);
         }
@@ -123,9 +127,13 @@ impl Member {
             if self.is_managed(regime) { CpusetOrigin::Ours } else { CpusetOrigin::Unmanaged };
     }
 
-    pub fn log_if_changed(&mut self, Assignment { owned, reason, .. }: &Assignment) {
-        let news: Cow<str> =
-            if owned.is_empty() { reason.into() } else { format!("CPUs {owned}: {reason}").into() };
+    pub fn log_if_changed(&mut self, assignment: &Assignment) {
+        if self.last_explained.as_ref().is_some_and(|last| last.reads_like(assignment)) {
+            return;
+        }
+        self.last_explained = Some(assignment.clone());
+        let (owned, reason) = (&assignment.owned, assignment.reason(&self.tenant));
+        let news = if owned.is_empty() { reason } else { format!("CPUs {owned}: {reason}") };
         if news == self.last_logged {
             return;
         }
@@ -134,6 +142,6 @@ impl Member {
         } else {
             warn!("{}: {}", self.tenant.container, printable(&news));
         }
-        self.last_logged = news.into_owned();
+        self.last_logged = news;
     }
 }

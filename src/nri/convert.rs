@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use protobuf::MessageField;
+use protobuf::{Message as _, MessageField};
 
 use super::{Reply, Resize, Sighting, wire::api};
 use crate::{
@@ -90,47 +90,51 @@ pub fn resize(cpu: &api::LinuxCPU) -> Resize {
     }
 }
 
-fn resources(cpus: String, mems: Option<&CpuSet>) -> MessageField<api::LinuxResources> {
+fn resources(cpus: &CpuSet, mems: Option<&CpuSet>) -> MessageField<api::LinuxResources> {
     let mut resources = api::LinuxResources::new();
     // Older CRI-O crashes on an update with no memory section.
     resources.memory.mut_or_insert_default();
     let cpu = resources.cpu.mut_or_insert_default();
-    cpu.cpus = cpus;
+    cpu.cpus = cpus.to_string();
     cpu.mems = mems.map(CpuSet::to_string).unwrap_or_default();
     MessageField::some(resources)
 }
 
-fn updates(reply: Reply) -> Vec<api::ContainerUpdate> {
-    // Nearly all get the shared pool, which is worth spelling out only once.
-    let mut last = (CpuSet::default(), String::new());
+fn updates(reply: Reply) -> protobuf::Result<Vec<api::ContainerUpdate>> {
+    // Nearly all get the shared pool, which is worth encoding only once.
+    let mut encoded: Vec<(CpuSet, Vec<u8>)> = Vec::new();
     let update = |(container_id, cpus): (String, CpuSet)| {
-        if cpus != last.0 {
-            (last.1, last.0) = (cpus.to_string(), cpus);
-        }
+        let linux = match encoded.iter().rfind(|(known, _)| *known == cpus) {
+            Some((_, linux)) => linux.clone(),
+            None => {
+                let resources = resources(&cpus, None);
+                let linux = api::LinuxContainerUpdate { resources, ..Default::default() }
+                    .write_to_bytes()?;
+                encoded.push((cpus, linux.clone()));
+                linux
+            }
+        };
         // The container may have just exited.
-        let mut update =
-            api::ContainerUpdate { container_id, ignore_failure: true, ..Default::default() };
-        update.linux.mut_or_insert_default().resources = resources(last.1.clone(), None);
-        update
+        Ok(api::ContainerUpdate { container_id, linux, ignore_failure: true, ..Default::default() })
     };
     reply.updates.into_iter().map(update).collect()
 }
 
-pub fn updates_response(reply: Reply) -> api::UpdatesResponse {
-    api::UpdatesResponse { update: updates(reply), ..Default::default() }
+pub fn updates_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
+    api::UpdatesResponse { update: updates(reply)?, ..Default::default() }.write_to_bytes()
 }
 
-pub fn create_response(reply: Reply) -> api::CreateContainerResponse {
+pub fn create_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
     let mut response = api::CreateContainerResponse::new();
     if let Some(cpus) = &reply.cpus {
         response.adjust.mut_or_insert_default().linux.mut_or_insert_default().resources =
-            resources(cpus.to_string(), reply.mems.as_ref());
+            resources(cpus, reply.mems.as_ref());
     }
     for (key, value) in &reply.env {
         let variable =
             api::KeyValue { key: key.clone(), value: value.clone(), ..Default::default() };
         response.adjust.mut_or_insert_default().env.push(variable);
     }
-    response.update = updates(reply);
-    response
+    response.update = updates(reply)?;
+    response.write_to_bytes()
 }

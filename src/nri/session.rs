@@ -240,7 +240,7 @@ impl<'a> Session<'a> {
         let reply = self.node.ask(Event::Synchronize(listed)).await;
         self.synchronized = true;
         self.node.resync.mark_unchanged();
-        convert::updates_response(reply).write_to_bytes()
+        convert::updates_response(reply)
     }
 
     /// How older runtimes deliver the events whose replies are empty.
@@ -282,8 +282,8 @@ impl<'a> Session<'a> {
         };
         let reply = self.node.ask(event).await;
         match name {
-            "CreateContainer" => convert::create_response(reply).write_to_bytes(),
-            _ => convert::updates_response(reply).write_to_bytes(),
+            "CreateContainer" => convert::create_response(reply),
+            _ => convert::updates_response(reply),
         }
     }
 }

@@ -85,7 +85,8 @@ pub struct ContainerReport {
 }
 
 impl ContainerReport {
-    pub fn new(Tenant { container, treatment, .. }: &Tenant, assignment: &Assignment) -> Self {
+    pub fn new(tenant: &Tenant, assignment: &Assignment) -> Self {
+        let Tenant { container, treatment, .. } = tenant;
         Self {
             namespace: container.pod.namespace.clone(),
             pod: container.pod.name.clone(),
@@ -94,7 +95,7 @@ impl ContainerReport {
             placement: assignment.placement,
             owned_cpus: assignment.owned.clone(),
             cpus: assignment.cpus.clone(),
-            reason: assignment.reason.clone(),
+            reason: assignment.reason(tenant),
             profile: treatment.fitted().map(|profile| profile.name.clone()),
             id: container.id.clone(),
             throttled_seconds: None,

@@ -64,9 +64,7 @@ impl<'a> Ledger<'a> {
         for tenant in claimants {
             let held = age(tenant).map(|age| previous[age].cores.as_slice()).unwrap_or_default();
             // Matching by overlap lets a core outlive one of its CPUs going offline.
-            let held = held
-                .iter()
-                .filter_map(|cpus| cores.iter().position(|core| core.cpus.overlaps(cpus)));
+            let held = held.iter().filter_map(|cpus| topology.core_overlapping(cpus));
             claims.push(Claim {
                 tenant,
                 cores: held.filter(|core| free.remove(core)).collect(),

@@ -13,7 +13,10 @@ pub use reason::Demotion;
 pub use reveal::reveal;
 use serde::{Deserialize, Serialize};
 
-use self::ledger::{Claim, Ledger};
+use self::{
+    ledger::{Claim, Ledger},
+    reason::Grounds,
+};
 use crate::{
     config::{Config, Mode},
     cpuset::CpuSet,
@@ -93,8 +96,8 @@ pub struct Assignment {
     pub placement: Placement,
     pub owned: CpuSet,
     pub cpus: CpuSet,
-    pub reason: String,
     pub demotion: Option<Demotion>,
+    grounds: Grounds,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -154,13 +157,14 @@ pub fn plan(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Plan {
         grants: ledger.grants(),
         assignments: Vec::new(),
     };
+    let borrowable = &plan.shared | &plan.lent;
     let assign = |tenant: &&Tenant| {
         // Hashing every id would be a large part of a reply's time.
         let claim = match tenant.bar_to_owning(setting.mode) {
             None => claims.get(tenant.container.id.as_str()).copied(),
             Some(_) => None,
         };
-        assign(setting, &plan, &ledger, tenant, claim)
+        assign(setting, &plan, &borrowable, &ledger, tenant, claim)
     };
     plan.assignments = tenants.iter().map(assign).collect();
     plan
@@ -169,6 +173,7 @@ pub fn plan(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Plan {
 fn assign(
     setting: Setting,
     plan: &Plan,
+    borrowable: &CpuSet,
     ledger: &Ledger,
     tenant: &Tenant,
     claim: Option<&Claim>,
@@ -180,15 +185,19 @@ fn assign(
     let cpus = match placement {
         _ if container.has_hooked_gpu || treatment.ignore => setting.topology.cpus().clone(),
         Placement::Confined => owned.clone(),
-        Placement::Open if borrows => &plan.shared | &plan.lent,
-        Placement::Grouped | Placement::Open => &plan.shared | &owned,
+        Placement::Grouped => &plan.shared | &owned,
+        Placement::Open if borrows => borrowable.clone(),
+        Placement::Open => plan.shared.clone(),
     };
 
     let demotion = claim.and_then(|claim| Demotion::of(ledger, claim));
-    let mut assignment = Assignment { placement, owned, cpus, reason: String::new(), demotion };
-    let firm = claim.map(|claim| (claim.cores.len(), ledger.firm_count(claim)));
-    assignment.reason = reason::explain(setting, plan, tenant, &assignment, firm);
-    assignment
+    let grounds = Grounds {
+        bar: tenant.bar_to_owning(setting.mode).filter(|bar| !bar.is_empty()),
+        cores: claim.map(|claim| (claim.cores.len(), ledger.firm_count(claim))),
+        lends: owned.overlaps(&plan.lent),
+        borrowed: (borrows && !treatment.ignore).then(|| plan.lent.clone()),
+    };
+    Assignment { placement, owned, cpus, demotion, grounds }
 }
 
 fn placement_of(ledger: &Ledger, claim: &Claim) -> Placement {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{
-    Assignment, Plan, Setting, Tenant,
+    Assignment, Tenant,
     ledger::{Claim, Ledger},
 };
 use crate::{cpuset::CpuSet, text::count, topology::CoreIndex};
@@ -62,16 +62,32 @@ fn wish(tenant: &Tenant) -> String {
     }
 }
 
-/// `cores` is how many it holds and how many of those are firm, if it claims any.
-pub fn explain(
-    setting: Setting,
-    plan: &Plan,
-    tenant: &Tenant,
-    assignment: &Assignment,
-    cores: Option<(usize, usize)>,
-) -> String {
+/// What a reason needs from the plan. Every reply makes a plan, so the words wait until asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Grounds {
+    /// Why it may own nothing, unless its tier says so.
+    pub bar: Option<&'static str>,
+    /// How many it holds and how many of those are firm, if it claims any.
+    pub cores: Option<(usize, usize)>,
+    pub lends: bool,
+    pub borrowed: Option<CpuSet>,
+}
+
+impl Assignment {
+    pub fn reason(&self, tenant: &Tenant) -> String {
+        explain(tenant, self)
+    }
+
+    /// Whether one tenant would own the same CPUs, for the same reason, under both.
+    pub fn reads_like(&self, other: &Self) -> bool {
+        (self.placement, &self.owned, &self.demotion, &self.grounds)
+            == (other.placement, &other.owned, &other.demotion, &other.grounds)
+    }
+}
+
+fn explain(tenant: &Tenant, assignment: &Assignment) -> String {
     let Tenant { container, treatment, near } = tenant;
-    let Assignment { placement, owned, cpus, demotion, .. } = assignment;
+    let Assignment { placement, owned, demotion, grounds, .. } = assignment;
     let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_basis)];
     reasons.extend(
         treatment
@@ -79,9 +95,8 @@ pub fn explain(
             .as_ref()
             .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
     );
-    reasons
-        .extend(tenant.bar_to_owning(setting.mode).filter(|bar| !bar.is_empty()).map(String::from));
-    match (demotion, cores) {
+    reasons.extend(grounds.bar.map(String::from));
+    match (demotion, grounds.cores) {
         (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
         (None, Some((held, firm))) => {
             let soft = if held > firm { format!(", {} soft", held - firm) } else { String::new() };
@@ -103,13 +118,13 @@ pub fn explain(
         let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
         reasons.push(format!("its devices are next to CPUs {near}{full}"));
     }
-    if owned.overlaps(&plan.lent) {
+    if grounds.lends {
         reasons.push("lends its cores while they are idle".into());
     }
     if container.has_hooked_gpu {
         reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
-    } else if treatment.tier.scavenges() && cpus.overlaps(&plan.lent) && !treatment.ignore {
-        reasons.push(format!("may borrow CPUs {}", plan.lent));
+    } else if let Some(lent) = &grounds.borrowed {
+        reasons.push(format!("may borrow CPUs {lent}"));
     }
     reasons.extend(treatment.complaints.iter().cloned());
     reasons.join("; ")

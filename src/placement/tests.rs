@@ -51,6 +51,10 @@ impl Node {
             [self.tenants.iter().position(|tenant| tenant.container.id == name).unwrap()]
     }
 
+    fn reason(&self, name: &str) -> String {
+        self.of(name).reason(self.tenants.iter().find(|it| it.container.id == name).unwrap())
+    }
+
     fn owned(&self) -> Vec<String> {
         self.plan.assignments.iter().map(|assignment| assignment.owned.to_string()).collect()
     }
@@ -131,12 +135,10 @@ fn a_firm_claim_takes_a_soft_core_but_never_a_firm_one() {
 fn a_demotion_says_what_would_be_firm() {
     let mut node = Node::new(uniform(4, 2));
     node.critical("a", 3000).add(container("b", "normal", 4500));
+    let reason = node.reason("a");
     assert!(
-        node.of("a")
-            .reason
-            .ends_with("a firm grant takes cpu: 4 (threads: 2) or cpu: 2 (threads: 1)"),
-        "{}",
-        node.of("a").reason
+        reason.ends_with("a firm grant takes cpu: 4 (threads: 2) or cpu: 2 (threads: 1)"),
+        "{reason}"
     );
 }
 
@@ -216,7 +218,8 @@ fn exclusive_threads_get_a_core_each_or_a_reason() {
 
     let crowded = node.add(container("web", "normal", 2500)).of("a");
     assert_eq!((crowded.placement, &crowded.owned), (Placement::Grouped, &cpus("2-5")));
-    assert!(crowded.reason.ends_with("cpu: 6 (threads: 3) or cpu: 4 (threads: 2)"), "{crowded:?}");
+    let reason = node.reason("a");
+    assert!(reason.ends_with("cpu: 6 (threads: 3) or cpu: 4 (threads: 2)"), "{reason}");
     assert_eq!(node.remove("web").critical("firm", 4000).owned(), ["2-3", "4-7"]);
 }
 
@@ -318,7 +321,7 @@ proptest! {
 fn an_odd_request_rounds_up_to_whole_cores_in_one_cache() {
     let mut node = Node::new(two_sockets());
     assert_eq!(node.critical("odd", 7000).owned(), ["4-7,20-23"]);
-    assert!(node.of("odd").reason.contains("4 cores, 1 soft"));
+    assert!(node.reason("odd").contains("4 cores, 1 soft"));
 }
 
 #[test]

@@ -60,6 +60,13 @@ impl Topology {
         self.cores.iter().position(|core| core.cpus.contains(cpu))
     }
 
+    /// Quick for a core's own CPUs, as each plan looks up every granted core.
+    pub fn core_overlapping(&self, cpus: &CpuSet) -> Option<CoreIndex> {
+        let first = cpus.iter().next();
+        let same_start = self.cores.binary_search_by_key(&first, |core| core.cpus.iter().next());
+        same_start.ok().or_else(|| self.cores.iter().position(|core| core.cpus.overlaps(cpus)))
+    }
+
     /// The CPUs next to each device that has one of these names, unless it is next to them all.
     pub fn cpus_near(&self, names: &[String]) -> Vec<CpuSet> {
         let named = self
@@ -118,6 +125,14 @@ pub fn uniform(cores: usize, width: usize) -> Topology {
 mod tests {
     use super::*;
     use crate::cpuset::cpus;
+
+    #[test]
+    fn a_core_is_found_whichever_of_its_cpus_has_gone() {
+        let topology = machine(["0,4", "5", "2", "3,7"].map(|list| (cpus(list), 0, 0, 0)));
+        let found =
+            ["0,4", "1,5", "2,6", "7", "8", ""].map(|list| topology.core_overlapping(&cpus(list)));
+        assert_eq!(found, [Some(0), Some(3), Some(1), Some(2), None, None]);
+    }
 
     #[test]
     fn bound_memory_keeps_nodes_without_cpus() {

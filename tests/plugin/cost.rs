@@ -11,7 +11,7 @@ use crate::{
     mock::{Connection, Plugin, both},
 };
 
-const SAMPLES: usize = 500;
+const SAMPLES: usize = 1000;
 
 #[test]
 #[ignore = "a measurement: make bench-cost"]
@@ -34,28 +34,35 @@ fn a_hundred_idle_containers() {
     println!("{percent:.3}% of a CPU, {} KiB", plugin.resident_kib());
 }
 
-/// The median and p99 of CreateContainer, in milliseconds.
-fn reply_times(runtime: &mut Connection, tier: &str) -> [f64; 2] {
-    let time_one = |life: usize| {
-        let event = both(&format!("{tier}-{life:056}"), tier, 2000, "");
-        // Creations never come back to back, and the state file is written in between.
-        sleep(Duration::from_millis(5));
-        let began = Instant::now();
-        runtime.call("CreateContainer", &event);
-        let taken = began.elapsed();
-        runtime.call("StopContainer", &event);
-        taken
-    };
-    let mut times: Vec<_> = (0..SAMPLES).map(time_one).collect();
-    times.sort();
-    [50, 99].map(|percentile| times[SAMPLES * percentile / 100].as_secs_f64() * 1e3)
+/// RunPodSandbox does no work, so it shows what the host's wake-ups cost.
+const CALLS: [(&str, &str); 3] =
+    [("CreateContainer", "normal"), ("CreateContainer", "critical"), ("RunPodSandbox", "normal")];
+
+/// The median and p99 of each of `CALLS`, in milliseconds. They take turns.
+fn reply_times(runtime: &mut Connection) -> [[f64; 2]; 3] {
+    let mut times = CALLS.map(|_| Vec::new());
+    for life in 0..SAMPLES {
+        for ((method, tier), times) in CALLS.into_iter().zip(&mut times) {
+            let event = both(&format!("{tier}-{life:056}"), tier, 2000, "");
+            // Creations never come back to back, and the state file is written in between.
+            sleep(Duration::from_millis(5));
+            let began = Instant::now();
+            runtime.call(method, &event);
+            times.push(began.elapsed());
+            runtime.call("StopContainer", &event);
+        }
+    }
+    times.map(|mut times| {
+        times.sort();
+        [50, 99].map(|percentile| times[SAMPLES * percentile / 100].as_secs_f64() * 1e3)
+    })
 }
 
 #[test]
 #[ignore = "a measurement: make bench-cost"]
 fn replies_on_nodes_of_every_size() {
     println!(
-        "\n| CPUs | Containers | Median, ms | p99 | An owner's median | Its p99 | Memory, MB |"
+        "\n| CPUs | Containers | Median, ms | p99 | An owner's median | Its p99 | An empty call's p99 | Memory, MB |"
     );
     let large = "synthetic:package:2 numa:1 l3:12 core:8 pu:2";
     for (cpus, topology, owners, request) in [(8, FOUR_BY_TWO, 1, 2000), (384, large, 24, 8000)] {
@@ -67,11 +74,10 @@ fn replies_on_nodes_of_every_size() {
             };
             let listed: Vec<u8> = (0..containers).flat_map(resident).collect();
             let (mut runtime, _) = plugin.synchronized(&listed);
-            let [[median, p99], [owner_median, owner_p99]] =
-                ["normal", "critical"].map(|tier| reply_times(&mut runtime, tier));
+            let [[median, p99], [owner_median, owner_p99], [_, floor]] = reply_times(&mut runtime);
             let memory = plugin.resident_kib() as f64 * 1024e-6;
             println!(
-                "| {cpus} | {containers} | {median:.2} | {p99:.2} | {owner_median:.2} | {owner_p99:.2} | {memory:.0} |"
+                "| {cpus} | {containers} | {median:.2} | {p99:.2} | {owner_median:.2} | {owner_p99:.2} | {floor:.2} | {memory:.0} |"
             );
         }
     }
