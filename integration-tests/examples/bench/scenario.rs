@@ -176,6 +176,14 @@ mod tests {
     }
 
     #[test]
+    fn every_scenario_is_judged_against_the_other_arms() {
+        for Scenario { name, targets, .. } in all().unwrap() {
+            let judges = |target: &Target| matches!(target, Target::Rivals | Target::Boundary);
+            assert!(targets.iter().any(judges), "{name}");
+        }
+    }
+
+    #[test]
     fn every_scenario_fits_its_node() {
         let cores = Cores(vec![vec![0], vec![1]]);
         for scenario in all().unwrap() {

@@ -26,7 +26,7 @@
   neighbours: normal
   # cpu.idle and our layers for scx_layered would ignore those requests.
   arms: [default, quotas, fallback, tier, profile]
-  targets: []
+  targets: [rivals]
   quick: false
 
 - name: e-server
@@ -97,7 +97,7 @@
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbours: normal
   arms: [default, quotas, static-blind, static-cores, fallback, tier, profile]
-  targets: []
+  targets: [rivals]
   quick: false
 
 - <<: *hot-threads
