@@ -98,10 +98,11 @@ fn learned(guest: &Guest, command: &str) -> Result<String> {
 pub fn learn_finds_hot_threads_and_workers(guest: &Guest) -> Result<()> {
     ensure!(learned(guest, &python("onnx_server.py 3"))?.contains("hottest: 3 class: exclusive"));
     let trainer = learned(guest, &python("trainer.py"))?;
-    ensure!(
-        trainer.contains(r#"["python*"] class: latency"#)
-            && trainer.contains(r#"["pt_data_worker"] class: yield"#)
-    );
+    // A worker's helper threads join its group when they are busy enough.
+    for (name, class) in [("\"python*\"", "latency"), ("\"pt_data_worker\"", "yield")] {
+        let group = trainer.split("- name:").find(|group| group.contains(name));
+        ensure!(group.is_some_and(|it| it.contains(&format!("class: {class}"))), "{name}");
+    }
 
     guest.write("/etc/temper/config.yaml", "rules: [{set: {profile: pytorch}}]")?;
     await_roles(guest, "unknown", "yield", 2)
