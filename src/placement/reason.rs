@@ -74,58 +74,55 @@ pub(super) struct Grounds {
 }
 
 impl Assignment {
-    pub fn reason(&self, tenant: &Tenant) -> String {
-        explain(tenant, self)
-    }
-
     /// Whether one tenant would own the same CPUs, for the same reason, under both.
     pub fn reads_like(&self, other: &Self) -> bool {
         (self.placement, &self.owned, &self.demotion, &self.grounds)
             == (other.placement, &other.owned, &other.demotion, &other.grounds)
     }
-}
 
-fn explain(tenant: &Tenant, assignment: &Assignment) -> String {
-    let Tenant { container, treatment, near } = tenant;
-    let Assignment { placement, owned, demotion, grounds, .. } = assignment;
-    let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_basis)];
-    reasons.extend(
-        treatment
-            .profile
-            .as_ref()
-            .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
-    );
-    reasons.extend(grounds.bar.map(String::from));
-    match (demotion, grounds.cores) {
-        (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
-        (None, Some((held, firm))) => {
-            let soft = if held > firm { format!(", {} soft", held - firm) } else { String::new() };
-            reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(tenant)));
-        }
-        (None, None) if treatment.exclusive_threads() > 0 => {
-            reasons.push(
+    pub fn reason(&self, tenant: &Tenant) -> String {
+        let Tenant { container, treatment, near } = tenant;
+        let Assignment { placement, owned, demotion, grounds, .. } = self;
+        let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_basis)];
+        reasons.extend(
+            treatment
+                .profile
+                .as_ref()
+                .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
+        );
+        reasons.extend(grounds.bar.map(String::from));
+        match (demotion, grounds.cores) {
+            (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
+            (None, Some((held, firm))) => {
+                let soft =
+                    if held > firm { format!(", {} soft", held - firm) } else { String::new() };
+                reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(tenant)));
+            }
+            (None, None) if treatment.exclusive_threads() > 0 => {
+                reasons.push(
                 "without cores, which take the tier critical, its exclusive threads are latency"
                     .into(),
             );
+            }
+            (None, None) => {}
         }
-        (None, None) => {}
+        if treatment.placement.is_some_and(|asked| asked != *placement) {
+            reasons.push(format!("{placement}, not the placement that it asked for"));
+        }
+        if !near.is_empty() {
+            let near = CpuSet::union(near);
+            let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
+            reasons.push(format!("its devices are next to CPUs {near}{full}"));
+        }
+        if grounds.lends {
+            reasons.push("lends its cores while they are idle".into());
+        }
+        if container.has_hooked_gpu {
+            reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
+        } else if let Some(lent) = &grounds.borrowed {
+            reasons.push(format!("may borrow CPUs {lent}"));
+        }
+        reasons.extend(treatment.complaints.iter().cloned());
+        reasons.join("; ")
     }
-    if treatment.placement.is_some_and(|asked| asked != *placement) {
-        reasons.push(format!("{placement}, not the placement that it asked for"));
-    }
-    if !near.is_empty() {
-        let near = CpuSet::union(near);
-        let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
-        reasons.push(format!("its devices are next to CPUs {near}{full}"));
-    }
-    if grounds.lends {
-        reasons.push("lends its cores while they are idle".into());
-    }
-    if container.has_hooked_gpu {
-        reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
-    } else if let Some(lent) = &grounds.borrowed {
-        reasons.push(format!("may borrow CPUs {lent}"));
-    }
-    reasons.extend(treatment.complaints.iter().cloned());
-    reasons.join("; ")
 }
