@@ -381,22 +381,24 @@ fn the_rules_hold_on_random_machines() {
 
 #[test]
 fn the_rules_hold_on_exported_machines() {
-    let mut sources = vec![Source::Synthetic("package:2 numa:2 l3:2 core:3 pu:2".into())];
-    let exports =
-        std::env::var_os("TEMPER_TOPOLOGIES").and_then(|folder| std::fs::read_dir(folder).ok());
-    let files = exports.into_iter().flatten().map(|entry| entry.unwrap().path());
-    sources.extend(
-        files
-            .filter(|path| path.extension().is_some_and(|ending| ending == "xml"))
-            .map(Source::Xml),
-    );
-    if sources.len() == 1 {
-        let notice =
-            b"SKIPPED real machines: set TEMPER_TOPOLOGIES to a folder of hwloc XML files\n";
-        std::io::Write::write_all(&mut std::io::stderr(), notice).unwrap();
+    let described =
+        ["package:2 numa:2 l3:2 core:3 pu:2", "numa:2 l3:4 core:16 pu:1", "numa:8 core:8 pu:4"];
+    let described = described.map(|text| Source::Synthetic(text.into()).load().unwrap());
+    for topology in described.into_iter().chain(crate::topology::exports::all()) {
+        proptest!(seeded(12), |(steps in steps())| play(&topology, &steps));
     }
-    for source in sources {
-        let topology = source.load().unwrap();
+}
+
+#[test]
+#[ignore = "it needs TEMPER_TOPOLOGIES, a folder of your own machines' hwloc exports"]
+fn the_rules_hold_on_your_machines() {
+    let folder = env::var_os("TEMPER_TOPOLOGIES").expect("TEMPER_TOPOLOGIES is not set");
+    let files = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let exports: Vec<_> =
+        files.filter(|path| path.extension().is_some_and(|it| it == "xml")).collect();
+    assert!(!exports.is_empty(), "TEMPER_TOPOLOGIES has no XML file");
+    for file in exports {
+        let topology = Source::Xml(file).load().unwrap();
         proptest!(seeded(12), |(steps in steps())| play(&topology, &steps));
     }
 }

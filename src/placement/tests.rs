@@ -5,7 +5,7 @@ use proptest::{prelude::*, test_runner::RngSeed};
 use super::*;
 use crate::{
     cpuset::cpus,
-    topology::{Device, Source, machine, uniform},
+    topology::{Device, machine, uniform},
     workload::container,
 };
 
@@ -258,24 +258,17 @@ fn cores_follow_devices_in_proportion() {
 }
 
 #[test]
-fn real_machines_gpus_and_nics_are_found() {
-    let folder =
-        std::path::PathBuf::from(std::env::var_os("TEMPER_TOPOLOGIES").unwrap_or_default());
-    let (xeon, dgx) = ("xeon-2numa-12core-gpus.xml", "nvidia-dgx2-trimmed.xml");
-    if !folder.join(xeon).exists() {
-        let notice = format!("SKIPPED real devices: TEMPER_TOPOLOGIES has no {xeon}\n");
-        return std::io::Write::write_all(&mut std::io::stderr(), notice.as_bytes()).unwrap();
-    }
+fn an_exported_machines_gpus_and_nics_are_found() {
     let cases = [
-        (xeon, 4000, "nvidia:0", vec![0, 0]),
-        (xeon, 4000, "/dev/nvidia2", vec![1, 1]),
-        (xeon, 4000, "mlx4_0", vec![0, 0]),
-        (xeon, 6000, "nvidia:0 nvidia:1 nvidia:2", vec![0, 1, 1]),
-        (dgx, 1000, "nvidia:8", vec![1]),
-        (dgx, 1000, "GPU-d3977428-7a30-086b-2e20-5c1eeed647c6", vec![0]),
+        (4000, "nvidia:0", vec![0, 0]),
+        (4000, "/dev/nvidia2", vec![1, 1]),
+        (4000, "mlx4_0", vec![0, 0]),
+        (6000, "nvidia:0 nvidia:1 nvidia:2", vec![0, 1, 1]),
+        (1000, "GPU-on-bus-6", vec![0]),
+        (1000, "GPU-on-bus-17", vec![1]),
     ];
-    for (file, millicores, devices, expected) in cases {
-        let mut node = Node::new(Source::Xml(folder.join(file)).load().unwrap());
+    for (millicores, devices, expected) in cases {
+        let mut node = Node::new(crate::topology::exports::with_gpus());
         let owned = node.add(with_devices("x", millicores, devices)).of("x").owned.clone();
         let cores = node.topology.cores().iter().filter(|core| core.cpus.overlaps(&owned));
         let mut nodes: Vec<_> = cores.map(|core| core.numa_node).collect();

@@ -1,6 +1,8 @@
 //! The machine: which CPUs share a core, a cache and a NUMA node.
 
 mod devices;
+#[cfg(test)]
+pub mod exports;
 mod hwloc;
 mod xml;
 
