@@ -2,18 +2,17 @@ GUEST_TESTS = cargo test --locked --test guest --
 BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c)
 SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
 	integration-tests/guest/payload/runc
-# Real machines' hwloc exports to check placement on, where there are some.
-export TEMPER_TOPOLOGIES ?= $(abspath ../shared/topologies)
+WORKLOADS = integration-tests/guest/payload/workloads
 
 .PHONY: build demo dist manifests test test-kernels test-faults test-workloads test-runtimes test-kubernetes \
-	simulate fuzz soak bench bench-quick bench-scheduler bench-cost lint format
+	simulate fuzz soak bench bench-quick bench-cost lint format
 
 build:
 	@scripts/install-packages.sh build guest
-	cargo build --locked --bins --examples
+	cargo build --locked --bins
 
 demo: build
-	@cargo run --locked --quiet --example demo
+	@cargo xtask demo
 
 dist:
 	@scripts/install-packages.sh build dist
@@ -63,20 +62,15 @@ fuzz:
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::
 
-bench bench-quick bench-cost: export TEMPER_BINARY = $(CURDIR)/dist/temper
-
 bench: build dist
-	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench $(OPTIONS)
+	@cargo xtask bench --out $${CARGO_TARGET_DIR:-target}/bench $(OPTIONS)
 
 bench-quick: build dist
-	@cargo run --locked --quiet --example bench -- --out $${CARGO_TARGET_DIR:-target}/bench-quick --quick $(OPTIONS)
-
-bench-scheduler: build
-	@cargo run --locked --quiet --example bench-scheduler -- wake-up throughput start agent lending
+	@cargo xtask bench --out $${CARGO_TARGET_DIR:-target}/bench-quick --quick $(OPTIONS)
 
 bench-cost: build dist
-	cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
-	@cargo run --locked --quiet --example bench-scheduler -- --rounds 3 cost
+	TEMPER_BINARY=$(CURDIR)/dist/temper cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
+	@cargo xtask cost
 
 lint:
 	@scripts/install-packages.sh build lint
@@ -87,7 +81,8 @@ lint:
 		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
 	scripts/check-licences.sh
 	shellcheck -x $(SCRIPTS)
-	flake8 --max-line-length 100 integration-tests/guest/payload/workloads
+	flake8 --max-line-length 100 $(WORKLOADS)
+	mypy --strict --ignore-missing-imports --allow-subclassing-any --cache-dir /dev/null $(WORKLOADS)
 
 format:
 	cargo fmt

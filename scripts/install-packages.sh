@@ -8,12 +8,14 @@ declare -A sets=(
   [build]="gcc=cc make=make pkg-config=pkg-config clang-19=${BPF_CLANG:-clang-19}
     libhwloc-dev=:hwloc libelf-dev=:libelf zlib1g-dev=:zlib libudev-dev=:libudev protobuf-compiler=protoc"
   [guest]="mmdebstrap=mmdebstrap debian-archive-keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-    e2fsprogs=mke2fs kmod=depmod xz-utils=xz openssh-client=ssh util-linux=setpriv"
+    e2fsprogs=mke2fs kmod=depmod xz-utils=xz openssh-client=ssh util-linux=setpriv qemu-utils=qemu-img
+    dpkg-dev=dpkg-source patch=patch ninja-build=ninja python3-venv=/usr/share/python-wheels
+    libglib2.0-dev=:glib-2.0 libslirp-dev=:slirp libfdt-dev=/usr/include/libfdt.h"
   [kernel]="flex=flex bison=bison bc=bc dwarves=pahole"
   [dist]="bzip2=bzip2 binutils=readelf"
   [kubernetes]="openssl=openssl curl=curl"
   [fuzz]="g++=g++ libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer"
-  [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck flake8=flake8"
+  [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck flake8=flake8 mypy=mypy"
 )
 
 is_present() {

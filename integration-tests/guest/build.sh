@@ -2,11 +2,14 @@
 # Builds one part of the guest unless it is cached, and prints the folder that holds it.
 #
 #   build.sh qemu          a recent QEMU that runs from its own tree
+#   build.sh lockstep      a QEMU whose clock counts instructions; see lockstep/README.md
 #   build.sh rootfs        Debian with systemd, containerd and runc
 #   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
 #   build.sh stable        the first, from the release that has containerd 1.7
 #   build.sh kubernetes    its programs, etcd and Helm, in env/bin
 #   build.sh layered       scx_layered, a rival in the benchmark, in bin
+#   build.sh ssh-key       the key that guests accept
+#   build.sh snapshots     an empty folder, which the rig fills with saved guests
 #   build.sh kernel NAME   see kernel.sh for the names
 set -euo pipefail
 shopt -s inherit_errexit
@@ -51,14 +54,40 @@ build_layered() {
   rm -rf "$1/target"
 }
 
+make_key() {
+  ssh-keygen -q -t ed25519 -N '' -C rig -f "$1/key"
+}
+
 build_qemu() {
   bootstrap "$1/tree" --variant=apt --include=qemu-system-x86,busybox-static
+}
+
+# build_lockstep OUT TOOLS_TREE
+build_lockstep() {
+  local out=$1 work=$1/work
+  kind=deb-src use_suite "$work/apt" "$2" trixie
+  cd "$work"
+  apt-get source --download-only qemu
+  dpkg-source -x qemu_*.dsc source
+  patch -d source -p1 <"$here/lockstep/hooks.patch"
+  cp "$here/lockstep/lockstep.c.inc" source/accel/tcg
+  printf 'CONFIG_%s=y\n' I440FX VIRTIO_PCI VIRTIO_BLK VIRTIO_NET HPET \
+    >source/configs/devices/x86_64-softmmu/rig.mak
+  python3 -m venv venv
+  venv/bin/pip install meson==1.5.2 distlib==0.3.9
+  mkdir build && cd build
+  ../source/configure --python="$work/venv/bin/python" --target-list=x86_64-softmmu --without-default-features \
+    --without-default-devices --with-devices-x86_64=rig --enable-tcg --enable-slirp \
+    --disable-{docs,werror,debug-info,download,install-blobs,qom-cast-debug,stack-protector}
+  ninja qemu-system-x86_64
+  mv qemu-system-x86_64 "$out"
+  cd "$out" && rm -rf "$work"
 }
 
 # build_rootfs OUT SIZE [PACKAGES]
 build_rootfs() {
   local packages=systemd-sysv,dbus,containerd,runc,crun,iproute2,busybox-static,procps,openssh-server
-  packages+=,stress-ng,bpftool,libhwloc15,libelf1t64${3:+,$3}
+  packages+=,stress-ng,bpftool,dmsetup,e2fsprogs,libhwloc15,libelf1t64${3:+,$3}
   bootstrap "$1/tree" --variant=minbase --include="$packages"
   as_root bash "$here/configure-rootfs.sh" "$1/tree"
   as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" "$2"
@@ -69,6 +98,10 @@ qemu() { cached qemu /dev/null build_qemu; }
 
 case ${1:-} in
   qemu) qemu ;;
+  lockstep)
+    tools=$(qemu)/tree
+    cached lockstep <(cat "$here"/lockstep/{hooks.patch,lockstep.c.inc}) build_lockstep "$tools"
+    ;;
   rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs 3G ;;
   workloads)
     cached workloads "$here/configure-rootfs.sh" build_rootfs 8G \
@@ -77,6 +110,8 @@ case ${1:-} in
   stable) suite=trixie cached stable "$here/configure-rootfs.sh" build_rootfs 3G ;;
   kubernetes) cached kubernetes /dev/null fetch_kubernetes ;;
   layered) cached layered /dev/null build_layered ;;
+  ssh-key) cached ssh-key /dev/null make_key ;;
+  snapshots) mkdir -p "$cache/snapshots" && echo "$cache/snapshots" ;;
   kernel)
     tools=$(qemu)/tree
     if [ "${2:?name a kernel}" = 6.12 ]; then
@@ -85,5 +120,5 @@ case ${1:-} in
       cached "kernel-$2" "$here/initramfs-init.sh" download_kernel "$tools" "$2"
     fi
     ;;
-  *) echo "usage: $0 qemu | rootfs | workloads | stable | kubernetes | layered | kernel NAME" >&2 && exit 2 ;;
+  *) echo "usage: $0 PART; the top of that file lists the parts" >&2 && exit 2 ;;
 esac

@@ -28,12 +28,12 @@ bootstrap() {
     --dpkgopt=force-unsafe-io "$@" "${suite:-forky}" "$dir" ${mirror:+"$mirror"}
 }
 
-# use_suite DIR TOOLS_TREE SUITE: points apt, in this shell, at SUITE alone with its state in DIR.
+# [kind=deb-src] use_suite DIR TOOLS_TREE SUITE: points apt, in this shell, at SUITE alone with its state in DIR.
 use_suite() {
   local dir=$1 tools=$2 suite=$3 mirror
   mirror=$(grep -ohE -m1 '[a-z]+://[^ ]+' "$tools/etc/apt/sources.list")
   mkdir -p "$dir"/{etc/apt/{apt.conf.d,preferences.d},var/lib/apt/lists,var/cache/apt}
-  echo "deb [arch=amd64 signed-by=$tools/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+  echo "${kind:-deb} [arch=amd64 signed-by=$tools/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
     >"$dir/etc/apt/sources.list"
   {
     host_apt_options

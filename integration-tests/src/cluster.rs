@@ -5,13 +5,19 @@ use std::{
     net::TcpListener,
     path::PathBuf,
     process::Command,
+    time::UNIX_EPOCH,
 };
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Guest, eventually, output_of, parts::cached, qemu::Tethered, source_file};
+use crate::{
+    Guest, eventually,
+    parts::cached,
+    process::{Tethered, output_of},
+    source_file,
+};
 
 /// Where pods look for the API. With no kube-proxy, the guest takes the address itself.
 const SERVICE_ADDRESS: &str = "10.96.0.1";
@@ -82,6 +88,8 @@ impl<'a> Cluster<'a> {
             .push(cluster.spawn("kube-controller-manager", &format!("{common} {accounts}"))?);
         cluster.others.push(cluster.spawn("kube-scheduler", common)?);
 
+        // A resumed guest's clock is behind, and the certificates would not be valid yet.
+        guest.sh(&format!("date -s @{}", UNIX_EPOCH.elapsed()?.as_secs() + 1))?;
         guest.upload(&cluster.programs.join("kubelet"), "/usr/local/bin/kubelet")?;
         guest
             .write("/etc/kubeconfig", &kubeconfig(&format!("https://{SERVICE_ADDRESS}"), &token))?;

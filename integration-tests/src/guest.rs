@@ -2,29 +2,27 @@
 
 use std::{
     fs,
-    net::TcpListener,
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    sync::Mutex,
+    sync::{Mutex, MutexGuard},
     thread::sleep,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
+    Emulator, Machine, Payload,
     cri::Cri,
     eventually, parts,
-    qemu::{self, Machine, Tethered},
+    process::{Tethered, output_of},
+    qemu::Qemu,
 };
 
-const BOOT_TIMEOUT: Duration = Duration::from_secs(400);
-const COMMAND_TIMEOUT: &str = "300";
-const MAX_BOOTS: usize = 4;
-/// QEMU's emulator can let one vCPU run code that another is patching, as loading a scheduler does.
-const EMULATOR_RACE: &str = "Oops: int3";
+/// These only bound a failure. A second in a lockstep guest can take a busy host a minute.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
+const COMMAND_TIMEOUT_SECONDS: &str = "1800";
 const KERNEL_ALARMS: [&str; 5] =
     ["Oops:", "BUG:", "WARNING: ", "Kernel panic", "self-detected stall"];
 
@@ -32,107 +30,89 @@ const KERNEL_ALARMS: [&str; 5] =
 #[error("the guest has died")]
 pub struct Died;
 
+/// Multi-threaded QEMU can let one vCPU run code that another is patching, as loading a scheduler does.
+#[derive(Debug, thiserror::Error)]
+#[error("the emulator crashed the guest (Oops: int3)")]
+pub struct EmulatorRace;
+
 pub struct Guest {
     pub machine: Machine,
-    pub logs: PathBuf,
+    pub(crate) logs: PathBuf,
     pub(crate) cri: Cri,
-    ssh: Option<Tethered>,
+    ssh: Mutex<Option<Tethered>>,
     host: Host,
     scratch: TempDir,
 }
 
 enum Host {
     Qemu {
-        process: Mutex<Tethered>,
+        qemu: Mutex<Qemu>,
         ssh_port: u16,
+        key: PathBuf,
+        is_booting: bool,
     },
     /// As ssh names it.
     Real(String),
 }
 
-/// Runs `job` on the guest in `slot`, booting it if need be. Only the emulator's race earns another
-/// try. Any failure saves the logs and ends the guest, so the next job starts clean.
-pub fn with_retries<T>(
-    slot: &mut Option<Guest>,
-    machine: &Machine,
-    name: &str,
-    mut job: impl FnMut(&Guest) -> Result<T>,
-) -> Result<T> {
-    for _ in 0..MAX_BOOTS {
-        let (guest, booted) = match slot.take().filter(|guest| guest.machine == *machine) {
-            Some(guest) => (guest, Ok(())),
-            None => {
-                let mut guest = Guest::start(machine)?;
-                let booted = guest.connect();
-                (guest, booted)
-            }
-        };
-        let error = match booted
-            .and_then(|()| job(&guest))
-            .and_then(|value| guest.check_kernel().map(|()| value))
-        {
-            Ok(value) => {
-                *slot = Some(guest);
-                return Ok(value);
-            }
-            Err(error) => error,
-        };
-        if !guest.console().contains(EMULATOR_RACE) {
-            return Err(error.context(format!("logs are in {}", guest.keep_logs(name)?.display())));
-        }
-        eprintln!("the emulator crashed the guest ({EMULATOR_RACE}); booting again");
-    }
-    bail!("the emulator crashed {MAX_BOOTS} guests in a row")
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 impl Guest {
+    /// `host` is given a scratch folder and one for logs.
     fn new(machine: &Machine, host: impl FnOnce(&Path, &Path) -> Result<Host>) -> Result<Self> {
         let scratch = tempfile::Builder::new().prefix("temper-rig").tempdir()?;
-        let logs = parts::profile_folder()?.join("guest-logs").join(machine.to_string());
-        fs::create_dir_all(&logs)?;
-        parts::make_payload(scratch.path())?;
+        let logs = scratch.path().join("logs");
+        fs::create_dir(&logs)?;
         Ok(Self {
             machine: machine.clone(),
             cri: Cri::new(&scratch.path().join("cri.sock"))?,
-            ssh: None,
-            host: host(&scratch.path().join("payload.ext4"), &logs)?,
+            ssh: Mutex::new(None),
+            host: host(scratch.path(), &logs)?,
             logs,
             scratch,
         })
     }
 
-    fn start(machine: &Machine) -> Result<Self> {
-        Self::new(machine, |payload, logs| {
-            let ssh_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-            Ok(Host::Qemu {
-                process: qemu::start(machine, payload, logs, ssh_port)?.into(),
-                ssh_port,
-            })
+    pub(crate) fn start(
+        machine: &Machine,
+        saved: Option<&Path>,
+        payload: &Payload,
+    ) -> Result<Self> {
+        Self::new(machine, |scratch, logs| {
+            let key = parts::cached(&["ssh-key"])?.join("key");
+            let qemu = Qemu::start(machine, saved, &payload.disk(), scratch, logs)?;
+            let (ssh_port, is_booting) = (qemu.ssh_port, saved.is_none());
+            Ok(Host::Qemu { qemu: qemu.into(), ssh_port, key, is_booting })
         })
     }
 
     /// Takes over a spare machine. Its `machine` says nothing of its shape.
-    pub fn adopt(destination: &str) -> Result<Self> {
-        let mut node =
-            Self::new(&Machine::new("real", 0, 0), |_, _| Ok(Host::Real(destination.into())))?;
+    pub fn adopt(destination: &str, payload: &Payload) -> Result<Self> {
+        let machine = Machine::multi_threaded("real", 0, 0);
+        let mut node = Self::new(&machine, |_, _| Ok(Host::Real(destination.into())))?;
         node.sh(&format!(
             "exec sh -c '{}'",
             include_str!("../guest/payload/adopt.sh").replace('\'', r"'\''")
         ))
         .map_err(|error| anyhow!("cannot use {destination}: {}", error.root_cause()))?;
         let archive = node.scratch.path().join("payload.tar");
-        crate::output_of(
-            Command::new("tar")
-                .arg("-cf")
-                .arg(&archive)
-                .arg("-C")
-                .arg(node.scratch.path())
-                .arg("payload"),
-        )?;
+        let mut tar = Command::new("tar");
+        output_of(tar.arg("-cf").arg(&archive).arg("-C").arg(payload.folder()).arg("payload"))?;
         node.upload(&archive, "/tmp/payload.tar")?;
         node.sh("tar -C / --no-same-owner -xf /tmp/payload.tar; sh /payload/node.sh; systemctl daemon-reload")?;
         node.connect()?;
         Ok(node)
+    }
+
+    /// Writes the guest to the folder. It is of no use afterwards.
+    pub(crate) fn save(&self, folder: &Path) -> Result<()> {
+        let Host::Qemu { qemu, .. } = &self.host else { bail!("a real machine cannot be saved") };
+        // Otherwise it would be written back during some measurement.
+        self.sh("sync")?;
+        *locked(&self.ssh) = None;
+        locked(qemu).save(folder)
     }
 
     pub fn is_virtual(&self) -> bool {
@@ -151,9 +131,10 @@ impl Guest {
         Ok(format!("{kind}, Linux {}", self.sh("uname -r | cut -d+ -f1")?))
     }
 
-    fn connect(&mut self) -> Result<()> {
+    pub(crate) fn connect(&mut self) -> Result<()> {
         let began = Instant::now();
-        while self.is_virtual() && !self.console().contains("rig: ready") {
+        let is_booting = matches!(self.host, Host::Qemu { is_booting: true, .. });
+        while is_booting && !self.console().contains("rig: ready") {
             self.check_alive()?;
             ensure!(began.elapsed() < BOOT_TIMEOUT, "the guest did not boot in {BOOT_TIMEOUT:?}");
             sleep(Duration::from_millis(200));
@@ -162,11 +143,15 @@ impl Guest {
             "{}:/run/containerd/containerd.sock",
             self.scratch.path().join("cri.sock").display()
         );
-        let mut master = Tethered::command("ssh");
-        self.aim(master.args(["-MN", "-L", &forward]).stderr(Stdio::null()));
-        self.ssh = Some(Tethered::spawn(&mut master)?);
         eventually(|| {
             self.check_alive()?;
+            let mut ssh = locked(&self.ssh);
+            // It ends at once if QEMU is not listening yet.
+            if ssh.as_mut().is_none_or(Tethered::has_ended) {
+                let mut master = Tethered::command("ssh");
+                self.aim(master.args(["-MN", "-L", &forward]).stderr(Stdio::null()));
+                *ssh = Some(Tethered::spawn(&mut master)?);
+            }
             self.cri.check_ready()
         })
     }
@@ -175,16 +160,18 @@ impl Guest {
         ssh.arg("-oBatchMode=yes").arg("-S").arg(self.scratch.path().join("ssh"));
         match &self.host {
             Host::Real(destination) => ssh.args(["--", destination]),
-            Host::Qemu { ssh_port, .. } => {
+            Host::Qemu { ssh_port, key, .. } => {
                 let options = [
                     "StrictHostKeyChecking=no",
                     "UserKnownHostsFile=/dev/null",
                     "LogLevel=ERROR",
                     "IdentitiesOnly=yes",
+                    // The default key exchange takes the emulator seconds.
+                    "KexAlgorithms=curve25519-sha256",
                 ];
                 ssh.args(["-F", "/dev/null", "-p", &ssh_port.to_string()])
                     .args(options.map(|option| format!("-o{option}")));
-                ssh.arg("-i").arg(self.scratch.path().join("key")).arg("root@127.0.0.1")
+                ssh.arg("-i").arg(key).arg("root@127.0.0.1")
             }
         };
     }
@@ -199,7 +186,7 @@ impl Guest {
         // A file, because ssh's master would hold a pipe open past the timeout.
         let [stdout, stderr] = [NamedTempFile::new()?, NamedTempFile::new()?];
         let mut ssh = Command::new("timeout");
-        self.aim(ssh.args(["--foreground", COMMAND_TIMEOUT, "ssh"]).stdin(Stdio::null()));
+        self.aim(ssh.args(["--foreground", COMMAND_TIMEOUT_SECONDS, "ssh"]).stdin(Stdio::null()));
         ssh.arg(format!("set -e\n{script}")).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
         let status = ssh.status()?;
         self.check_alive()?;
@@ -232,42 +219,12 @@ impl Guest {
     pub(crate) fn lend_port(&self, port: u16, address: &str) -> Result<()> {
         let mut ssh = Command::new("ssh");
         self.aim(ssh.args(["-O", "forward", "-R", &format!("{address}:127.0.0.1:{port}")]));
-        crate::output_of(&mut ssh).map(drop)
-    }
-
-    /// For measuring latency. QEMU's main thread is the guest's timer hardware, and with every host
-    /// core running a vCPU it would wait milliseconds for its turn, whatever the guest schedules.
-    pub fn make_timers_prompt(&self) -> Result<()> {
-        self.adjust_workers(|_| Some("chrt --idle --pid 0".into()))
-    }
-
-    /// Makes the vCPUs of each core share one of the host's CPUs, as siblings share a core. The first
-    /// core's get only what the others leave, so that the host needs one CPU less.
-    pub fn model_smt(&self) -> Result<()> {
-        let allowed = sched_getaffinity(None)?;
-        let host: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
-        let needed = self.machine.cores - 1;
-        ensure!(host.len() >= needed, "modelling SMT needs {needed} CPUs on the host");
-        // Starved on the first core, it would hold a workload's pages locked for seconds.
-        self.sh("cd /sys/kernel/mm/transparent_hugepage/khugepaged 2>/dev/null || exit 0
-                 echo 86400000 >scan_sleep_millisecs")?;
-        self.adjust_workers(|name| {
-            let cpu: usize = name.strip_prefix("CPU ")?.split('/').next()?.parse().ok()?;
-            Some(match cpu / self.machine.threads {
-                0 => "renice -n 19 -p".into(),
-                core => format!("taskset -cp {}", host[core - 1]),
-            })
-        })
-    }
-
-    fn adjust_workers(&self, command: impl Fn(&str) -> Option<String>) -> Result<()> {
-        let Host::Qemu { process, .. } = &self.host else { bail!("it is not a guest") };
-        process.lock().map_err(|_| Died)?.adjust_workers(command)
+        output_of(&mut ssh).map(drop)
     }
 
     fn check_alive(&self) -> Result<()> {
-        if let Host::Qemu { process, .. } = &self.host {
-            ensure!(process.lock().is_ok_and(|mut process| !process.has_ended()), Died);
+        if let Host::Qemu { qemu, .. } = &self.host {
+            ensure!(!locked(qemu).process.has_ended(), Died);
         }
         Ok(())
     }
@@ -278,18 +235,20 @@ impl Guest {
     }
 
     /// Complaints at boot are about the emulated hardware, so they do not count.
-    fn check_kernel(&self) -> Result<()> {
+    pub(crate) fn check_kernel(&self) -> Result<()> {
         let console = self.console();
-        let mut lines = console.lines().skip_while(|line| !line.contains("rig: ready"));
+        let can_race = self.machine.emulator == Emulator::MultiThreaded && !self.machine.uses_kvm();
+        ensure!(!(can_race && console.contains("Oops: int3")), EmulatorRace);
+        let mut lines = console.rsplit("rig: ready").take(1).flat_map(str::lines);
         match lines.find(|line| KERNEL_ALARMS.iter().any(|alarm| line.contains(alarm))) {
             Some(line) => bail!("the kernel complained: {line}"),
             None => Ok(()),
         }
     }
 
-    fn keep_logs(&self, name: &str) -> Result<PathBuf> {
-        let kept =
-            Path::new(&format!("{}-{}", self.logs.display(), name.replace("::", "-"))).to_owned();
+    pub(crate) fn keep_logs(&self, name: &str) -> Result<PathBuf> {
+        let kept = parts::profile_folder()?.join("guest-logs").join(name.replace("::", "-"));
+        let is_connected = locked(&self.ssh).as_mut().is_some_and(|ssh| !ssh.has_ended());
         let sources = [
             ("containerd.log", "journalctl -u containerd --no-pager"),
             ("temper.log", "cat /var/log/temper.log"),
@@ -298,14 +257,15 @@ impl Guest {
             ("kubelet.log", "journalctl -u kubelet --no-pager"),
             ("containers.log", "find /var/log/pods -type f -size +0 | xargs -r tail -v -n 60"),
         ];
-        for (file, command) in sources.iter().filter(|_| self.ssh.is_some()) {
+        for (file, command) in sources.iter().filter(|_| is_connected) {
             fs::write(
                 self.logs.join(file),
                 self.sh(command).unwrap_or_else(|error| format!("{error:#}")),
             )?;
         }
         let _ = fs::remove_dir_all(&kept);
-        fs::rename(&self.logs, &kept)?;
+        fs::create_dir_all(&kept)?;
+        output_of(Command::new("cp").arg("-rT").arg(&self.logs).arg(&kept))?;
         Ok(kept)
     }
 }

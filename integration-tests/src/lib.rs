@@ -4,57 +4,52 @@
 mod cluster;
 mod cri;
 mod guest;
+mod machine;
 mod measure;
 mod neighbours;
 mod parts;
+mod payload;
 mod plugin;
 mod pod;
+mod process;
 mod qemu;
-mod report;
+mod snapshot;
 mod workloads;
 
 use std::{
-    process::Command,
     thread::sleep,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 pub use cluster::Cluster;
-pub use guest::{Guest, with_retries};
-pub use measure::{Latency, Reading, median};
-pub use parts::{artifact, binary_digest, cached, source_file};
+pub use guest::Guest;
+pub use machine::{CALIBRATED_SMT_PERCENT, Emulator, Machine};
+pub use measure::Latency;
+pub use parts::{artifact, cached, source_file};
+pub use payload::Payload;
 pub use pod::{Container, ContainerSpec, Pod, PodSpec, weight};
-pub use qemu::Machine;
-pub use report::{step, table};
+pub use snapshot::Snapshot;
 pub use workloads::python;
 
-/// Runs a host command, and gives its output or an error that holds its stderr.
-fn output_of(command: &mut Command) -> Result<String> {
-    let output =
-        command.output().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{:?} failed ({}): {}",
-        command.get_program(),
-        output.status,
-        stderr.trim()
-    );
-    Ok(String::from_utf8_lossy(&output.stdout).trim_end().to_owned())
-}
+/// In the host's time. It is generous, since it only bounds a failure.
+const PATIENCE: Duration = Duration::from_secs(240);
 
-/// Tries until the attempt succeeds. The time is generous: it only bounds a failure.
+/// Waits for a state that the guest reaches by itself. Never wrap a measurement in this, which would
+/// repeat it until it passes.
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
             Err(error) if error.is::<guest::Died>() => return Err(error),
-            Err(error) if began.elapsed() > Duration::from_secs(90) => {
-                bail!("still, after 90 s: {error:#}")
+            Err(error) if began.elapsed() > PATIENCE => {
+                bail!("still, after {PATIENCE:?}: {error:#}")
             }
-            Err(_) => sleep(Duration::from_millis(500)),
+            // Each attempt takes CPU time from what it is waiting for.
+            Err(_) => sleep(
+                (began.elapsed() / 3).clamp(Duration::from_millis(100), Duration::from_secs(2)),
+            ),
         }
     }
 }

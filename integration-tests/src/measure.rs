@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use crate::{Container, Guest};
 
@@ -12,26 +11,6 @@ use crate::{Container, Guest};
 pub struct Latency {
     pub p50: f64,
     pub p99: f64,
-}
-
-/// One rung of the benchmark's ladder. Rates are in units of work a second.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Reading {
-    pub neighbours: usize,
-    pub rate: f64,
-    pub p50_ms: f64,
-    pub p90_ms: f64,
-    pub p99_ms: f64,
-    pub accelerator_percent: f64,
-    pub millicores: f64,
-    pub neighbours_millicores: f64,
-    pub neighbours_rate: f64,
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or(f64::NAN)
 }
 
 fn numbers(text: &str) -> Result<Vec<f64>> {

@@ -12,17 +12,6 @@ impl Guest {
         self.run_pods(&(0..count).map(spec).collect::<Vec<_>>())
     }
 
-    /// Returns once they are, which a starved thread has to run for.
-    pub fn freeze(&self, pods: &[Pod], frozen: bool) -> Result<()> {
-        let pods = pods.iter().map(|pod| pod.cgroup.as_str()).collect::<Vec<_>>().join(" ");
-        let value = u8::from(frozen);
-        self.sh(&format!(
-            "for pod in {pods}; do echo {value} >$pod/cgroup.freeze; done
-             for pod in {pods}; do until [[ $(<$pod/cgroup.events) = *'frozen {value}' ]]; do sleep 0.2; done; done"
-        ))
-        .map(drop)
-    }
-
     pub fn start_spinners(&self) -> Result<()> {
         self.sh("sleep 2; exec 3>/run/load/go; sleep 1").map(drop)
     }

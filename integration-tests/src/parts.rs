@@ -1,4 +1,4 @@
-//! What a guest is made of: the cached images, and a disk with this build's programs.
+//! Where the rig finds things: the cached images, the source tree and this build's programs.
 
 use std::{
     env, fs,
@@ -8,18 +8,16 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::output_of;
-
-const RIG: &str = env!("CARGO_MANIFEST_DIR");
+use crate::process::output_of;
 
 /// The folder of one part that guest/build.sh makes.
 pub fn cached(part: &[&str]) -> Result<PathBuf> {
-    let mut build = Command::new(Path::new(RIG).join("guest/build.sh"));
+    let mut build = Command::new(source_file("integration-tests/guest/build.sh"));
     Ok(output_of(build.args(part).stderr(Stdio::inherit()))?.into())
 }
 
 pub fn source_file(path: &str) -> PathBuf {
-    Path::new(RIG).join("..").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
 /// The file from `make dist` whose name ends so.
@@ -31,55 +29,18 @@ pub fn artifact(ending: &str) -> Result<PathBuf> {
         .context("build the artifacts first, with `make dist`")
 }
 
-/// Such as `target/debug`. Tests and examples both run from one level below it.
+/// Such as `target/debug`. Cargo puts programs there, and tests in `deps` below it.
 pub fn profile_folder() -> Result<PathBuf> {
-    Ok(env::current_exe()?.ancestors().nth(2).context("not run from cargo's target folder")?.into())
+    let program = env::current_exe()?;
+    let folder = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
+    Ok(folder.context("not run from cargo's target folder")?.into())
 }
 
-/// The `temper` that a guest is given.
-fn binary() -> Result<PathBuf> {
-    Ok(match env::var_os("TEMPER_BINARY") {
-        Some(other) => source_file("").join(other),
-        None => profile_folder()?.join("temper"),
-    })
-}
-
-pub fn binary_digest() -> Result<String> {
-    Ok(output_of(Command::new("sha256sum").arg(binary()?))?.chars().take(64).collect())
-}
-
-/// Makes `payload/`, the same as `payload.ext4`, and an ssh key, `key`, in `folder`.
-pub fn make_payload(folder: &Path) -> Result<()> {
-    let (rig, payload) = (Path::new(RIG), folder.join("payload"));
-    output_of(Command::new("cp").arg("-r").arg(rig.join("guest/payload")).arg(&payload))?;
-    fs::copy(rig.join("../nri-config/containerd-2.toml"), payload.join("nri.toml"))?;
-    for (program, name) in
-        [(binary()?, "temper"), (profile_folder()?.join("examples/load"), "load")]
-    {
-        fs::copy(&program, payload.join(name))
-            .with_context(|| format!("build {} first", program.display()))?;
-    }
-    for program in ["rival", "waits"] {
-        let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));
-        clang
-            .args(["-target", "bpf", "-O2", "-g", "-c"])
-            .arg(rig.join(format!("guest/{program}.bpf.c")));
-        output_of(clang.arg("-o").arg(payload.join(format!("{program}.bpf.o"))))?;
-    }
-    output_of(
-        Command::new("ssh-keygen")
-            .args(["-q", "-t", "ed25519", "-N", "", "-f"])
-            .arg(folder.join("key")),
-    )?;
-    fs::copy(folder.join("key.pub"), payload.join("key.pub"))?;
-
-    let mut make_disk = Command::new("/sbin/mke2fs");
-    output_of(
-        make_disk
-            .args(["-q", "-t", "ext4", "-O", "^has_journal", "-d"])
-            .arg(payload)
-            .arg(folder.join("payload.ext4"))
-            .arg("1G"),
-    )?;
-    Ok(())
+/// A SHA-256 of the files' contents, and of every file below those that are folders.
+pub fn digest(paths: &[PathBuf]) -> Result<String> {
+    let script =
+        r#"find "$@" -type f ! -name '*.pyc' | LC_ALL=C sort | xargs -d '\n' cat | sha256sum"#;
+    let mut shell = Command::new("bash");
+    let line = output_of(shell.args(["-o", "pipefail", "-c", script, "digest"]).args(paths))?;
+    Ok(line.chars().take(64).collect())
 }

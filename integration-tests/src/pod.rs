@@ -14,7 +14,7 @@ use crate::Guest;
 const IMAGE: &str = "localhost/rig:1";
 const PERIOD: i64 = 100_000;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct ContainerSpec {
     /// Arguments of the `load` program, or a command with its full path.
     pub load: String,
@@ -25,9 +25,11 @@ pub struct ContainerSpec {
     pub devices: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct PodSpec {
     pub name: String,
+    /// For a pod that must be found again in a snapshot. Others are numbered from 0.
+    pub uid: Option<u32>,
     /// The default is `test`.
     pub namespace: Option<&'static str>,
     /// By setting: `tier` stands for `tier.temper.nri.io`, and `tier/pod` keeps its suffix.
@@ -114,6 +116,12 @@ impl PodSpec {
 
     fn pod_limit(&self) -> Option<i64> {
         self.limit.or(self.containers.iter().map(|container| container.limit).sum())
+    }
+
+    /// The cgroup of a pod that has a `uid`.
+    pub fn cgroup(&self) -> String {
+        let uid = format!("{:04x}", self.uid.unwrap_or_default());
+        format!("/sys/fs/cgroup{}", self.cgroup_parent(&uid))
     }
 
     /// As a path for the cgroupfs driver.
@@ -203,7 +211,8 @@ impl Guest {
 
     pub fn create_sandbox(&self, spec: &PodSpec) -> Result<Pod> {
         static NEXT_UID: AtomicU32 = AtomicU32::new(0);
-        let config = spec.config(format!("{:04x}", NEXT_UID.fetch_add(1, Ordering::Relaxed)));
+        let uid = spec.uid.unwrap_or_else(|| NEXT_UID.fetch_add(1, Ordering::Relaxed));
+        let config = spec.config(format!("{uid:04x}"));
         let root = if spec.nested { "/sys/fs/cgroup/node" } else { "/sys/fs/cgroup" };
         let cgroup = format!("{root}{}", config.linux.as_ref().context("no cgroup")?.cgroup_parent);
         if !spec.systemd_driver {

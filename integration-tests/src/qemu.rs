@@ -1,147 +1,160 @@
-//! The QEMU process, and others that must not outlive the rig.
+//! The QEMU process: starting it, and saving its state.
 
 use std::{
-    ffi::OsStr,
-    fmt,
     fs::{self, File},
-    path::Path,
-    process::{Child, Command, Stdio},
+    io::{BufRead, BufReader, Write},
+    net::TcpListener,
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    process::Command,
+    thread::sleep,
+    time::Duration,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
 
-use crate::parts::cached;
+use crate::{
+    Emulator, Machine,
+    parts::cached,
+    process::{Tethered, output_of},
+};
 
 const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 oops=panic loglevel=5 \
     systemd.show_status=0 systemd.tty.term.console=dumb net.ifnames=0 tsc=reliable no_timer_check \
     mitigations=off init_on_alloc=0 audit=0 apparmor=0 cryptomgr.notests";
+const MEMORY_MB: usize = 3072;
+/// The two files of a saved guest. The disk holds only what differs from the image.
+const DISK: &str = "disk.qcow2";
+const MEMORY: &str = "memory";
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Machine {
-    /// A name from guest/kernel.sh.
-    pub kernel: String,
-    /// A name from guest/build.sh.
-    pub image: &'static str,
-    /// Each is a NUMA node with a cache of its own.
-    pub sockets: usize,
-    pub cores: usize,
-    pub threads: usize,
+pub struct Qemu {
+    pub process: Tethered,
+    pub ssh_port: u16,
+    scratch: PathBuf,
 }
 
-impl Machine {
-    pub fn new(kernel: &str, cores: usize, threads: usize) -> Self {
-        Self { kernel: kernel.into(), image: "rootfs", sockets: 1, cores, threads }
-    }
-
-    pub fn cpus(&self) -> usize {
-        self.sockets * self.cores * self.threads
-    }
-
-    /// The label that every figure from this guest needs.
-    pub fn provenance(&self) -> String {
-        format!("{} guest, {} vCPUs", if has_kvm() { "KVM" } else { "emulated" }, self.cpus())
-    }
+/// The folders of everything that a saved guest depends on.
+pub fn parts_of(machine: &Machine) -> Result<[PathBuf; 3]> {
+    let emulator = match machine.emulator {
+        Emulator::Lockstep { .. } => "lockstep",
+        Emulator::MultiThreaded => "qemu",
+    };
+    Ok([cached(&[emulator])?, cached(&[machine.image])?, cached(&["kernel", &machine.kernel])?])
 }
 
-impl fmt::Display for Machine {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}x{}x{}", self.kernel, self.sockets, self.cores, self.threads)
+fn emulator(machine: &Machine, folder: &Path) -> Result<Command> {
+    let tree = cached(&["qemu"])?.join("tree/usr");
+    let mut qemu;
+    if let Emulator::Lockstep { smt_percent } = machine.emulator {
+        qemu = Tethered::command(folder.join("qemu-system-x86_64"));
+        qemu.env("LOCKSTEP_SMT", smt_percent.to_string());
+        qemu.args(["-accel", "tcg,thread=single", "-icount", "shift=0", "-rtc", "clock=vm"]);
+    } else {
+        let libraries = tree.join("lib/x86_64-linux-gnu");
+        qemu = Tethered::command(libraries.join("ld-linux-x86-64.so.2"));
+        qemu.arg("--library-path").arg(&libraries).arg(tree.join("bin/qemu-system-x86_64"));
+        qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
+        qemu.args(["-accel", if machine.uses_kvm() { "kvm" } else { "tcg,thread=multi" }]);
     }
+    qemu.arg("-L").arg(tree.join("share/qemu")).arg("-L").arg(tree.join("share/seabios"));
+    Ok(qemu)
 }
 
-/// Some hosts have a /dev/kvm that runs only guests built for it, so ask the CPU too.
-fn has_kvm() -> bool {
-    let cpu = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
-        && File::options().write(true).open("/dev/kvm").is_ok()
+/// The options that a saved guest must be resumed with.
+pub fn hardware(machine: &Machine) -> Vec<String> {
+    let Machine { sockets, cores, threads, .. } = machine;
+    // An old model, because emulating AVX is slower than doing without.
+    let cpu = if machine.uses_kvm() { "host,topoext=on" } else { "Westmere" };
+    let mut options = format!(
+        "-nodefaults -no-user-config -no-reboot -display none -cpu {cpu} -m {MEMORY_MB} \
+         -smp sockets={sockets},cores={cores},threads={threads}"
+    );
+    for node in (0..*sockets).filter(|_| *sockets > 1) {
+        options += &format!(
+            " -object memory-backend-ram,id=m{node},size={}M -numa node,nodeid={node},memdev=m{node} \
+             -numa cpu,node-id={node},socket-id={node}",
+            MEMORY_MB / sockets
+        );
+    }
+    options.split(' ').chain(["-append", KERNEL_ARGUMENTS]).map(String::from).collect()
 }
 
-/// A child that dies when it is dropped, and when the thread that started it does, even by SIGKILL.
-pub struct Tethered(Child);
+/// QEMU separates options by commas.
+fn escaped(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
 
-impl Tethered {
-    pub fn command(program: impl AsRef<OsStr>) -> Command {
-        let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "KILL"]).arg(program).stdin(Stdio::null());
-        command
+impl Qemu {
+    /// Boots the machine, or goes on from what [`Self::save`] left in the folder `saved`.
+    pub fn start(
+        machine: &Machine,
+        saved: Option<&Path>,
+        payload_disk: &Path,
+        scratch: &Path,
+        logs: &Path,
+    ) -> Result<Self> {
+        let [emulator_folder, image, kernel] = parts_of(machine)?;
+        let mut qemu = emulator(machine, &emulator_folder)?;
+        qemu.args(hardware(machine));
+        qemu.arg("-kernel").arg(kernel.join("vmlinuz"));
+        if kernel.join("initrd").exists() {
+            qemu.arg("-initrd").arg(kernel.join("initrd"));
+        }
+
+        let disk = scratch.join(DISK);
+        if let Some(saved) = saved {
+            fs::copy(saved.join(DISK), &disk)?;
+            qemu.args(["-incoming", &format!("file:{}", saved.join(MEMORY).display())]);
+        } else {
+            let mut create = Command::new("qemu-img");
+            create.args(["create", "-f", "qcow2", "-F", "raw", "-b"]);
+            output_of(create.arg(image.join("rootfs.ext4")).arg(&disk))?;
+        }
+        // Otherwise a guest that was paused to be saved would come back paused.
+        qemu.args(["-global", "migration.store-global-state=off"]);
+        let (disk, payload) = (escaped(&disk), escaped(payload_disk));
+        qemu.args(["-drive", &format!("file={disk},format=qcow2,if=virtio,cache=unsafe")]);
+        qemu.args(["-drive", &format!("file={payload},format=raw,if=virtio,readonly=on")]);
+
+        let ssh_port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let network = format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{ssh_port}-:22");
+        qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
+        qemu.args(["-qmp", &format!("unix:{},server,wait=off", escaped(&scratch.join("qmp")))]);
+        qemu.args(["-serial", "stdio"]).stdout(File::create(logs.join("console.log"))?);
+        let process = Tethered::spawn(qemu.stderr(File::create(logs.join("qemu.log"))?))?;
+        Ok(Self { process, ssh_port, scratch: scratch.into() })
     }
 
-    pub fn spawn(command: &mut Command) -> Result<Self> {
-        command.spawn().map(Self).context("cannot run setpriv, from util-linux")
-    }
-
-    /// Calls `command` with the name of each thread but the first, and runs what it gives on it.
-    pub fn adjust_workers(&self, command: impl Fn(&str) -> Option<String>) -> Result<()> {
-        let main = self.0.id().to_string();
-        for thread in fs::read_dir(format!("/proc/{main}/task"))?.flatten() {
-            // It may have just ended.
-            let name = fs::read_to_string(thread.path().join("comm")).unwrap_or_default();
-            if let Some(command) = command(&name).filter(|_| thread.file_name() != *main) {
-                let mut shell = Command::new("sh");
-                let result = crate::output_of(
-                    shell.args(["-c", &format!("{command} $0")]).arg(thread.file_name()),
-                );
-                if thread.path().exists() {
-                    result?;
+    /// Pauses the guest for good, and writes its memory and disk to the folder.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let mut socket = UnixStream::connect(self.scratch.join("qmp"))?;
+        let mut lines = BufReader::new(socket.try_clone()?).lines();
+        let mut execute = |command: &str, arguments: Value| {
+            writeln!(socket, "{}", json!({"execute": command, "arguments": arguments}))?;
+            // The greeting and events come on the same socket as replies.
+            loop {
+                let mut message: Value =
+                    serde_json::from_str(&lines.next().context("QEMU has ended")??)?;
+                ensure!(message["error"].is_null(), "QEMU refused {command}: {message}");
+                if let Some(reply) = message.get_mut("return") {
+                    return Ok(reply.take());
                 }
             }
+        };
+        execute("qmp_capabilities", json!({}))?;
+        execute("stop", json!({}))?;
+        execute("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40}))?;
+        execute("migrate", json!({"uri": format!("file:{}", folder.join(MEMORY).display())}))?;
+        loop {
+            let progress = execute("query-migrate", json!({}))?;
+            match progress["status"].as_str() {
+                Some("completed") => break,
+                Some("failed") => bail!("QEMU cannot save the guest: {}", progress["error-desc"]),
+                _ => sleep(Duration::from_millis(50)),
+            }
         }
+        fs::copy(self.scratch.join(DISK), folder.join(DISK))?;
         Ok(())
     }
-
-    pub fn has_ended(&mut self) -> bool {
-        !matches!(self.0.try_wait(), Ok(None))
-    }
-}
-
-impl Drop for Tethered {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-pub fn start(machine: &Machine, payload: &Path, logs: &Path, ssh_port: u16) -> Result<Tethered> {
-    let tree = cached(&["qemu"])?.join("tree/usr");
-    let (rootfs, kernel) =
-        (cached(&[machine.image])?.join("rootfs.ext4"), cached(&["kernel", &machine.kernel])?);
-    let libraries = tree.join("lib/x86_64-linux-gnu");
-    let mut qemu = Tethered::command(libraries.join("ld-linux-x86-64.so.2"));
-    qemu.arg("--library-path").arg(&libraries).arg(tree.join("bin/qemu-system-x86_64"));
-    qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
-    qemu.arg("-L").arg(tree.join("share/qemu")).arg("-L").arg(tree.join("share/seabios"));
-    qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-m", "3G"]);
-    qemu.args(["-name", "guest,debug-threads=on"]);
-    qemu.args(match has_kvm() {
-        true => ["-accel", "kvm", "-cpu", "host,topoext=on"],
-        // An old model, because emulating AVX is slower than doing without.
-        false => ["-accel", "tcg,thread=multi", "-cpu", "Westmere"],
-    });
-
-    let Machine { sockets, cores, threads, .. } = machine;
-    qemu.args(["-smp", &format!("sockets={sockets},cores={cores},threads={threads}")]);
-    for node in (0..*sockets).filter(|_| *sockets > 1) {
-        qemu.args(["-object", &format!("memory-backend-ram,id=m{node},size={}M", 3072 / sockets)]);
-        qemu.args(["-numa", &format!("node,nodeid={node},memdev=m{node}")]);
-        qemu.args(["-numa", &format!("cpu,node-id={node},socket-id={node}")]);
-    }
-
-    qemu.arg("-kernel").arg(kernel.join("vmlinuz"));
-    if kernel.join("initrd").exists() {
-        qemu.arg("-initrd").arg(kernel.join("initrd"));
-    }
-    qemu.args(["-append", KERNEL_ARGUMENTS]);
-    for disk in [&rootfs, payload] {
-        let file = disk.to_string_lossy().replace(',', ",,");
-        qemu.args(["-drive", &format!("file={file},format=raw,if=virtio,snapshot=on")]);
-    }
-    qemu.args([
-        "-netdev",
-        &format!("user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:{ssh_port}-:22"),
-    ]);
-    qemu.args(["-device", "virtio-net-pci,netdev=net,romfile=", "-serial", "stdio"]);
-    Tethered::spawn(
-        qemu.stdout(File::create(logs.join("console.log"))?)
-            .stderr(File::create(logs.join("qemu.log"))?),
-    )
 }

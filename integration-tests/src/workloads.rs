@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Container, Guest};
+use crate::Guest;
 
 const SCRIPTS: &str = "/usr/local/share/workloads";
 
@@ -14,14 +14,14 @@ pub fn python(script_and_arguments: &str) -> String {
 impl Guest {
     /// The path of a model for llama.cpp.
     pub fn tiny_llama(&self) -> Result<String> {
-        let model = format!("{SCRIPTS}/tiny.gguf");
+        let model = String::from("/usr/local/share/tiny.gguf");
         self.sh(&format!("[ -e {model} ] || {} {model}", python("tiny_llama.py")))?;
         Ok(model)
     }
 
-    /// Waits until it has warmed up, which takes minutes under emulation.
-    pub fn await_progress(&self, container: &Container) -> Result<()> {
-        let alive = format!("grep -q . {}/cgroup.procs", container.cgroup);
-        self.sh(&format!("until [ -s /run/load/progress ]; do {alive}; sleep 1; done")).map(drop)
+    /// Waits until the workload in that cgroup has warmed up, which takes minutes under emulation.
+    pub fn await_progress(&self, cgroup: &str) -> Result<()> {
+        let alive = format!("grep -q . {cgroup}/cgroup.procs");
+        self.sh(&format!("until [ -s /run/load/progress ]; do {alive}; sleep 0.2; done")).map(drop)
     }
 }

@@ -2,10 +2,9 @@
 # Makes a machine a node for the rig: its programs, containerd, and the cgroups of a kubelet.
 set -eu
 cp /payload/temper.service /etc/systemd/system/
-cp /payload/load /usr/local/bin/
 ln -sf /payload/temper /usr/local/bin/
-cp -r /payload/workloads /usr/local/share/
 mkdir -p /etc/containerd /etc/temper/profiles /run/load /var/log/pods
+sh /payload/programs.sh
 [ -e /run/load/go ] || mkfifo /run/load/go
 cp /payload/containerd.toml /etc/containerd/config.toml
 if containerd --version | grep -q " v\?1\."; then cp /payload/containerd-1.toml /etc/containerd/config.toml; fi

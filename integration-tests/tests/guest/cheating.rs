@@ -3,7 +3,7 @@
 use anyhow::Result;
 use temper_rig::{Container, ContainerSpec, Guest, eventually};
 
-use crate::support::{expect, expect_output, pod, window};
+use crate::support::{WINDOW, expect, expect_near, expect_output, pod};
 
 /// They run as root, so the nice value is even one that a real tenant could not take.
 const TRICKS: [&str; 6] = [
@@ -37,7 +37,6 @@ fn cheat(guest: &Guest, container: &Container) -> Result<()> {
 }
 
 pub fn no_trick_beats_a_limit_or_a_tier(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     guest.write("/etc/temper/config.yaml", "trustedNamespaces: [other]")?;
     let pods = guest.run_pods(&[
         ContainerSpec::new("idle", 100).limit(300).in_pod("cheat", "critical"),
@@ -46,14 +45,14 @@ pub fn no_trick_beats_a_limit_or_a_tier(guest: &Guest) -> Result<()> {
     eventually(|| expect_output(guest, "temper status", "refused the annotation tier: critical"))?;
     let (cheater, honest) = (pods[0].main(), pods[1].main());
     cheat(guest, cheater)?;
-    expect("with a limit of 300m, m", guest.usage_of(&[cheater], window())?[0], 200.0..350.0)?;
+    expect_near("with a limit of 300m, m", guest.usage_of(&[cheater], WINDOW)?[0], 300.0)?;
 
     guest.resize(&pods[0], 100, Some(2000))?;
     guest.sh(&honest.background_command("spin 2"))?;
-    let usage = guest.usage_of(&[cheater, honest], window())?;
+    let usage = guest.usage_of(&[cheater, honest], WINDOW)?;
     expect(
         "requesting 100m against 1500m, % of the CPU",
         100.0 * usage[0] / (usage[0] + usage[1]),
-        3.0..14.0,
+        5.6..6.6,
     )
 }

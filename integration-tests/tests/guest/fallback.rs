@@ -3,7 +3,7 @@
 use anyhow::Result;
 use temper_rig::{Guest, Pod, eventually};
 
-use crate::support::{expect, expect_cpus, expect_output, mains, owner, pod};
+use crate::support::{WINDOW, expect, expect_cpus, expect_output, mains, owner, pod};
 
 fn await_value(guest: &Guest, pod: &Pod, file: &str, value: u32) -> Result<()> {
     eventually(|| guest.sh(&format!("grep -x {value} {}/{file}", pod.cgroup)).map(drop))
@@ -27,7 +27,7 @@ pub fn cpusets_and_weights_go_on(guest: &Guest) -> Result<()> {
     ])?;
     let noise = &pods[1];
     await_value(guest, noise, "cpu.weight", 1)?;
-    expect("high gets, m", guest.usage_of(&mains(&pods), 3)?[0], 1600.0..)?;
+    expect("high gets, m", guest.usage_of(&mains(&pods), WINDOW)?[0], 1900.0..)?;
     let owner = guest.run_pod(&owner("owner", "idle", 1000).annotate("lend-idle", "true"))?;
     expect_cpus(guest, &[(&owner, "1"), (noise, "0")])?;
 

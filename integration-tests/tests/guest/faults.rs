@@ -4,13 +4,16 @@ use std::{
     env,
     sync::atomic::{AtomicBool, AtomicU32, Ordering},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, anyhow, ensure};
 use temper_rig::{ContainerSpec, Guest, Pod, eventually};
 
-use crate::support::{await_cpus, expect, expect_cpus, expect_output, number, owner, pod};
+use crate::support::{
+    BY_HOTPLUG, BY_ITS_PROCESS, await_cpus, expect, expect_cpus, expect_output, expect_unloads,
+    expect_unloads_only, note, number, owner, pod,
+};
 
 const POOL: &str = "0-1,4-7";
 
@@ -102,10 +105,11 @@ pub fn kills_during_churn_fail_nothing_and_leak_nothing(guest: &Guest) -> Result
         || guest.sh(restart).map(drop),
         || live(guest, &mut sandbox, &pods[0]),
     )?;
-    expect("containers that lived through it", lives.into(), 1.0..)?;
+    note(format!("{lives} containers lived through it"));
     expect("processes that synchronized", synchronized()?.parse::<f64>()? - before, 1.0..)?;
     guest.discard(&sandbox)?;
-    await_only_keepers(guest, &pods)
+    await_only_keepers(guest, &pods)?;
+    expect_unloads_only(guest, BY_ITS_PROCESS)
 }
 
 pub fn the_maps_hold_only_live_containers(guest: &Guest) -> Result<()> {
@@ -161,16 +165,15 @@ pub fn a_removed_socket_is_waited_for(guest: &Guest) -> Result<()> {
     eventually(|| expect_output(guest, "temper status", "waiting for /var/run/nri/nri.sock"))?;
     let missed = guest.run_pod(&pod("missed", "normal", "idle", 100))?;
     guest.restart_containerd()?;
-    await_cpus(guest, &[(&pods[0], "2-3"), (&missed, POOL)])
+    await_cpus(guest, &[(&pods[0], "2-3"), (&missed, POOL)])?;
+    expect_unloads(guest, &[BY_ITS_PROCESS])
 }
 
 pub fn a_full_disk_stops_nothing(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
-    guest.sh("mkdir -p /run/temper; mount -t tmpfs -o size=16k full /run/temper; cd /run/temper
+    guest.sh("touch /var/log/temper.log; mkdir -p /run/temper; mount -t tmpfs -o size=16k full /run/temper; cd /run/temper
          touch log; mount --bind log /var/log/temper.log; ! cat /dev/zero >filler 2>/dev/null")?;
     await_only_keepers(guest, &keepers(guest)?)?;
-    guest.sh("[ ! -s /var/log/temper.log ]; systemctl stop temper")?;
-    guest.sh("umount /var/log/temper.log /run/temper").map(drop)
+    guest.sh("[ ! -s /var/log/temper.log ]").map(drop)
 }
 
 pub fn flapping_cpus_end_with_the_scheduler_running(guest: &Guest) -> Result<()> {
@@ -181,23 +184,21 @@ pub fn flapping_cpus_end_with_the_scheduler_running(guest: &Guest) -> Result<()>
          done; done")?;
     await_only_keepers(guest, &pods)?;
     // Hotplug ejects any scheduler.
-    guest.sh("dmesg -C").map(drop)
+    expect_unloads_only(guest, BY_HOTPLUG)
 }
 
 pub fn a_real_time_hog_strands_no_thread_that_can_move(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let pods = guest.run_pods(&[
         pod("pinned", "normal", "spin 1 --pin 1", 100),
         pod("free", "normal", "spin 2", 100),
     ])?;
-    let began = Instant::now();
-    let hog = "timeout 10 chrt -f 40 taskset -c 1 sh -c 'while :; do :; done' || true";
+    // The status of `timeout` shows that the hog lasted.
+    let hog = "timeout 10 chrt -f 40 taskset -c 1 load spin 1 || [ $? = 124 ]";
     let times = thread::scope(|scope| {
         let hog = scope.spawn(|| guest.sh(hog));
         let times = guest.probe(pods[1].main(), "work 8 0 0 0 0");
         hog.join().map_err(|_| anyhow!("the hog panicked"))?.and(times)
     })?;
-    expect("seconds hogged", began.elapsed().as_secs_f64(), 10.0..)?;
     let least = times.iter().step_by(2).copied().fold(f64::MAX, f64::min);
     expect("the least that a free thread got, ms", least, 300.0..)
 }

@@ -3,7 +3,10 @@
 use anyhow::{Result, ensure};
 use temper_rig::{Guest, eventually};
 
-use crate::support::{await_cpus, expect, expect_output, mains, owner, pod};
+use crate::support::{
+    BY_HOTPLUG, BY_SYSRQ, WINDOW, await_cpus, expect, expect_output, expect_unloads, mains, owner,
+    pod,
+};
 
 const EJECT: &str = "echo S >/proc/sysrq-trigger";
 
@@ -21,20 +24,18 @@ fn time_to_heal(guest: &Guest, upset: &str) -> Result<f64> {
 }
 
 pub fn an_ejection_heals(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let pods = guest.run_pods(&[
         pod("high", "high", "spin 2", 100),
         pod("noise", "background", "spin 4", 1000),
     ])?;
-    expect("back after an ejection in, s", time_to_heal(guest, EJECT)?, ..60.0)?;
+    expect("back after an ejection in, s", time_to_heal(guest, EJECT)?, ..15.0)?;
     expect_output(guest, "cat /var/log/temper.log", "sysrq")?;
-    expect("high gets, m", guest.usage_of(&mains(&pods), 3)?[0], 1600.0..)?;
-    expect_output(guest, &format!("cat {}/cpu.weight", pods[1].cgroup), "39")
+    expect("high gets, m", guest.usage_of(&mains(&pods), WINDOW)?[0], 1940.0..)?;
+    expect_output(guest, &format!("cat {}/cpu.weight", pods[1].cgroup), "39")?;
+    expect_unloads(guest, &[BY_SYSRQ])
 }
 
 pub fn repeated_ejections_end_in_the_fallback(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
-    guest.start_plugin("required")?;
     let noise = guest.run_pod(&pod("noise", "background", "idle", 1000))?;
     for _ in 0..4 {
         time_to_heal(guest, EJECT)?;
@@ -42,11 +43,10 @@ pub fn repeated_ejections_end_in_the_fallback(guest: &Guest) -> Result<()> {
     guest.sh(EJECT)?;
     guest.await_scheduler("fallback")?;
     eventually(|| guest.sh(&format!("grep -x 1 {}/cpu.weight", noise.cgroup)))?;
-    guest.stop_plugin()
+    expect_unloads(guest, &[BY_SYSRQ; 5])
 }
 
 pub fn another_scheduler_is_left_alone(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     guest.sh("mkdir -p /sys/fs/bpf/rival; bpftool struct_ops register /payload/rival.bpf.o /sys/fs/bpf/rival")?;
     expect_output(
         guest,
@@ -57,26 +57,24 @@ pub fn another_scheduler_is_left_alone(guest: &Guest) -> Result<()> {
     guest.await_scheduler("fallback")?;
     expect_output(guest, "temper status", "another sched_ext scheduler, rival, is loaded")?;
     ensure!(guest.kernel_scheduler()? == "rival", "the other scheduler was displaced");
-    guest.sh("rm -r /sys/fs/bpf/rival")?;
-    guest.stop_plugin()
+    Ok(())
 }
 
 pub fn hotplug_replans_and_heals(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let open = guest.run_pod(&pod("open", "normal", "spin 1", 100))?;
     let owner = guest.run_pod(&owner("owner", "spin 1", 1000))?;
     await_cpus(guest, &[(&owner, "1"), (&open, "0,2-3")])?;
 
     let switch = |online| format!("echo {online} >/sys/devices/system/cpu/cpu1/online");
-    expect("back after a CPU went offline in, s", time_to_heal(guest, &switch(0))?, ..60.0)?;
+    expect("back after a CPU went offline in, s", time_to_heal(guest, &switch(0))?, ..15.0)?;
     await_cpus(guest, &[(&owner, "2"), (&open, "0,3")])?;
-    expect("back after it returned in, s", time_to_heal(guest, &switch(1))?, ..60.0)?;
+    expect("back after it returned in, s", time_to_heal(guest, &switch(1))?, ..15.0)?;
     await_cpus(guest, &[(&owner, "2"), (&open, "0-1,3")])?;
-    expect_output(guest, "load roam 3 8", "0 1 3")
+    expect_output(guest, "load roam 1 8", "0 1 3")?;
+    expect_unloads(guest, &[BY_HOTPLUG; 2])
 }
 
 pub fn a_changed_cpuset_is_repaired(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let web = guest.run_pod(&pod("web", "normal", "idle", 100))?;
     guest.sh(&format!("echo 0 >{}/cpuset.cpus", web.main().cgroup))?;
     await_cpus(guest, &[(&web, "0-1")])?;

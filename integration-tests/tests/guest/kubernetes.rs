@@ -1,12 +1,10 @@
 //! The chart and the image, under a real API server and kubelet: `make test-kubernetes`.
 
-use std::io::Write;
-
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use temper_rig::{Cluster, Guest, artifact, eventually, source_file};
 
-use crate::support::{expect, expect_output};
+use crate::support::{BY_ITS_PROCESS, expect, expect_output, expect_unloads_only, note};
 
 const ALL: &str = "0-7";
 
@@ -17,7 +15,6 @@ struct Stage<'a> {
 }
 
 pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     guest.upload(&artifact(".oci.tar")?, "/tmp/image.tar")?;
     guest.sh(
         "ctr -n k8s.io images import /tmp/image.tar; rm -r /tmp/image.tar; rm -rf /run/temper",
@@ -40,11 +37,10 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
         ("static policy", Stage::the_static_policy_drops_it_to_tiers),
     ];
     for (name, step) in steps {
-        print!("\n    {name}");
-        std::io::stdout().flush()?;
+        note(name);
         step(&mut stage).context(name)?;
     }
-    Ok(())
+    expect_unloads_only(guest, BY_ITS_PROCESS)
 }
 
 fn container(name: &str, cpu: &str, seconds: &str) -> Value {

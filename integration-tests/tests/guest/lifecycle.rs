@@ -3,7 +3,9 @@
 use anyhow::{Result, ensure};
 use temper_rig::{ContainerSpec, Guest, PodSpec, eventually};
 
-use crate::support::{self, await_cpus, expect_cpus, expect_output};
+use crate::support::{
+    self, BY_ITS_PROCESS, await_cpus, expect_cpus, expect_output, expect_unloads,
+};
 
 /// These cases count and hold runc's calls.
 fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {
@@ -15,7 +17,6 @@ fn owner(name: &str, load: &str, request: i64) -> PodSpec {
 }
 
 pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     let earlier = guest.run_pod(&pod("earlier", "normal", "idle", 100))?;
     guest.start_plugin("required")?;
     let gpu = ContainerSpec {
@@ -67,7 +68,6 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
 }
 
 pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     // The first leaves a hole, so that planning afresh would give another result.
     let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
     let grouped = guest.run_pod(&owner("grouped", "idle", 2000))?;
@@ -98,11 +98,10 @@ pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
         guest.status()?["scheduler"]["loads"] == 1,
         "restarting containerd reloaded the scheduler"
     );
-    Ok(())
+    expect_unloads(guest, &[BY_ITS_PROCESS; 2])
 }
 
 pub fn an_update_before_the_start_is_not_lost(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let mut late = guest.create_sandbox(&pod("late", "normal", "idle", 100))?;
     let container = guest.create_container(&mut late, &ContainerSpec::new("idle", 100))?;
     // Holds the start between the task's creation and its running, where updates reach only the spec.
@@ -118,7 +117,6 @@ pub fn an_update_before_the_start_is_not_lost(guest: &Guest) -> Result<()> {
 }
 
 pub fn rules_reach_running_pods(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let pods = guest.run_pods(&[
         pod("promoted", "normal", "idle", 2000),
         pod("other", "normal", "idle", 100),
@@ -144,11 +142,11 @@ pub fn rules_reach_running_pods(guest: &Guest) -> Result<()> {
     await_cpus(guest, &[(&pods[0], "0-7"), (&pods[1], "0-7")])?;
     guest.sh(": >/etc/temper/config.yaml; systemctl restart temper")?;
     guest.await_scheduler("off")?;
+    expect_unloads(guest, &[BY_ITS_PROCESS])?;
     guest.sh("temper safe-mode off").map(drop)
 }
 
 pub fn the_runtime_can_launch_the_plugin(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     guest.write("/etc/nri/conf.d/90-temper.conf", "reservedCpus: 1")?;
     guest.sh("mkdir -p /opt/nri/plugins; cp /usr/local/bin/temper /opt/nri/plugins/90-temper")?;
     guest.restart_containerd()?;
@@ -163,5 +161,6 @@ pub fn the_runtime_can_launch_the_plugin(guest: &Guest) -> Result<()> {
     expect_cpus(guest, &expected)?;
     guest.sh("rm /opt/nri/plugins/90-temper")?;
     guest.restart_containerd()?;
-    eventually(|| guest.sh("grep -x disabled /sys/kernel/sched_ext/state").map(drop))
+    eventually(|| guest.sh("grep -x disabled /sys/kernel/sched_ext/state"))?;
+    expect_unloads(guest, &[BY_ITS_PROCESS; 2])
 }

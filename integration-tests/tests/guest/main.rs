@@ -1,6 +1,6 @@
-//! End-to-end tests in QEMU guests. Cases that want the same machine share one boot.
+//! End-to-end tests in QEMU guests. Each case gets a fresh copy of a saved guest.
 //!
-//! docs/testing.md lists the variables that choose the kernel and the lengths of measurements.
+//! docs/testing.md says which emulator suits which case.
 
 mod budgets;
 mod cheating;
@@ -19,12 +19,15 @@ mod workloads;
 
 use std::{
     env,
-    sync::{Arc, Mutex},
+    process::ExitCode,
+    sync::{Arc, OnceLock, RwLock},
+    thread,
+    time::Instant,
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Trial};
-use temper_rig::{Guest, Machine, with_retries};
+use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
 /// Too slow for every change. Each has a target in the Makefile.
 const ON_REQUEST: [&str; 5] = ["faults", "scale", "workloads", "runtimes", "kubernetes"];
@@ -37,15 +40,25 @@ macro_rules! cases {
     };
 }
 
-fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
-    let workloads =
-        |cores, threads| Machine { image: "workloads", ..Machine::new(kernel, cores, threads) };
+/// The state in which a case finds its guest.
+#[derive(Clone, Copy)]
+enum Start {
+    NoPlugin,
+    /// With its scheduler loaded, which takes seconds.
+    PluginRunning,
+}
+
+fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
+    let machine = |cores, threads| Machine::lockstep(kernel, cores, threads);
+    let workloads = |cores, threads| Machine { image: "workloads", ..machine(cores, threads) };
+    let two_sockets = Machine { sockets: 2, ..machine(2, 1) };
     vec![
-        // Shares of CPU time mean something only with no more vCPUs than the host has cores.
         (
-            Machine::new(kernel, 2, 1),
+            machine(2, 1),
+            Start::PluginRunning,
             cases![
                 budgets::high_keeps_its_cpu_against_background,
+                budgets::high_preempts_as_it_wakes,
                 budgets::limits_hold,
                 budgets::pod_and_unit_limits_hold,
                 budgets::an_owner_leaves_its_sidecar_its_limit,
@@ -57,21 +70,27 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 fence::idle_cores_are_lent,
                 profiles::classes_order_threads_inside_a_container,
                 profiles::metrics_count_throttling_and_names_stay_text,
-                soak::nothing_stalls,
                 healing::a_changed_cpuset_is_repaired,
                 healing::an_ejection_heals,
-                healing::another_scheduler_is_left_alone,
                 healing::repeated_ejections_end_in_the_fallback,
-                lifecycle::the_runtime_can_launch_the_plugin,
                 faults::a_real_time_hog_strands_no_thread_that_can_move,
+            ],
+        ),
+        (
+            machine(2, 1),
+            Start::NoPlugin,
+            cases![
+                healing::another_scheduler_is_left_alone,
+                lifecycle::the_runtime_can_launch_the_plugin,
                 scale::the_verifier_accepts_the_largest_machines,
                 scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
         ),
+        (machine(4, 2), Start::NoPlugin, cases![lifecycle::cores_are_granted_resized_and_returned]),
         (
-            Machine::new(kernel, 4, 2),
+            machine(4, 2),
+            Start::PluginRunning,
             cases![
-                lifecycle::cores_are_granted_resized_and_returned,
                 fence::hot_threads_spread_over_cores,
                 fence::a_brief_helper_lets_no_neighbour_beside_a_hot_thread,
                 fence::strangers_stay_off_owned_cores,
@@ -81,26 +100,17 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 lifecycle::restarts_change_no_cpuset,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
-                faults::a_frozen_plugin_is_dropped_and_comes_back,
-                faults::a_removed_socket_is_waited_for,
-                faults::a_full_disk_stops_nothing,
-                faults::flapping_cpus_end_with_the_scheduler_running,
-                faults::a_dying_runtime_leaks_no_core,
-                faults::kills_during_churn_fail_nothing_and_leak_nothing,
-                faults::the_maps_hold_only_live_containers,
             ],
         ),
         (
-            Machine { sockets: 2, ..Machine::new(kernel, 2, 1) },
-            cases![
-                fence::work_and_tiers_cross_domains,
-                fence::cpusets_can_flip_between_caches_under_load,
-                profiles::threads_and_cores_stay_near_devices,
-                healing::hotplug_replans_and_heals
-            ],
+            two_sockets.clone(),
+            Start::PluginRunning,
+            cases![fence::work_and_tiers_cross_domains, healing::hotplug_replans_and_heals],
         ),
+        (two_sockets, Start::NoPlugin, cases![profiles::threads_and_cores_stay_near_devices]),
         (
-            Machine::new("plain", 2, 1),
+            Machine::lockstep("plain", 2, 1),
+            Start::NoPlugin,
             cases![
                 fallback::required_exits_with_the_reason,
                 fallback::cpusets_and_weights_go_on,
@@ -109,6 +119,7 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
         ),
         (
             workloads(4, 2),
+            Start::PluginRunning,
             cases![
                 workloads::inference_threads_own_three_cores,
                 workloads::a_variable_or_a_finding_sizes_the_pool,
@@ -116,63 +127,110 @@ fn suites(kernel: &str) -> Vec<(Machine, Vec<Case>)> {
                 workloads::learn_finds_hot_threads_and_workers,
             ],
         ),
-        (workloads(2, 2), cases![workloads::a_small_node_demotes_with_a_reason]),
-        (workloads(2, 1), cases![workloads::refine_keeps_only_what_helps]),
         (
-            Machine { image: "stable", ..Machine::new(kernel, 2, 2) },
+            workloads(2, 2),
+            Start::PluginRunning,
+            cases![workloads::a_small_node_demotes_with_a_reason],
+        ),
+        (workloads(2, 1), Start::PluginRunning, cases![workloads::refine_keeps_only_what_helps]),
+    ]
+}
+
+/// These look for races, or talk to programs on the host, whose clock a lockstep guest does not share.
+fn multi_threaded_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
+    let machine = |cores, threads| Machine::multi_threaded(kernel, cores, threads);
+    vec![
+        (machine(2, 1), Start::PluginRunning, cases![soak::nothing_stalls]),
+        (
+            Machine { sockets: 2, ..machine(2, 1) },
+            Start::PluginRunning,
+            cases![fence::cpusets_can_flip_between_caches_under_load],
+        ),
+        (
+            machine(4, 2),
+            Start::NoPlugin,
+            cases![
+                faults::a_frozen_plugin_is_dropped_and_comes_back,
+                faults::a_removed_socket_is_waited_for,
+                faults::a_full_disk_stops_nothing,
+                faults::flapping_cpus_end_with_the_scheduler_running,
+                faults::a_dying_runtime_leaks_no_core,
+                faults::kills_during_churn_fail_nothing_and_leak_nothing,
+                faults::the_maps_hold_only_live_containers,
+                kubernetes::the_chart_runs_from_install_to_uninstall,
+            ],
+        ),
+        (
+            Machine { image: "stable", ..machine(2, 2) },
+            Start::NoPlugin,
             cases![
                 runtimes::the_artifacts_install_and_uninstall,
                 runtimes::every_shape_works_on_containerd_1
             ],
         ),
         (
-            Machine::new(kernel, 2, 2),
+            machine(2, 2),
+            Start::NoPlugin,
             cases![runtimes::every_shape_works_on_containerd_2, runtimes::a_nested_node_works],
         ),
-        (Machine::new(kernel, 4, 2), cases![kubernetes::the_chart_runs_from_install_to_uninstall]),
     ]
 }
 
-fn run_case(guest: &Guest, (name, case): Case) -> Result<()> {
-    guest.sh(
-        "pkill -KILL -x load || true; : >/etc/temper/config.yaml; rm -f /etc/temper/profiles/*; dmesg -C",
-    )?;
-    guest.remove_all_pods()?;
-    let ejections = || {
-        guest.sh(
-            "dmesg | grep -E 'sched_ext: .*disabled' | grep -v 'unregistered from user' || true",
-        )
-    };
-    case(guest)?;
-    let ejections = ejections()?;
-    let is_expected = name.starts_with("healing");
-    ensure!(is_expected || ejections.is_empty(), "the scheduler was ejected: {ejections}");
-    Ok(())
+struct Suite {
+    machine: Machine,
+    start: Start,
+    /// The first case that needs it makes it.
+    snapshot: OnceLock<Result<Snapshot>>,
 }
 
-fn main() -> std::process::ExitCode {
-    // On the main thread, since a guest dies with the thread that booted it.
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    let booted = Arc::new(Mutex::new(None));
-    let mut trials = Vec::new();
-    for (machine, cases) in suites(&env::var("TEMPER_KERNEL").unwrap_or("newest".into())) {
-        for case in cases {
-            let (machine, booted) = (machine.clone(), booted.clone());
-            let label = format!("{machine}, {}", machine.provenance());
-            let on_request = ON_REQUEST.iter().any(|module| case.0.starts_with(module));
-            let run = move || {
-                let mut booted = booted.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-                let began = std::time::Instant::now();
-                let result =
-                    with_retries(&mut booted, &machine, case.0, |guest| run_case(guest, case));
-                if let Err(error) = &result {
-                    print!("\n    {error:#}");
-                }
-                print!("\n    {:.0?} ... ", began.elapsed());
-                result.map_err(|error| format!("{error:#}").into())
-            };
-            trials.push(Trial::test(case.0, run).with_kind(label).with_ignored_flag(on_request));
+impl Suite {
+    fn make_snapshot(&self) -> Result<Snapshot> {
+        let booted = Snapshot::booted(&self.machine, &Payload::of_this_build()?)?;
+        match self.start {
+            Start::NoPlugin => Ok(booted),
+            Start::PluginRunning => {
+                booted.temporarily_after("plugin", |guest| guest.start_plugin("required"))
+            }
         }
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+
+    fn run(&self, (name, case): Case) -> Result<()> {
+        // A multi-threaded guest runs by the host's clock, so it gets the host to itself.
+        static HOST: RwLock<()> = RwLock::new(());
+        let _guards = match self.machine.emulator {
+            Emulator::Lockstep { .. } => (Some(HOST.read()), None),
+            Emulator::MultiThreaded => (None, Some(HOST.write())),
+        };
+        let snapshot = self.snapshot.get_or_init(|| self.make_snapshot());
+        let snapshot = snapshot.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let began = Instant::now();
+        let result = snapshot.run(name, |guest| {
+            case(guest)?;
+            // A case that unloads the scheduler has accounted for that itself.
+            support::expect_unloads(guest, &[])
+        });
+        println!("\n{name}, in {:.0?}:{}", began.elapsed(), support::take_notes());
+        result
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = Arguments::from_args();
+    // One more than the host has CPUs, since a guest that waits for something uses none.
+    arguments.test_threads.get_or_insert(thread::available_parallelism()?.get().min(8) + 1);
+    let kernel = env::var("TEMPER_KERNEL").unwrap_or("newest".into());
+    let mut trials = Vec::new();
+    for (machine, start, cases) in
+        [lockstep_suites(&kernel), multi_threaded_suites(&kernel)].concat()
+    {
+        let label = machine.provenance();
+        let suite = Arc::new(Suite { machine, start, snapshot: OnceLock::new() });
+        for case in cases {
+            let suite = suite.clone();
+            let on_request = ON_REQUEST.iter().any(|module| case.0.starts_with(module));
+            let run = move || suite.run(case).map_err(|error| format!("{error:#}").into());
+            trials.push(Trial::test(case.0, run).with_kind(&label).with_ignored_flag(on_request));
+        }
+    }
+    Ok(libtest_mimic::run(&arguments, trials).exit_code())
 }

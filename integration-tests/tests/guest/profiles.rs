@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use temper_rig::{ContainerSpec, Guest, Pod, eventually};
 
 use crate::support::{
-    await_roles, expect, expect_cpus, expect_finding, expect_output, number, owner, pod, window,
+    WINDOW, await_roles, expect, expect_cpus, expect_finding, expect_near, expect_output, note,
+    number, owner, pod,
 };
 
 pub fn exclusive_threads_keep_a_core_each(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let server = guest.run_pod(&owner("server", "spin 3", 3000).annotate("profile", "onnx"))?;
     expect_cpus(guest, &[(&server, "2-7")])?;
     let environment =
@@ -18,15 +18,14 @@ pub fn exclusive_threads_keep_a_core_each(guest: &Guest) -> Result<()> {
 
     // Its other threads have nowhere to go but the siblings.
     let spread = std::thread::scope(|scope| {
-        let spread = scope.spawn(|| guest.share_spread(server.main(), 3, window()));
+        let spread = scope.spawn(|| guest.share_spread(server.main(), 3, WINDOW));
         guest.sh(&format!("sleep 1; {}", server.main().command("latency 2 5000 100")))?;
         spread.join().map_err(|_| anyhow::anyhow!("the sampler panicked"))?
     })?;
-    expect("% of samples on three cores", 100.0 * spread, 90.0..)
+    expect("% of samples on three cores", 100.0 * spread, 99.0..)
 }
 
 pub fn stacking_is_found_and_idleness_too(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     check_stacking(guest, &guest.run_pod(&pod("stacked", "normal", "spin 2", 2000))?)
 }
 
@@ -34,15 +33,15 @@ pub fn stacking_is_found_and_idleness_too(guest: &Guest) -> Result<()> {
 pub fn check_stacking(guest: &Guest, stacked: &Pod) -> Result<()> {
     guest.run_pod(&pod("sleepy", "normal", "latency 9999 50000 500", 500))?;
     let compare = |what: &str| {
-        let observed = guest.explain("stacked", window())?;
-        let sampled = 100.0 * guest.share_stacked(stacked.main(), 2, window())?;
+        let observed = guest.explain("stacked", WINDOW)?;
+        let sampled = 100.0 * guest.share_stacked(stacked.main(), 2, WINDOW)?;
         let counted = 100.0 * number(&observed["stackedShare"])?;
-        print!("\n    {what}, % stacked by the plugin and by /proc: {counted:.0}, {sampled:.0}");
-        ensure!((counted - sampled).abs() < 25.0, "they disagree");
+        note(format!("{what}, % stacked by the plugin and by /proc: {counted:.0}, {sampled:.0}"));
+        ensure!((counted - sampled).abs() < 5.0, "they disagree");
         Ok(observed)
     };
     ensure!(expect_finding(&compare("free")?, "stacked-threads").is_err());
-    eventually(|| expect_finding(&guest.explain("sleepy", 2)?, "no-contention"))?;
+    expect_finding(&guest.explain("sleepy", WINDOW)?, "no-contention")?;
     guest.sh(&format!("taskset -apc 2-3 $(cat {}/cgroup.procs)", stacked.main().cgroup))?;
     let fix = expect_finding(&compare("on one core")?, "stacked-threads")?;
     ensure!(fix.contains("CPUs 2-3"), "{fix}");
@@ -57,7 +56,6 @@ groups:
   - {name: bulk, names: 'bulk*', class: yield}";
 
 pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     let pods = guest.run_pods(&[
         pod("mixed", "normal", "spin 4 --name bulk", 1000).annotate("profile", "classes"),
         pod("peer", "normal", "idle", 1000),
@@ -68,7 +66,11 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     eventually(|| expect_output(guest, "temper status", "classes.yaml, line 2"))?;
 
     let times = guest.probe(pods[0].main(), "work 3 0 0")?;
-    expect("two plain threads beside four that yield, m", (times[0] + times[2]) / 3.0, 1300.0..)?;
+    expect_near(
+        "two plain threads beside four that yield, m",
+        (times[0] + times[2]) / 3.0,
+        1750.0,
+    )?;
 
     let interruptions = || {
         let script = format!(
@@ -79,7 +81,10 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
         anyhow::Ok(guest.sh(&script)?.parse::<f64>()?)
     };
     let before = interruptions()?;
-    let round_trips = 3.0 * guest.probe(pods[0].main(), "ping-pong 3")?[0];
+    let ping_pong = pods[0].main().background_command("ping-pong 1");
+    let count = "awk '{ sum += $4 } END { print sum }' /run/load/progress";
+    let round_trips: f64 =
+        guest.sh(&format!("{ping_pong} sleep 0.5; kill $!; {count}"))?.parse()?;
     let each = (interruptions()? - before) / round_trips;
     expect("their interruptions for each round trip of two plain threads", each, ..0.7)?;
 
@@ -89,7 +94,7 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     guest.sh(&pods[1].main().background_command("spin 2"))?;
     await_roles(guest, "mixed", "latency", 1)?;
     let usage = guest.usage_of(&[pods[0].main(), pods[1].main()], 3)?;
-    expect("its CPU time over its peer's", usage[0] / usage[1], 0.7..1.4)?;
+    expect_near("its CPU time over its peer's", usage[0] / usage[1], 1.0)?;
     guest.sh(&format!("echo 1 >{}/cgroup.kill", pods[1].main().cgroup))?;
     let observed = guest.explain("mixed", 2)?;
     let threads = observed["threads"].as_array().into_iter().flatten();
@@ -100,11 +105,10 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     let wait =
         |activity: &serde_json::Value| number(&activity["waitP50Seconds"]).map(|wait| wait * 1e6);
     expect("median wait of a spinner, µs", wait(&observed["threads"][0]["activity"])?, 3000.0..)?;
-    expect("of the latency thread, µs", wait(quick.unwrap_or_default())?, ..2000.0)
+    expect("of the latency thread, µs", wait(quick.unwrap_or_default())?, ..100.0)
 }
 
 pub fn metrics_count_throttling_and_names_stay_text(guest: &Guest) -> Result<()> {
-    guest.start_plugin("required")?;
     guest.write("/etc/temper/config.yaml", "metricsAddress: 127.0.0.1:9477")?;
     let limited = guest
         .run_pod(&ContainerSpec::new("spin 4", 100).limit(200).in_pod("a\"\x1b[2J", "normal"))?;
@@ -129,7 +133,7 @@ pub fn metrics_count_throttling_and_names_stay_text(guest: &Guest) -> Result<()>
     expect(
         "periods throttled, %",
         100.0 * value("cpu_throttled_periods_total")? / value("cpu_periods_total")?,
-        50.0..=100.0,
+        90.0..=100.0,
     )?;
     expect("waits counted", value("runqueue_wait_seconds_count")?, 10.0..)?;
     let others =
@@ -145,14 +149,13 @@ pub fn metrics_count_throttling_and_names_stay_text(guest: &Guest) -> Result<()>
     let loosened = guest
         .sh(&format!("chmod 755 /run/temper; chmod 666 /run/temper/admin.sock; {stranger}"))?;
     ensure!(!loosened.contains("scheduler:"), "{loosened}");
-    guest.sh("chmod 700 /run/temper; chmod 600 /run/temper/admin.sock").map(drop)
+    Ok(())
 }
 
 pub fn threads_and_cores_stay_near_devices(guest: &Guest) -> Result<()> {
     // QEMU's devices belong to no node, so the guest's kernel is told that its NIC has one.
     let nic =
         guest.sh("echo 1 | tee /sys/bus/pci/devices/*/numa_node >/dev/null; cd -P /sys/class/net/eth0/device/..; basename $PWD")?;
-    guest.stop_plugin()?;
     guest.start_plugin("required")?;
     let with_nic = |mut spec: temper_rig::PodSpec| {
         spec.containers[0].env.push(("PCIDEVICE_EXAMPLE_COM_NIC".into(), nic.clone()));
@@ -168,7 +171,7 @@ pub fn threads_and_cores_stay_near_devices(guest: &Guest) -> Result<()> {
     expect(
         "% of samples on the NIC's node",
         100.0 * near as f64 / samples.lines().count() as f64,
-        70.0..,
+        97.0..,
     )?;
     let owner = guest.run_pod(&with_nic(owner("owner", "idle", 1000)))?;
     expect_cpus(guest, &[(&owner, "2")])

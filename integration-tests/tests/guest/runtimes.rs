@@ -3,7 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use temper_rig::{ContainerSpec, Guest, PodSpec, artifact, eventually, source_file};
 
-use crate::support::{await_cpus, await_roles, expect, expect_cpus, expect_output, owner, pod};
+use crate::support::{
+    BY_ITS_PROCESS, await_cpus, await_roles, expect, expect_cpus, expect_output, expect_unloads,
+    expect_unloads_only, note, owner, pod,
+};
 
 /// On two cores of two threads: cores, a limit, a profile and a resize.
 fn main_job(guest: &Guest, shape: impl Fn(PodSpec) -> PodSpec) -> Result<()> {
@@ -30,7 +33,7 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
     guest.sh("cat /payload/containerd-1.toml /tmp/patch >/etc/containerd/config.toml")?;
     guest.restart_containerd()?;
     guest.start_plugin("required")?;
-    print!("\n    {}", guest.status()?["runtime"]);
+    note(&guest.status()?["runtime"]);
     for (runc, systemd_driver) in [(false, false), (false, true), (true, false), (true, true)] {
         main_job(guest, |spec| PodSpec { runc, systemd_driver, ..spec })
             .with_context(|| format!("runc {runc}, systemd {systemd_driver}"))?;
@@ -45,8 +48,7 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
     let open = guest.run_pod(&pod("open", "normal", "idle", 100))?;
     let owner = guest.run_pod(&owner("owner", "idle", 1000))?;
     expect_cpus(guest, &[(&owner, "2-3"), (&open, "0-1")])?;
-    guest.sh("rm /opt/nri/plugins/90-temper")?;
-    guest.restart_containerd()
+    expect_unloads(guest, &[BY_ITS_PROCESS])
 }
 
 pub use self::{
@@ -73,11 +75,10 @@ pub fn the_artifacts_install_and_uninstall(guest: &Guest) -> Result<()> {
         ensure!(guest.kernel_scheduler()?.is_empty());
         guest.remove_all_pods()?;
     }
-    guest.sh("ln -s /payload/temper /usr/local/bin/; cp /payload/temper.service /etc/systemd/system/; systemctl daemon-reload").map(drop)
+    expect_unloads_only(guest, BY_ITS_PROCESS)
 }
 
 pub fn a_nested_node_works(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     guest.sh("systemctl stop containerd; systemd-run -q -u node sh /payload/nested-node.sh")?;
     guest.await_scheduler("running")?;
     let nested = |spec| PodSpec { nested: true, runc: true, ..spec };

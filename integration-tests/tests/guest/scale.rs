@@ -3,7 +3,7 @@
 use anyhow::Result;
 use temper_rig::{Guest, eventually};
 
-use crate::support::{expect, expect_output};
+use crate::support::{BY_ITS_PROCESS, expect_near, expect_output, expect_unloads};
 
 pub fn thousands_of_groups_work_and_too_many_fall_back(guest: &Guest) -> Result<()> {
     const CROWD: &str = "/sys/fs/cgroup/crowd";
@@ -12,28 +12,25 @@ pub fn thousands_of_groups_work_and_too_many_fall_back(guest: &Guest) -> Result<
             "cd {CROWD}; mkdir {names}; for group in {names}; do echo 20000 >$group/cpu.max; done"
         ))
     };
-    guest.stop_plugin()?;
     guest.sh(&format!("mkdir {CROWD}; echo +cpu >{CROWD}/cgroup.subtree_control"))?;
     add("{1..4200}")?;
     guest.start_plugin("required")?;
     guest.sh(&format!(
         "(echo $BASHPID >{CROWD}/999/cgroup.procs; exec load spin 2) </dev/null >/dev/null 2>&1 &"
     ))?;
-    expect(
+    expect_near(
         "a limit of 200m among 4,200, m",
         guest.usage(&[&format!("{CROWD}/999")], 4)?[0],
-        150.0..250.0,
+        200.0,
     )?;
 
     add("{4201..8200}")?;
     eventually(|| expect_output(guest, "temper status", "fallback: the scheduler handles 8192"))?;
-    guest.stop_plugin()?;
-    guest.sh(&format!("echo 1 >{CROWD}/cgroup.kill; sleep 2; rmdir {CROWD}/*/ {CROWD}")).map(drop)
+    expect_unloads(guest, &[BY_ITS_PROCESS])
 }
 
 /// The verifier sees a machine's size as constants. With no runtime, nothing is ever attached.
 pub fn the_verifier_accepts_the_largest_machines(guest: &Guest) -> Result<()> {
-    guest.stop_plugin()?;
     let start = |cpus: u32, shape: &str| {
         guest.sh(&format!(
             "echo 0-{} >/tmp/online

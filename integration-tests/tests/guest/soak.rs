@@ -6,11 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use temper_rig::{ContainerSpec, Guest};
+use temper_rig::{Container, ContainerSpec, Guest};
 
-use crate::support::{expect, owner, pod};
+use crate::support::{expect, expect_cpus, mains, note, owner, pod};
 
 const SHORT_FORM_SECONDS: u64 = 30;
+/// So that each kind of pod comes and goes, however slow the host is.
+const LEAST_ROUNDS: usize = 3;
 const KHUGEPAGED_REST: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs";
 
 /// Each runs until it is killed: in a pod, or outside.
@@ -26,10 +28,16 @@ const STORMS: [(&str, bool); 5] = [
     ),
 ];
 
+/// Each container's CPU time so far, in microseconds.
+fn cpu_times(guest: &Guest, containers: &[&Container]) -> Result<Vec<u64>> {
+    let files: Vec<_> = containers.iter().map(|it| format!("{}/cpu.stat", it.cgroup)).collect();
+    let times = guest.sh(&format!("sed -n 's/^usage_usec //p' {}", files.join(" ")))?;
+    times.lines().map(|line| Ok(line.parse()?)).collect()
+}
+
 pub fn nothing_stalls(guest: &Guest) -> Result<()> {
     let seconds = env::var("TEMPER_SOAK_SECONDS")
         .map_or(Ok(SHORT_FORM_SECONDS), |seconds| seconds.parse())?;
-    guest.start_plugin("required")?;
     let specs = [
         pod("crowd", "background", "spin 1000 --after /run/load/go", 75),
         ContainerSpec::new("spin 500 --after /run/load/go", 10)
@@ -63,33 +71,43 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         ))?;
     }
 
-    let began = Instant::now();
+    let containers = [mains(&pods), vec![hog.main()]].concat();
+    let (began, times_before) = (Instant::now(), cpu_times(guest, &containers)?);
     let mut rounds = 0;
-    while began.elapsed() < Duration::from_secs(seconds) {
+    while rounds < LEAST_ROUNDS || began.elapsed() < Duration::from_secs(seconds) {
         // An owner moves the fence and rewrites every cpuset, as it comes and again as it goes.
         let visitor = match rounds % 8 {
             0 => owner("churn", "spin 2", 1000),
-            4 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
+            2 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
             _ => ContainerSpec::new("spin 8", 200).limit(300).in_pod("churn", "normal"),
         };
         let visitor = guest.run_pod(&visitor)?;
+        if [0, 2].contains(&(rounds % 8)) {
+            expect_cpus(guest, &[(&visitor, "1"), (&hog, "0")])?;
+        }
         guest.resize(&hog, [100, 400][rounds % 2], Some([2000, 1500][rounds % 2]))?;
         guest.discard(&visitor)?;
         rounds += 1;
     }
+    note(format!("{rounds} rounds of churn in {:.0?}", began.elapsed()));
+    let times = cpu_times(guest, &containers)?;
+    let all_ran = times.iter().zip(&times_before).all(|(now, before)| now > before);
+    ensure!(all_ran, "a container never ran: CPU times went from {times_before:?} to {times:?}");
     guest.sh("for storm in storm{0..4}; do systemctl is-active -q $storm; done")?;
     guest.sh("pkill -KILL stress-ng; systemctl stop storm4")?;
-    guest.sh(&format!("echo 10000 >{KHUGEPAGED_REST} || true"))?;
 
-    let status = guest.status()?;
-    ensure!(status["scheduler"]["state"] == "running", "the scheduler is {}", status["scheduler"]);
-    expect("seconds soaked", began.elapsed().as_secs_f64(), seconds as f64..)?;
+    // The state alone would not show a scheduler that was ejected and has come back.
+    let scheduler = guest.status()?["scheduler"].take();
+    ensure!(
+        scheduler["state"] == "running" && scheduler["loads"] == 1,
+        "the scheduler is {scheduler}"
+    );
     // A wait is recorded when it ends, and every thread has to run to exit.
     guest.remove_all_pods()?;
     let dump = guest.sh("bpftool -j map dump name waits.bss; rm -r /sys/fs/bpf/waits")?;
     let dump: serde_json::Value = serde_json::from_str(&dump)?;
     let longest =
         dump[0]["formatted"]["value"][".bss"][0]["longest_ms"].as_f64().context(dump.clone())?;
-    expect("rounds of churn", rounds as f64, 1.0..)?;
+    // The real-time storm keeps pinned threads waiting for a second, so less means a blind probe.
     expect("the longest wait of a runnable thread, s", longest / 1000.0, 1.0..=10.0)
 }

@@ -1,39 +1,65 @@
 //! What the cases share.
 
-use std::{fmt::Debug, io::Write, ops::RangeBounds};
+use std::{
+    cell::RefCell,
+    fmt::{Debug, Display},
+    ops::RangeBounds,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use temper_rig::{Container, ContainerSpec, Guest, Pod, PodSpec, eventually};
 
-/// How many seconds each figure is measured over.
-pub fn window() -> u32 {
-    std::env::var("TEMPER_WINDOW_SECONDS")
-        .ok()
-        .and_then(|seconds| seconds.parse().ok())
-        .unwrap_or(4)
+/// How many of the guest's seconds a figure is measured over.
+pub const WINDOW: u32 = 2;
+
+/// The kernel's words for why a scheduler was unloaded.
+pub const BY_ITS_PROCESS: &str = "unregistered from user space";
+pub const BY_SYSRQ: &str = "disabled by sysrq-S";
+pub const BY_HOTPLUG: &str = "unregistered from the main kernel";
+
+thread_local! {
+    static NOTES: RefCell<String> = RefCell::default();
 }
 
-/// Prints a figure, and holds it to bounds that are wide enough for a busy host.
+/// Keeps a line to print when the case ends, since other cases run at the same time.
+pub fn note(line: impl Display) {
+    NOTES.with_borrow_mut(|notes| *notes += &format!("\n    {line}"));
+}
+
+pub fn take_notes() -> String {
+    NOTES.take()
+}
+
+/// Notes a figure, and holds it to the bounds.
 pub fn expect(what: &str, value: f64, bounds: impl RangeBounds<f64> + Debug) -> Result<()> {
-    print!("\n    {what}: {value:.1}");
-    std::io::stdout().flush()?;
-    ensure!(bounds.contains(&value), "{what} is {value:.1}, outside {bounds:?}");
+    note(format!("{what}: {value:.2}"));
+    ensure!(bounds.contains(&value), "{what} is {value:.2}, outside {bounds:?}");
     Ok(())
 }
 
-/// For what holds except in a burst of system work, which under emulation can fill a whole window.
-pub fn expect_between_bursts(
-    what: &str,
-    measure: impl Fn() -> Result<f64>,
-    bounds: impl RangeBounds<f64> + Debug + Clone,
-) -> Result<()> {
-    for _ in 0..2 {
-        if expect(what, measure()?, bounds.clone()).is_ok() {
-            return Ok(());
-        }
-    }
-    expect(what, measure()?, bounds)
+/// Within 3% of the target.
+pub fn expect_near(what: &str, value: f64, target: f64) -> Result<()> {
+    expect(what, value, target * 0.97..target * 1.03)
+}
+
+/// The reason for each time that a scheduler was unloaded since the last call.
+fn take_unloads(guest: &Guest) -> Result<Vec<String>> {
+    let script = r#"dmesg -c | sed -n 's/.*sched_ext: .* disabled (\(.*\))$/\1/p'"#;
+    Ok(guest.sh(script)?.lines().map(String::from).collect())
+}
+
+pub fn expect_unloads(guest: &Guest, reasons: &[&str]) -> Result<()> {
+    let unloads = take_unloads(guest)?;
+    ensure!(unloads == reasons, "the scheduler's unloads were {unloads:?}, not {reasons:?}");
+    Ok(())
+}
+
+/// For a case that cannot know how often the scheduler had time to load.
+pub fn expect_unloads_only(guest: &Guest, reason: &str) -> Result<()> {
+    let unloads = take_unloads(guest)?;
+    ensure!(unloads.iter().all(|it| it == reason), "the scheduler's unloads were {unloads:?}");
+    Ok(())
 }
 
 pub fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use temper_rig::{ContainerSpec, Guest, Pod, PodSpec, eventually, python};
 
 use crate::support::{
-    await_roles, expect, expect_cpus, expect_finding, expect_output, number, window,
+    WINDOW, await_roles, expect, expect_cpus, expect_finding, expect_output, note, number,
 };
 
 fn llama(guest: &Guest, options: &str) -> Result<String> {
@@ -21,11 +21,10 @@ fn server(command: &str, profile: &str) -> PodSpec {
 }
 
 fn run(guest: &Guest, spec: &PodSpec) -> Result<Pod> {
-    guest.start_plugin("required")?;
     guest.sh("rm -f /run/load/progress")?;
     let pod = guest.run_pod(spec)?;
     if spec.containers[0].load.contains("python") {
-        guest.await_progress(pod.main())?;
+        guest.await_progress(&pod.main().cgroup)?;
     }
     Ok(pod)
 }
@@ -40,8 +39,8 @@ pub fn inference_threads_own_three_cores(guest: &Guest) -> Result<()> {
         guest.start_spinners()?;
         expect_cpus(guest, &[(&server, "2-7")])?;
         await_roles(guest, "server", "exclusive", 3)?;
-        let stacked = guest.share_stacked(server.main(), 3, 3 * window())?;
-        expect(&format!("{profile}, % of samples with a core shared"), 100.0 * stacked, ..5.0)?;
+        let stacked = guest.share_stacked(server.main(), 3, WINDOW)?;
+        expect(&format!("{profile}, % of samples with a core shared"), 100.0 * stacked, ..1.0)?;
     }
     Ok(())
 }
@@ -54,14 +53,14 @@ pub fn a_variable_or_a_finding_sizes_the_pool(guest: &Guest) -> Result<()> {
         guest.remove_all_pods()?;
         run(guest, &server(&command, profile))?;
         await_roles(guest, "server", "exclusive", 3)?;
-        let observed = guest.explain("server", window())?;
+        let observed = guest.explain("server", WINDOW)?;
         let mut hot = 0;
         for thread in observed["threads"].as_array().into_iter().flatten() {
             hot +=
-                usize::from(number(&thread["activity"]["cpuSeconds"])? > 0.2 * f64::from(window()));
+                usize::from(number(&thread["activity"]["cpuSeconds"])? > 0.2 * f64::from(WINDOW));
         }
         let fix = expect_finding(&observed, "more-threads-than-cpus").unwrap_or_default();
-        print!("\n    {profile}: {hot} hot threads. {fix}");
+        note(format!("{profile}: {hot} hot threads. {fix}"));
         ensure!(hot == 3 || fix.contains(setting), "{observed}");
     }
     Ok(())
@@ -91,7 +90,7 @@ fn learned(guest: &Guest, command: &str) -> Result<String> {
     guest.remove_all_pods()?;
     run(guest, &ContainerSpec::new(command, 3000).in_pod("unknown", "normal"))?;
     let text = guest.sh("rm -f /tmp/a.yaml; temper profile learn unknown --save /tmp/a.yaml; temper profile check /tmp/a.yaml >&2; cat /tmp/a.yaml")?;
-    print!("\n{text}");
+    note(&text);
     Ok(text.lines().filter(|line| !line.contains('#')).map(str::trim).collect::<Vec<_>>().join(" "))
 }
 
@@ -126,7 +125,7 @@ pub fn refine_keeps_only_what_helps(guest: &Guest) -> Result<()> {
         let report = guest.sh(&format!(
             "cd /tmp; rm -f *.kept; temper profile refine server {options} -- bash -c '{score}'"
         ))?;
-        print!("\n{report}");
+        note(report);
         Ok::<_, anyhow::Error>(guest.sh(&format!("cmp /tmp/{name}.kept /tmp/{name}.yaml")).is_ok())
     };
     ensure!(refine("helps")? && !refine("hurts")?, "it kept the wrong one");

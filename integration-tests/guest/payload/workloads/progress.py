@@ -1,4 +1,4 @@
-"""The log that tests and the benchmark follow a workload by."""
+"""The log that tests and the benchmark follow a workload by. load/src/progress.rs reads it."""
 
 import time
 from collections.abc import Callable
@@ -11,6 +11,7 @@ def repeat(step: Callable[[], float], logs: bool = True) -> None:
     """
     with open("/run/load/progress" if logs else "/dev/null", "ab", buffering=0) as log:
         while True:
-            began = time.monotonic()
+            began = time.monotonic_ns()
             accelerated = step()
-            log.write(b"%09d %09d\n" % ((time.monotonic() - began) * 1e6, accelerated * 1e6))
+            ended = time.monotonic_ns()
+            log.write(b"%018d %012d %012d 1\n" % (ended, ended - began, accelerated * 1e9))

@@ -11,16 +11,28 @@ import progress
 from training import descend
 
 FEATURES = 64
+PIXELS = 1 << 16
+PASSES = 8
+BATCH = 4
 
 
 class Noise(Dataset[torch.Tensor]):
-    """Each sample costs some milliseconds, as decoding an image would."""
+    """Each sample costs some milliseconds, as decoding an image would.
+
+    The work is floating point, since that takes the most guest time for the least of the host's.
+    """
+
+    def __init__(self) -> None:
+        self.image = torch.rand(PIXELS)
 
     def __len__(self) -> int:
         return 1 << 40
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return torch.rand(FEATURES * 64).sort().values[::64]
+        pixels = self.image.clone()
+        for _ in range(PASSES):
+            pixels.mul_(0.5).add_(self.image)
+        return pixels[:FEATURES]
 
 
 def main() -> None:
@@ -38,7 +50,7 @@ def main() -> None:
     torch.set_num_threads(1)
     # Forking spares the emulator a second import of torch.
     batches = iter(
-        DataLoader(Noise(), 16, num_workers=options.workers, multiprocessing_context="fork")
+        DataLoader(Noise(), BATCH, num_workers=options.workers, multiprocessing_context="fork")
     )
     device = "cuda" if on_cuda else "cpu"
     network = torch.nn.Sequential(

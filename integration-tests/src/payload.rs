@@ -1,0 +1,78 @@
+//! The disk that brings this build's programs into a guest.
+
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::Arc,
+};
+
+use anyhow::{Context, Result};
+use tempfile::TempDir;
+
+use crate::{
+    parts::{cached, digest, profile_folder, source_file},
+    process::output_of,
+};
+
+#[derive(Clone)]
+pub struct Payload {
+    /// It holds `payload/`, and the same files as `payload.ext4`.
+    folder: Arc<TempDir>,
+}
+
+impl Payload {
+    /// With the `temper` that `TEMPER_BINARY` names, or else the one that cargo built.
+    pub fn of_this_build() -> Result<Self> {
+        let temper = match env::var_os("TEMPER_BINARY") {
+            Some(other) => source_file("").join(other),
+            None => profile_folder()?.join("temper"),
+        };
+        Self::new(&temper, Vec::new())
+    }
+
+    /// `extras` are more files, each with its name in the guest's /payload.
+    pub fn new(temper: &Path, extras: Vec<(PathBuf, &str)>) -> Result<Self> {
+        let payload =
+            Self { folder: tempfile::Builder::new().prefix("temper-rig").tempdir()?.into() };
+        let sources = source_file("integration-tests/guest");
+        output_of(Command::new("cp").arg("-r").arg(sources.join("payload")).arg(payload.file("")))?;
+        let copies = [
+            (source_file("nri-config/containerd-2.toml"), "nri.toml"),
+            (cached(&["ssh-key"])?.join("key.pub"), "key.pub"),
+            (profile_folder()?.join("load"), "load"),
+            (temper.into(), "temper"),
+        ];
+        for (file, name) in copies.into_iter().chain(extras) {
+            fs::copy(&file, payload.file(name))
+                .with_context(|| format!("cannot read {}; build it first", file.display()))?;
+        }
+        for program in ["rival", "waits"] {
+            let mut clang = Command::new(env::var("BPF_CLANG").unwrap_or("clang-19".into()));
+            clang.args(["-target", "bpf", "-O2", "-g", "-c"]);
+            clang.arg(sources.join(format!("{program}.bpf.c")));
+            output_of(clang.arg("-o").arg(payload.file(&format!("{program}.bpf.o"))))?;
+        }
+        let mut make_disk = Command::new("/sbin/mke2fs");
+        make_disk.args(["-q", "-t", "ext4", "-O", "^has_journal", "-d"]).arg(payload.file(""));
+        output_of(make_disk.arg(payload.disk()).arg("1G"))?;
+        Ok(payload)
+    }
+
+    /// Of the files that have these names in the guest's /payload.
+    pub fn digest(&self, names: &[&str]) -> Result<String> {
+        digest(&names.iter().map(|name| self.file(name)).collect::<Vec<_>>())
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub(crate) fn disk(&self) -> PathBuf {
+        self.folder().join("payload.ext4")
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.folder().join("payload").join(name)
+    }
+}

@@ -1,0 +1,233 @@
+//! The ways to protect a workload. Each is put on a running node, and taken off again.
+
+use std::{fmt, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use temper_rig::{Guest, eventually};
+
+use super::{
+    scenario::{NEIGHBOURS_NAMESPACE, WORKLOAD_NAMESPACE},
+    shape::{Cores, cpu_list},
+    stage::{BURSTABLE, Stage},
+};
+
+const HIDE_SCHED_EXT: &str = "/run/systemd/system/temper.service.d/fallback.conf";
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Arm {
+    Default,
+    Quotas,
+    StaticBlind,
+    StaticCores,
+    CpuIdle,
+    Layered,
+    Fallback,
+    Tier,
+    Profile,
+    LendIdle,
+}
+
+impl fmt::Display for Arm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Default => "default kernel",
+            Self::Quotas => "quotas on neighbours",
+            Self::StaticBlind => "static cpuset, SMT-blind",
+            Self::StaticCores => "static cpuset, whole cores",
+            Self::CpuIdle => "cpu.idle on neighbours",
+            Self::Layered => "scx_layered",
+            Self::Fallback => "temper, fallback",
+            Self::Tier => "temper, tier alone",
+            Self::Profile => "temper, profile",
+            Self::LendIdle => "temper, lend-idle",
+        })
+    }
+}
+
+impl Arm {
+    /// Short enough for a table's column.
+    pub fn heading(self) -> &'static str {
+        match self {
+            Self::Default => "Default kernel",
+            Self::Quotas => "Quotas",
+            Self::StaticBlind => "Cpuset, SMT-blind",
+            Self::StaticCores => "Cpuset, whole cores",
+            Self::CpuIdle => "`cpu.idle`",
+            Self::Layered => "`scx_layered`",
+            Self::Fallback => "temper: fallback",
+            Self::Tier => "temper: tier",
+            Self::Profile => "temper: profile",
+            Self::LendIdle => "temper: `lend-idle`",
+        }
+    }
+
+    /// As the command line names it.
+    pub fn key(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Fallback | Self::Tier | Self::Profile | Self::LendIdle)
+    }
+
+    pub fn lets_neighbours_use_idle_cpus(self) -> bool {
+        matches!(self, Self::Default | Self::CpuIdle | Self::Layered | Self::LendIdle)
+    }
+
+    fn runs_our_scheduler(self) -> bool {
+        matches!(self, Self::Tier | Self::Profile | Self::LendIdle)
+    }
+
+    /// A profile needs time to find the hottest threads.
+    pub fn warm_up(self) -> Duration {
+        Duration::from_millis(if matches!(self, Self::Profile | Self::LendIdle) { 1500 } else { 0 })
+    }
+
+    /// `layers` is the config for scx_layered.
+    pub fn put_on(self, guest: &Guest, stage: &Stage, layers: &str) -> Result<()> {
+        match self {
+            Self::Default => Ok(()),
+            Self::Quotas => {
+                let quota = stage.scenario.neighbours_request(&stage.cores) * 100;
+                stage.set_on_neighbours(guest, "cpu.max", quota)
+            }
+            Self::StaticBlind | Self::StaticCores => {
+                let (own, rest) = static_cpus(&stage.cores, self == Self::StaticCores);
+                guest.sh(&format!("echo {own} >{}/cpuset.cpus", stage.workload.cgroup()))?;
+                stage.set_on_neighbours(guest, "*/cpuset.cpus", rest)
+            }
+            // It ranks a cgroup only against its siblings.
+            Self::CpuIdle if stage.scenario.guaranteed => {
+                guest.sh(&format!("echo 1 >{BURSTABLE}/cpu.idle")).map(drop)
+            }
+            Self::CpuIdle => stage.set_on_neighbours(guest, "cpu.idle", 1),
+            Self::Layered => start_layered(guest, stage, layers),
+            _ => self.start_plugin(guest, stage),
+        }
+    }
+
+    /// After an ejection, the figures would be the default kernel's under another name.
+    pub fn check_it_held(self, guest: &Guest) -> Result<()> {
+        let scheduler = guest.kernel_scheduler()?;
+        let expected = match self {
+            Self::Layered => "layered",
+            _ if self.runs_our_scheduler() => "temper",
+            _ => "",
+        };
+        ensure!(
+            scheduler.starts_with(expected) && scheduler.is_empty() == expected.is_empty(),
+            "{self} ended under the scheduler {scheduler:?}; the kernel's last word: {}",
+            guest.sh("dmesg | grep sched_ext | tail -n 3")?
+        );
+        if self.runs_our_scheduler() {
+            ensure!(guest.status()?["scheduler"]["ejections"] == 0, "our scheduler was ejected");
+        }
+        Ok(())
+    }
+
+    fn start_plugin(self, guest: &Guest, stage: &Stage) -> Result<()> {
+        let (scenario, lends) = (stage.scenario, self == Self::LendIdle);
+        let profile = scenario.profile.as_deref().filter(|_| self != Self::Tier);
+        let mut set = json!({"tier": scenario.tier, "lendIdle": lends});
+        if let Some(profile) = profile {
+            set["profile"] = profile.into();
+            if let Some(threads) = scenario.threads {
+                set["threads"] = threads.into();
+            }
+        }
+        let config = json!({"rules": [
+            {"match": {"namespace": WORKLOAD_NAMESPACE}, "set": set},
+            {"match": {"namespace": NEIGHBOURS_NAMESPACE}, "set": {"tier": scenario.neighbour_tier}},
+        ]});
+        guest.write("/etc/temper/config.yaml", &config.to_string())?;
+        if self == Self::Fallback {
+            guest.write(HIDE_SCHED_EXT, "[Service]\nTemporaryFileSystem=/sys/kernel")?;
+            guest.sh("systemctl daemon-reload")?;
+        }
+        guest.launch_plugin("auto")?;
+        let state = if self == Self::Fallback { "fallback" } else { "running" };
+        eventually(|| {
+            let status = guest.status()?;
+            let containers = status["containers"].as_array().into_iter().flatten();
+            let own = containers
+                .clone()
+                .find(|it| it["namespace"] == WORKLOAD_NAMESPACE)
+                .context("no workload")?;
+            ensure!(
+                status["settled"] == true
+                    && status["scheduler"]["state"] == state
+                    && own["profile"].as_str() == profile
+                    && own["reason"].to_string().contains("lends its cores") == lends,
+                "{self} is not in force: {} {own}",
+                status["scheduler"]
+            );
+            // The runtime goes on updating containers for seconds after the plugin has replied.
+            let found = guest.sh("cd /sys/fs/cgroup/kubepods; grep -r --include cpuset.cpus .")?;
+            for container in containers {
+                let is_neighbour = container["namespace"] == NEIGHBOURS_NAMESPACE;
+                ensure!(
+                    !is_neighbour || container["tier"] == scenario.neighbour_tier,
+                    "{container}"
+                );
+                let [id, cpus] = ["id", "cpus"].map(|key| container[key].as_str().unwrap_or(""));
+                let line = format!("{id}/cpuset.cpus:{cpus}");
+                ensure!(found.lines().any(|it| it.ends_with(&line)), "{id} is not on {cpus}");
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Stops whichever scheduler runs, and makes the plugin forget its grants.
+pub fn leave(guest: &Guest) -> Result<()> {
+    guest
+        .sh(&format!(
+            "systemctl stop temper; rm -f /run/temper/state.json
+             if [ -e /sys/fs/cgroup/system.slice/layered.service ]; then systemctl stop layered; fi
+             if [ -e {HIDE_SCHED_EXT} ]; then rm {HIDE_SCHED_EXT}; systemctl daemon-reload; fi"
+        ))
+        .map(drop)
+}
+
+/// The workload's CPUs and the neighbours'. The kubelet's static policy packs siblings first.
+fn static_cpus(cores: &Cores, whole: bool) -> (String, String) {
+    let ownable = cores.0[1..].concat();
+    let (own, rest) = ownable.split_at(if whole { ownable.len() } else { cores.hot() });
+    (cpu_list(own), cpu_list(&[&cores.0[0], rest].concat()))
+}
+
+fn start_layered(guest: &Guest, stage: &Stage, layers: &str) -> Result<()> {
+    let size = stage.scenario.layer_size(&stage.cores).to_string();
+    let cgroup = stage.workload.cgroup().replace("/sys/fs/cgroup/", "");
+    guest.write(
+        "/tmp/layered.json",
+        &layers.replace("{size}", &size).replace("{workload}", &cgroup),
+    )?;
+    if guest.is_virtual() {
+        // It does not load without this.
+        guest.sh("cp /payload/kernel.config /boot/config-$(uname -r)")?;
+    }
+    guest.sh(
+        "systemd-run -q --collect -u layered -p KillSignal=INT /payload/scx_layered file:/tmp/layered.json
+         until grep -qx enabled /sys/kernel/sched_ext/state; do
+           systemctl -q is-active layered || { journalctl -u layered -n 20 >&2; exit 1; }
+           sleep 0.3
+         done",
+    ).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_blind_cpuset_packs_siblings_and_a_whole_one_takes_cores() {
+        let cores = Cores((0..4).map(|core| vec![core, core + 4]).collect());
+        assert_eq!(static_cpus(&cores, false), ("1,5,2".into(), "0,4,6,3,7".into()));
+        assert_eq!(static_cpus(&cores, true), ("1,5,2,6,3,7".into(), "0,4".into()));
+    }
+}

@@ -1,0 +1,92 @@
+//! `cargo xtask publish`: writes the report, and the tables of the README and the manual, from the
+//! results in docs/results. A test fails when they are out of date.
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use temper_rig::source_file;
+
+use super::{
+    arm::Arm,
+    compare, report,
+    results::{Results, write_file},
+    rung::Rung,
+    scenario,
+    tables::{overview, where_we_trail},
+};
+
+const FOLDER: &str = "docs/results";
+const PAGES: [&str; 2] = ["README.md", "docs/benchmarks.md"];
+const README_ARMS: [Arm; 6] =
+    [Arm::Default, Arm::CpuIdle, Arm::StaticCores, Arm::Layered, Arm::Tier, Arm::Profile];
+const README_SCENARIOS: [&str; 6] =
+    ["gpu-fed-training", "onnx", "llama", "cpu-training", "barrier", "wake-up"];
+
+fn committed(name: &str) -> Result<Results> {
+    Results::read(&source_file(FOLDER).join(name))
+}
+
+/// Each page, with its tables filled in.
+fn pages() -> Result<Vec<(PathBuf, String)>> {
+    let scenarios = scenario::all()?;
+    let [results, repeated, mild] =
+        [committed("results.json")?, committed("busy-host.json")?, committed("mild-smt.json")?];
+    let (measured, all_arms) = (results.of(&scenarios), Arm::value_variants());
+    let mut headlines = measured.clone();
+    headlines.retain(|(scenario, _)| README_SCENARIOS.contains(&scenario.name.as_str()));
+    let tables = [
+        ("headlines", overview(&headlines, Rung::TOP, &README_ARMS)),
+        ("trailing", where_we_trail(&measured)),
+        ("idle", overview(&measured, Rung::IDLE, all_arms)),
+        ("loaded", overview(&measured, Rung::TOP, all_arms)),
+        ("harsh", overview(&measured, Rung::HARSH, all_arms)),
+        ("mild-smt", overview(&mild.of(&scenarios), Rung::TOP, all_arms)),
+        ("agreement", compare::agreement(&compare::pairs(&scenarios, &results, &repeated))),
+    ];
+    let mut pages =
+        vec![(source_file(FOLDER).join("report.md"), report::text(&scenarios, &results)?)];
+    for file in PAGES.map(source_file) {
+        let text =
+            fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        let text = fill_in(&text, &tables).with_context(|| file.display().to_string())?;
+        pages.push((file, text));
+    }
+    Ok(pages)
+}
+
+/// Replaces what stands between `<!-- table NAME -->` and `<!-- end -->`.
+fn fill_in(page: &str, tables: &[(&str, String)]) -> Result<String> {
+    let (mut filled, mut rest) = (String::new(), page);
+    while let Some((before, marked)) = rest.split_once("<!-- table ") {
+        let (name, marked) = marked.split_once(" -->").context("a table's mark is not closed")?;
+        let (_, table) = tables
+            .iter()
+            .find(|(known, _)| *known == name)
+            .with_context(|| format!("there is no table {name:?}"))?;
+        (_, rest) = marked
+            .split_once("<!-- end -->")
+            .with_context(|| format!("the table {name} needs <!-- end --> after it"))?;
+        filled += &format!("{before}<!-- table {name} -->\n\n{table}\n\n<!-- end -->");
+    }
+    Ok(filled + rest)
+}
+
+pub fn run() -> Result<()> {
+    report::write(&source_file(FOLDER), &scenario::all()?, &committed("results.json")?)?;
+    pages()?.iter().try_for_each(|(file, text)| write_file(file, text))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_marked_is_replaced() {
+        let tables = [("a", "new".to_owned())];
+        let filled = fill_in("x <!-- table a -->old<!-- end --> y", &tables).unwrap();
+        assert_eq!(filled, "x <!-- table a -->\n\nnew\n\n<!-- end --> y");
+        assert!(fill_in("<!-- table a --> never ended", &tables).is_err());
+        assert!(fill_in("<!-- table b --><!-- end -->", &tables).is_err());
+    }
+}

@@ -1,0 +1,215 @@
+//! What is run, read from scenarios.yaml and scaled to the node.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use temper_load::Figure;
+use temper_rig::{ContainerSpec, PodSpec};
+
+use super::{
+    arm::Arm,
+    rung::NEIGHBOURS,
+    shape::{Cores, Shape},
+    targets::Target,
+};
+
+/// The plugin's rules find the pods by these, so one snapshot serves every tier and profile.
+pub const WORKLOAD_NAMESPACE: &str = "protected";
+pub const NEIGHBOURS_NAMESPACE: &str = "noisy";
+/// What all the neighbours request together, of what the workload leaves. A kubelet would admit that.
+const NEIGHBOURS_PERCENT: i64 = 90;
+/// The workload's pod has this uid, and the others follow it.
+const FIRST_UID: u32 = 0xf000;
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Scenario {
+    pub name: String,
+    pub about: String,
+    #[serde(default)]
+    pub shape: Shape,
+    /// A script that runs on the node before the workload starts.
+    #[serde(default)]
+    pub setup: String,
+    /// A script that runs outside the pods while the workload is measured.
+    pub meanwhile: Option<String>,
+    /// A script from guest/payload/workloads, arguments of `load`, or a program with its path.
+    command: String,
+    #[serde(default)]
+    devices: Vec<String>,
+    request: Request,
+    /// Whether the workload has a limit, which is then its request.
+    #[serde(default)]
+    pub guaranteed: bool,
+    pub tier: String,
+    pub profile: Option<String>,
+    /// The profile's number of hot threads, where the request does not imply it.
+    pub threads: Option<u32>,
+    companion: Option<Companion>,
+    #[serde(default = "background")]
+    pub neighbour_tier: String,
+    /// What each neighbour of the headline ladder wants, on a node of 8 CPUs.
+    #[serde(default = "moderate")]
+    pub neighbour_millicores: u32,
+    /// Arms are compared by the first.
+    pub figures: Vec<Figure>,
+    /// The shortest window. It is less than a second for loads that are slow to emulate.
+    #[serde(default = "one_second")]
+    pub window_ms: u64,
+    pub arms: Vec<Arm>,
+    /// Our arm that the targets hold to, chosen before the run.
+    pub best: Arm,
+    pub targets: Vec<Target>,
+    /// Whether `make bench-quick` runs it.
+    #[serde(default)]
+    pub quick: bool,
+}
+
+fn background() -> String {
+    "background".into()
+}
+
+fn moderate() -> u32 {
+    100
+}
+
+fn one_second() -> u64 {
+    1000
+}
+
+/// A pod with no tier that runs whenever the workload does. Amounts are in millicores.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Companion {
+    command: String,
+    request: i64,
+    limit: Option<i64>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Request {
+    /// A CPU for each hot thread.
+    Hot,
+    /// Of the node.
+    Quarter,
+    OneCore,
+    TenthOfACpu,
+}
+
+pub fn all() -> Result<Vec<Scenario>> {
+    serde_saphyr::from_str(include_str!("scenarios.yaml")).context("scenarios.yaml")
+}
+
+fn pod(name: &str, namespace: &'static str, number: usize, container: ContainerSpec) -> PodSpec {
+    PodSpec {
+        name: name.into(),
+        namespace: Some(namespace),
+        uid: Some(FIRST_UID + number as u32),
+        containers: vec![container],
+        ..PodSpec::default()
+    }
+}
+
+impl Scenario {
+    /// In millicores.
+    pub fn request(&self, cores: &Cores) -> i64 {
+        match self.request {
+            Request::Hot => cores.hot() as i64 * 1000,
+            Request::Quarter => cores.cpus() as i64 * 250,
+            Request::OneCore => cores.0[1].len() as i64 * 1000,
+            Request::TenthOfACpu => 100,
+        }
+    }
+
+    /// Each one's, in millicores.
+    pub fn neighbours_request(&self, cores: &Cores) -> i64 {
+        let left = cores.cpus() as i64 * 1000 - self.request(cores);
+        left * NEIGHBOURS_PERCENT / 100 / NEIGHBOURS as i64
+    }
+
+    pub fn workload(&self, cores: &Cores, gpus: &[String]) -> PodSpec {
+        let mut command = cores.fill_in(&self.command);
+        if command.split(' ').next().is_some_and(|program| program.ends_with(".py")) {
+            command = temper_rig::python(&command);
+        }
+        let request = self.request(cores);
+        let container = ContainerSpec {
+            limit: self.guaranteed.then_some(request),
+            devices: [&self.devices, gpus].concat(),
+            ..ContainerSpec::new(&command, request)
+        };
+        pod("workload", WORKLOAD_NAMESPACE, 0, container)
+    }
+
+    pub fn companion(&self) -> Option<PodSpec> {
+        let Companion { command, request, limit } = self.companion.as_ref()?;
+        let container = ContainerSpec { limit: *limit, ..ContainerSpec::new(command, *request) };
+        Some(pod("companion", "test", 1, container))
+    }
+
+    /// On the harsh ladder, any two of them fill the node.
+    pub fn neighbours(&self, cores: &Cores) -> Vec<PodSpec> {
+        let neighbour = |number| {
+            let load = format!("neighbour {number} {} --name neighbour", cores.cpus().div_ceil(2));
+            let container = ContainerSpec::new(&load, self.neighbours_request(cores));
+            pod(&format!("neighbour-{number}"), NEIGHBOURS_NAMESPACE, 2 + number, container)
+        };
+        (0..NEIGHBOURS).map(neighbour).collect()
+    }
+
+    /// For scx_layered: a core for each hot thread, or the node for a workload that may want it all.
+    pub fn layer_size(&self, cores: &Cores) -> usize {
+        match self.request {
+            Request::Hot => cores.0[1..].concat().len(),
+            _ => cores.cpus(),
+        }
+    }
+
+    pub fn score(&self) -> Figure {
+        self.figures.first().copied().unwrap_or(Figure::Rate)
+    }
+
+    /// Its own figures, and those that every row of the report has.
+    pub fn reported_figures(&self) -> Vec<Figure> {
+        [&self.figures[..], &[Figure::Cpu, Figure::NeighboursWork, Figure::NeighboursCpu]].concat()
+    }
+}
+
+#[cfg(test)]
+pub fn named(name: &str) -> Scenario {
+    all().unwrap().into_iter().find(|scenario| scenario.name == name).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_scenario_has_the_arms_that_its_targets_need() {
+        for scenario in all().unwrap() {
+            for arm in [Arm::Default, Arm::Tier, scenario.best] {
+                assert!(scenario.arms.contains(&arm), "{} lacks {arm}", scenario.name);
+            }
+            assert_eq!(scenario.arms.contains(&Arm::Profile), scenario.profile.is_some());
+            assert!(!scenario.targets.is_empty(), "{} is not judged", scenario.name);
+        }
+    }
+
+    #[test]
+    fn every_scenario_nearly_fills_its_node_with_requests() {
+        for scenario in all().unwrap() {
+            let cores = Cores::from(scenario.shape);
+            let mut pods = scenario.neighbours(&cores);
+            pods.extend(scenario.companion().into_iter().chain([scenario.workload(&cores, &[])]));
+            let requests: i64 = pods.iter().map(|pod| pod.containers[0].request).sum();
+            assert!((900..=1000).contains(&(requests / cores.cpus() as i64)), "{}", scenario.name);
+        }
+    }
+
+    #[test]
+    fn the_published_node_gets_the_published_workload() {
+        let container = &named("onnx").workload(&Shape::default().into(), &[]).containers[0];
+        assert!(container.load.ends_with("/onnx_server.py 3"));
+        assert_eq!((container.request, container.limit), (3000, Some(3000)));
+    }
+}

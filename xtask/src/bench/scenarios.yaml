@@ -1,0 +1,248 @@
+# The scenarios of `make bench`. scenario.rs describes each key, and docs/benchmarks.md the method.
+#
+# In commands, {cpus} and {cores} are the node's, {hot} is one less than {cores}, and {second-core}
+# lists the CPUs of the core that a critical pod is given first.
+
+# Real programs on small models
+
+- &gpu-fed
+  name: gpu-fed-training
+  about: PyTorch training whose DataLoader wants nearly every CPU and requests a quarter of them
+  command: trainer.py --workers {cpus} --accelerator-ms 32
+  request: quarter
+  tier: high
+  profile: pytorch
+  neighbour_millicores: 80
+  figures: [rate, accelerator]
+  arms: [default, quotas, cpu-idle, layered, fallback, tier, profile]
+  best: profile
+  targets: [idle, loaded, rivals]
+  quick: true
+
+- <<: *gpu-fed
+  name: gpu-fed-training-unlabelled
+  about: The same, beside neighbours with no tier, whose requests are honoured
+  neighbour_tier: normal
+  # cpu.idle and our layers for scx_layered would ignore those requests.
+  arms: [default, quotas, fallback, tier, profile]
+  targets: [rivals]
+  quick: false
+
+- &hot-threads
+  name: onnx
+  about: ONNX Runtime on a small ResNet, with a thread for each core that can be owned
+  command: onnx_server.py {hot}
+  request: hot
+  guaranteed: true
+  tier: critical
+  profile: onnx
+  neighbour_millicores: 150
+  figures: [rate]
+  arms: [default, quotas, static-blind, static-cores, cpu-idle, layered, fallback, tier, profile, lend-idle]
+  best: profile
+  targets: [idle, loaded, rivals]
+  quick: true
+
+- <<: *hot-threads
+  name: onnx-unlabelled
+  about: The same, beside neighbours with no tier, whose requests are honoured
+  neighbour_tier: normal
+  arms: [default, quotas, static-blind, static-cores, fallback, tier, profile]
+  targets: [rivals]
+  quick: false
+
+- <<: *hot-threads
+  name: llama
+  about: llama.cpp on a small model; a unit is a token
+  setup: python3 /usr/local/share/workloads/tiny_llama.py /usr/local/share/tiny.gguf
+  # With flash attention, a token would take longer as the context fills.
+  command: >-
+    relay 1 -- /usr/bin/llama-completion -m /usr/local/share/tiny.gguf -t {hot}
+    -p a -n -1 -c 256 --ignore-eos --context-shift -no-cnv --no-warmup -fa off -ctk f32 -ctv f32 --temp 0
+  profile: llama-cpp
+  neighbour_millicores: 48
+  # It leaves no idle time to lend.
+  arms: &always-busy [default, quotas, static-blind, static-cores, cpu-idle, layered, fallback, tier, profile]
+  quick: false
+
+- <<: *hot-threads
+  name: cpu-training
+  about: PyTorch training on CPUs
+  command: cpu_trainer.py {hot}
+  profile: pytorch-cpu
+  neighbour_millicores: 120
+  arms: *always-busy
+  quick: false
+
+- <<: *hot-threads
+  name: torchrun-ranks
+  about: The same as one rank for each hot thread, under torchrun with gloo
+  # Debian builds PyTorch without libuv, and torchrun's own TCP store cannot do without it.
+  command: >-
+    /usr/bin/env GLOO_SOCKET_IFNAME=lo USE_LIBUV=0 TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+    /usr/bin/torchrun --rdzv-backend c10d --rdzv-conf store_type=file --local-addr 127.0.0.1 --nproc-per-node {hot}
+    /usr/local/share/workloads/cpu_trainer.py 1
+  profile: pytorch-cpu
+  neighbour_millicores: 120
+  quick: false
+
+# Where little or no gain is expected
+
+- name: right-sized-training
+  about: A Guaranteed trainer with one thread, which uses no more than it requests
+  command: cpu_trainer.py 1
+  request: one-core
+  guaranteed: true
+  tier: critical
+  figures: [rate]
+  arms: [default, tier]
+  best: tier
+  targets: [boundary]
+
+- name: accelerator-bound
+  about: Serving that waits for its accelerator, which is always modelled
+  command: respond 1 --compute-us 300 --accelerator-us 30000
+  request: quarter
+  tier: high
+  figures: [rate, accelerator]
+  arms: [default, tier]
+  best: tier
+  targets: [boundary]
+
+- name: onnx-small-node
+  about: ONNX Runtime with three threads on a node of two cores, of which one can be owned
+  shape: 1x2x2
+  command: onnx_server.py 3
+  request: quarter
+  tier: critical
+  profile: onnx
+  threads: 3
+  neighbour_millicores: 150
+  figures: [rate]
+  arms: [default, tier, profile]
+  best: profile
+  targets: [boundary]
+
+# Synthetic loads, each of which isolates one behaviour
+
+- name: server
+  about: A server with 3 ms of preprocessing, at a fixed rate of requests
+  command: respond {hot} --period-us 7700 --compute-us 3000 --accelerator-us 1000
+  request: hot
+  tier: critical
+  figures: [p99, p50]
+  window_ms: 2000
+  arms: [default, quotas, static-cores, cpu-idle, layered, fallback, tier, lend-idle]
+  best: lend-idle
+  targets: [rivals, tail, lending]
+  quick: true
+
+- &barrier
+  name: barrier
+  about: Hot threads that sleep at a barrier every 100 µs; a unit is one round
+  command: barrier {hot} 100
+  request: hot
+  guaranteed: true
+  tier: critical
+  figures: [rate]
+  window_ms: 500
+  arms: [default, static-cores, cpu-idle, layered, tier]
+  best: tier
+  targets: [idle, loaded, rivals]
+  quick: true
+
+- <<: *barrier
+  name: yield-polling
+  about: The same, but they poll with sched_yield
+  command: barrier {hot} 100 --yields
+  quick: false
+
+- name: wake-up
+  about: How late a `high` thread wakes from a sleep of about a millisecond
+  command: wake-up 930 50
+  request: quarter
+  tier: high
+  figures: [p99, p50]
+  window_ms: 2000
+  arms: [default, cpu-idle, layered, tier]
+  best: tier
+  targets: [rivals]
+
+- &overhead
+  name: ping-pong-one-cpu
+  about: Two threads on one CPU that pass a byte through pipes; a unit is a round trip
+  command: /usr/bin/taskset -c 1 /usr/local/bin/load ping-pong 1
+  request: quarter
+  tier: normal
+  figures: [rate]
+  window_ms: 200
+  arms: [default, layered, tier]
+  best: tier
+  targets: [overhead]
+
+- <<: *overhead
+  name: ping-pong
+  about: A pair of such threads for each core, free to move
+  command: ping-pong {cores}
+
+- <<: *overhead
+  name: hackbench
+  about: Two groups of ten senders and ten receivers; a unit is a message
+  command: hackbench
+
+- name: small-agent
+  about: A `high` client that fills the node, and depends on a server that requests 10m
+  companion: {command: serve, request: 10}
+  command: ask {cpus}
+  request: quarter
+  tier: high
+  figures: [rate]
+  arms: [default, tier]
+  best: tier
+  targets: [rivals]
+
+- name: stand-still
+  about: The longest time for which none of 16 busy threads runs, under a limit of 100m
+  command: gaps 16 --together
+  request: tenth-of-a-cpu
+  guaranteed: true
+  tier: normal
+  figures: [longest]
+  window_ms: 2000
+  arms: [default, tier]
+  best: tier
+  targets: [rivals]
+
+- name: longest-wait
+  about: The longest wait of one of 4 busy threads on one core, while kernel threads keep waking there
+  command: /usr/bin/taskset -c {second-core} /usr/local/bin/load gaps 4
+  meanwhile: while :; do echo 1 >/proc/sys/vm/stat_refresh; done
+  request: one-core
+  guaranteed: true
+  tier: critical
+  figures: [longest]
+  arms: [default, tier]
+  best: tier
+  targets: [rivals]
+
+- &disk
+  name: dm-crypt
+  about: Reads of 64 KiB through dm-crypt, beside a pod that churns files there under a limit of 100m
+  setup: sh /payload/disk.sh
+  devices: [/dev/mapper/rig]
+  companion: {command: churn-files 4 /run/load/disk, request: 100, limit: 100}
+  command: read-device /dev/mapper/rig
+  request: one-core
+  guaranteed: true
+  tier: critical
+  figures: [rate, p50]
+  window_ms: 500
+  arms: [default, tier]
+  best: tier
+  targets: [rivals]
+
+- <<: *disk
+  name: fsync
+  about: Appends with an fsync each, on the file system in which that pod churns
+  command: commit /run/load/disk/journal
+  window_ms: 1000

@@ -1,0 +1,157 @@
+//! The Markdown tables that the report, the manual and the README share.
+
+use temper_load::{Estimate, Figure};
+
+use super::{
+    arm::Arm,
+    results::{Cell, Series},
+    rung::Rung,
+    scenario::Scenario,
+    targets,
+};
+use crate::terminal::table;
+
+pub type Measured<'a> = [(&'a Scenario, &'a Series)];
+
+/// A rival counts as ahead only if the whole interval of our ratio to it is below this.
+const LEVEL: f64 = 0.98;
+
+pub fn label(figure: Figure) -> &'static str {
+    match figure {
+        Figure::Rate => "units/s",
+        Figure::P50 => "p50, µs",
+        Figure::P99 => "p99, µs",
+        Figure::Longest => "longest, µs",
+        Figure::Accelerator => "accelerator, %",
+        Figure::Cpu => "CPU, m",
+        Figure::NeighboursCpu => "neighbours' CPU, m",
+        Figure::NeighboursWork => "neighbours' work, m",
+    }
+}
+
+pub fn shown(estimate: Option<Estimate>) -> String {
+    estimate.map(|estimate| estimate.to_string()).unwrap_or_default()
+}
+
+fn duration(micros: f64) -> String {
+    match micros {
+        ..1e3 => format!("{micros:.0} µs"),
+        ..1e5 => format!("{:.1} ms", micros / 1e3),
+        _ => format!("{:.0} ms", micros / 1e3),
+    }
+}
+
+/// A latency, or a speed where 1 is the default kernel on an idle node. Under load, the neighbours'
+/// work follows in cores.
+fn score(scenario: &Scenario, series: &Series, cell @ (_, rung): Cell) -> Option<String> {
+    let figure = scenario.score();
+    let own = match figure.is_latency() {
+        true => duration(series.get(cell, figure)?.value),
+        false => format!("{:.2}", series.speed(figure, cell, (Arm::Default, Rung::IDLE))?.value),
+    };
+    let cores = series.get(cell, Figure::NeighboursWork)?.value / 1000.0;
+    Some(if rung == Rung::IDLE { own } else { format!("{own} ({cores:.1})") })
+}
+
+/// Every scenario's score at one rung, under each of those arms that was measured.
+pub fn overview(measured: &Measured, rung: Rung, arms: &[Arm]) -> String {
+    let was_measured = |arm: &&Arm| measured.iter().any(|(_, series)| series.has(**arm));
+    let arms: Vec<_> = arms.iter().filter(was_measured).collect();
+    let header: Vec<_> =
+        ["Scenario"].into_iter().chain(arms.iter().map(|arm| arm.heading())).collect();
+    let rows = measured.iter().map(|(scenario, series)| {
+        let cells =
+            arms.iter().map(|&&arm| score(scenario, series, (arm, rung)).unwrap_or_default());
+        [scenario.name.clone()].into_iter().chain(cells).collect()
+    });
+    table(&header, rows)
+}
+
+/// For each scenario in which a rival is ahead of our best arm, the rung where it leads by most.
+pub fn where_we_trail(measured: &Measured) -> String {
+    let row = |&(scenario, series): &(&Scenario, &Series)| {
+        let figure = scenario.score();
+        let deficit = |rung| {
+            let rival = series.best_rival(figure, rung, |_| true)?;
+            let ratio = series.speed(figure, (scenario.best, rung), (rival, rung))?;
+            // The margin of a maximum is no confidence interval, so it must not excuse one.
+            let at_best = if figure == Figure::Longest { ratio.value } else { ratio.high() };
+            (at_best < LEVEL).then_some((rung, rival, ratio.value))
+        };
+        let deficits = Rung::ENDS.into_iter().filter_map(deficit);
+        let (rung, rival, ratio) = deficits.min_by(|one, other| one.2.total_cmp(&other.2))?;
+        Some(vec![
+            scenario.name.clone(),
+            rung.to_string(),
+            score(scenario, series, (scenario.best, rung))?,
+            rival.heading().into(),
+            score(scenario, series, (rival, rung))?,
+            format!("{ratio:.2}"),
+        ])
+    };
+    let header =
+        ["Scenario", "Neighbours", "temper", "Best rival", "Its figure", "Our speed over its"];
+    table(&header, measured.iter().filter_map(row))
+}
+
+/// Every reading of one scenario.
+pub fn readings(scenario: &Scenario, series: &Series) -> String {
+    let figures = scenario.reported_figures();
+    let labels = figures.iter().map(|&figure| label(figure));
+    let header: Vec<_> = ["Arm", "Neighbours", "Window, s"].into_iter().chain(labels).collect();
+    let rows = series.samples.iter().map(|sample| {
+        let start =
+            [sample.arm.to_string(), sample.rung.to_string(), sample.reading.seconds.to_string()];
+        let cells = figures.iter().map(|figure| shown(sample.reading.figures.get(figure).copied()));
+        start.into_iter().chain(cells).collect()
+    });
+    table(&header, rows)
+}
+
+/// Each target at the top of both ladders.
+pub fn verdicts(scenario: &Scenario, series: &Series) -> String {
+    let mut rows = Vec::new();
+    for check in
+        [Rung::TOP, Rung::HARSH].into_iter().flat_map(|top| targets::check(scenario, series, top))
+    {
+        let row = vec![
+            check.what.clone(),
+            format!("{:.2}", check.at_least),
+            check.ratio.to_string(),
+            check.verdict().into(),
+        ];
+        if !rows.contains(&row) {
+            rows.push(row);
+        }
+    }
+    table(&["Target", "At least", "Ratio", "Verdict"], rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{results::series, scenario};
+
+    /// The barrier's row, given our rate and that of `cpu.idle` where the default kernel's is 100.
+    fn trailing(ours: [f64; 2], cpu_idle: [f64; 2]) -> Option<String> {
+        let cells = [
+            ((Arm::Default, Rung::IDLE), [100.0, 0.0]),
+            ((Arm::Tier, Rung::HARSH), ours),
+            ((Arm::CpuIdle, Rung::HARSH), cpu_idle),
+        ];
+        let mut series = series(Figure::Rate, &cells);
+        for sample in &mut series.samples {
+            sample.reading.figures.insert(Figure::NeighboursWork, [1500.0, 0.0].into());
+        }
+        let table = where_we_trail(&[(&scenario::named("barrier"), &series)]);
+        table.lines().nth(2).map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn a_rival_is_named_when_it_leads_beyond_the_interval() {
+        let row = "| barrier | harsh-16 | 0.60 (1.5) | `cpu.idle` | 0.80 (1.5) | 0.75 |";
+        assert_eq!(trailing([60.0, 1.0], [80.0, 1.0]).as_deref(), Some(row));
+        assert_eq!(trailing([77.0, 5.0], [80.0, 1.0]), None);
+        assert_eq!(trailing([80.0, 1.0], [60.0, 1.0]), None);
+    }
+}

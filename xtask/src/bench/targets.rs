@@ -1,0 +1,117 @@
+//! What we hold ourselves to, each as a ratio within one run.
+
+use serde::Deserialize;
+use temper_load::{Estimate, Figure};
+
+use super::{
+    arm::Arm,
+    results::{Cell, Series},
+    rung::Rung,
+    scenario::Scenario,
+};
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Target {
+    /// A tier costs nothing on an idle node.
+    Idle,
+    /// Neighbours cost nothing.
+    Loaded,
+    /// No rival is ahead.
+    Rivals,
+    /// The p99 is half that of any rival that lets neighbours use idle CPUs.
+    Tail,
+    Lending,
+    /// Where there is nothing to gain, nothing is lost.
+    Boundary,
+    /// The scheduler's own work costs little.
+    Overhead,
+}
+
+pub struct Check {
+    pub what: String,
+    /// Above 1 is in our favour, for latencies too.
+    pub ratio: Estimate,
+    pub at_least: f64,
+}
+
+impl Check {
+    pub fn verdict(&self) -> &'static str {
+        match () {
+            () if self.ratio.low() >= self.at_least => "met",
+            () if self.ratio.high() < self.at_least => "**missed**",
+            () => "within the interval",
+        }
+    }
+}
+
+/// The targets that the series has the figures for. `top` is the top of one of the ladders.
+pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
+    let (best, score) = (scenario.best, scenario.score());
+    let compare = |what: String, ours: Cell, theirs: Cell, at_least| {
+        Some(Check { what, ratio: series.speed(score, ours, theirs)?, at_least })
+    };
+    let against_the_best = |which: &str, admits, at_least| {
+        let rival = series.best_rival(score, top, admits)?;
+        let what = format!("{best}, against the best {which} at {top}: {rival}");
+        compare(what, (best, top), (rival, top), at_least)
+    };
+    let against_default = |arm: Arm, rung, at_least| {
+        let what = format!("{arm}, against the default kernel at {rung}");
+        compare(what, (arm, rung), (Arm::Default, rung), at_least)
+    };
+    let keeps = |arm: Arm| {
+        compare(format!("{arm}, {top} against idle"), (arm, top), (arm, Rung::IDLE), 0.97)
+    };
+    let checks_of = |target: &Target| match target {
+        Target::Idle => vec![against_default(Arm::Tier, Rung::IDLE, 0.98)],
+        Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
+        Target::Loaded => vec![keeps(best), keeps(Arm::Tier)],
+        Target::Rivals => vec![against_the_best("rival", |_| true, 1.0)],
+        Target::Tail => {
+            vec![against_the_best("that shares idle CPUs", Arm::lets_neighbours_use_idle_cpus, 2.0)]
+        }
+        Target::Lending => {
+            let what = format!("Lending, against the fence at {top}");
+            vec![lent_share(series), compare(what, (Arm::LendIdle, top), (Arm::Tier, top), 0.97)]
+        }
+        Target::Boundary => {
+            vec![against_default(best, Rung::IDLE, 0.98), against_default(best, top, 0.98)]
+        }
+    };
+    scenario.targets.iter().flat_map(checks_of).flatten().collect()
+}
+
+/// Only the harsh ladder's neighbours want all of it.
+fn lent_share(series: &Series) -> Option<Check> {
+    let figure = |figure| series.get((Arm::LendIdle, Rung::HARSH), figure);
+    let used = figure(Figure::Cpu)?;
+    let left = Estimate { value: 1000.0 * series.cpus as f64 - used.value, ..used };
+    Some(Check {
+        what: "The harsh neighbours' part of the CPU time that the workload leaves".into(),
+        ratio: figure(Figure::NeighboursCpu)?.over(left)?,
+        at_least: 0.9,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::{results::series, scenario};
+
+    /// The server's first check, given its p99 with us and with `cpu.idle`.
+    fn judged(ours: [f64; 2], cpu_idle: [f64; 2]) -> (f64, &'static str) {
+        let cells = [(Arm::LendIdle, ours), (Arm::CpuIdle, cpu_idle), (Arm::Default, [500.0, 1.0])];
+        let series = series(Figure::P99, &cells.map(|(arm, p99)| ((arm, Rung::TOP), p99)));
+        let first = check(&scenario::named("server"), &series, Rung::TOP).remove(0);
+        assert!(first.what.ends_with("cpu.idle on neighbours"), "{}", first.what);
+        (first.ratio.value, first.verdict())
+    }
+
+    #[test]
+    fn we_are_judged_against_the_strongest_rival_and_a_longer_latency_is_a_loss() {
+        assert_eq!(judged([10.0, 0.1], [5.0, 0.1]), (0.5, "**missed**"));
+        assert_eq!(judged([5.0, 0.1], [10.0, 0.1]), (2.0, "met"));
+        assert_eq!(judged([8.0, 2.0], [10.0, 0.1]), (1.25, "within the interval"));
+    }
+}
