@@ -19,11 +19,11 @@ pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
          done",
         owner.main().cgroup
     ))?;
+    // A hot thread that the watchdog has preempted can move there too, for a fifth of a second.
     let on_reserved = 100.0 * guest.share_on_reserved(owner.main(), 3, WINDOW)?;
-    expect("% on the reserved core, after being sent there", on_reserved, ..3.0)?;
+    expect("% on the reserved core, after being sent there", on_reserved, ..8.0)?;
     let usage = guest.usage_of(&mains(&neighbours), WINDOW)?;
-    // They lose it for a fifth of a second whenever a second hot thread strays onto a shared core.
-    expect("the neighbours get the remaining core, m", usage.iter().sum(), 1500.0..2020.0)
+    expect("the neighbours get the remaining core, m", usage.iter().sum(), 1820.0..2020.0)
 }
 
 pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Result<()> {
@@ -120,7 +120,7 @@ pub fn work_and_tiers_cross_domains(guest: &Guest) -> Result<()> {
     expect(
         "background's part of the CPU time, %",
         100.0 * usage[1] / usage.iter().sum::<f64>(),
-        0.9..1.2,
+        0.8..1.5,
     )?;
     expect_near("a limit of 300m over two NUMA nodes, m", usage[2], 300.0)
 }

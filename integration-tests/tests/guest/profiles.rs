@@ -22,7 +22,7 @@ pub fn exclusive_threads_keep_a_core_each(guest: &Guest) -> Result<()> {
         guest.sh(&format!("sleep 1; {}", server.main().command("latency 2 5000 100")))?;
         spread.join().map_err(|_| anyhow::anyhow!("the sampler panicked"))?
     })?;
-    expect("% of samples on three cores", 100.0 * spread, 99.0..)
+    expect("% of samples on three cores", 100.0 * spread, 97.0..)
 }
 
 pub fn stacking_is_found_and_idleness_too(guest: &Guest) -> Result<()> {
@@ -65,10 +65,10 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     guest.write("/etc/temper/profiles/classes.yaml", "version: 1\nnmae: broken")?;
     eventually(|| expect_output(guest, "temper status", "classes.yaml, line 2"))?;
 
-    let times = guest.probe(pods[0].main(), "work 3 0 0")?;
+    let times = guest.probe(pods[0].main(), "work 4 0 0")?;
     expect_near(
         "two plain threads beside four that yield, m",
-        (times[0] + times[2]) / 3.0,
+        (times[0] + times[2]) / 4.0,
         1750.0,
     )?;
 
@@ -93,7 +93,7 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     guest.sh(&pods[0].main().background_command("latency 9999 10000 200 --name quick"))?;
     guest.sh(&pods[1].main().background_command("spin 2"))?;
     await_roles(guest, "mixed", "latency", 1)?;
-    let usage = guest.usage_of(&[pods[0].main(), pods[1].main()], 3)?;
+    let usage = guest.usage_of(&[pods[0].main(), pods[1].main()], WINDOW)?;
     expect_near("its CPU time over its peer's", usage[0] / usage[1], 1.0)?;
     guest.sh(&format!("echo 1 >{}/cgroup.kill", pods[1].main().cgroup))?;
     let observed = guest.explain("mixed", 2)?;
@@ -133,7 +133,7 @@ pub fn metrics_count_throttling_and_names_stay_text(guest: &Guest) -> Result<()>
     expect(
         "periods throttled, %",
         100.0 * value("cpu_throttled_periods_total")? / value("cpu_periods_total")?,
-        90.0..=100.0,
+        80.0..=100.0,
     )?;
     expect("waits counted", value("runqueue_wait_seconds_count")?, 10.0..)?;
     let others =

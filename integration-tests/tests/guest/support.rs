@@ -10,8 +10,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use temper_rig::{Container, ContainerSpec, Guest, Pod, PodSpec, eventually};
 
-/// How many of the guest's seconds a figure is measured over.
-pub const WINDOW: u32 = 2;
+/// How many of the guest's seconds a figure is measured over. The kernel's soft-lockup watchdog preempts
+/// every CPU this often, so each window has that happen once.
+pub const WINDOW: u32 = 4;
 
 /// The kernel's words for why a scheduler was unloaded.
 pub const BY_ITS_PROCESS: &str = "unregistered from user space";

@@ -34,6 +34,8 @@ use self::{
 const QUICK_ARMS: [Arm; 5] = [Arm::Default, Arm::CpuIdle, Arm::Tier, Arm::Profile, Arm::LendIdle];
 
 #[derive(clap::Args)]
+// The Makefile gives --out, and its OPTIONS may give it again.
+#[command(args_override_self = true)]
 pub struct Arguments {
     /// Only these scenarios
     names: Vec<String>,

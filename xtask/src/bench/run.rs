@@ -78,9 +78,7 @@ impl Run {
                 arms.iter().enumerate().map(move |(index, &arm)| (index, *scenario, arm))
             })
             .collect();
-        jobs.sort_by_key(|&(index, scenario, _)| {
-            index > 0 || scenario.name.ends_with("-unlabelled")
-        });
+        jobs.sort_by_key(|&(index, scenario, _)| index > 0 || scenario.same_pods_as.is_some());
         in_parallel(workers, jobs, |(_, scenario, arm)| {
             let (stage, snapshot) = self.stage(scenario)?;
             let name = format!("{}-{}", scenario.name, arm.key());

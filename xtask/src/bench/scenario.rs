@@ -25,6 +25,8 @@ const FIRST_UID: u32 = 0xf000;
 pub struct Scenario {
     pub name: String,
     pub about: String,
+    /// The scenario whose saved guest this one shares, since only the plugin's rules differ.
+    pub same_pods_as: Option<String>,
     #[serde(default)]
     pub shape: Shape,
     /// A script that runs on the node before the workload starts.

@@ -21,6 +21,7 @@
 
 - <<: *gpu-fed
   name: gpu-fed-training-unlabelled
+  same_pods_as: gpu-fed-training
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbour_tier: normal
   # cpu.idle and our layers for scx_layered would ignore those requests.
@@ -45,6 +46,7 @@
 
 - <<: *hot-threads
   name: onnx-unlabelled
+  same_pods_as: onnx
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbour_tier: normal
   arms: [default, quotas, static-blind, static-cores, fallback, tier, profile]

@@ -37,7 +37,7 @@ impl<'a> Stage<'a> {
         )?;
         let scripts = payload.digest(&["workloads", "disk.sh"])?;
         with_neighbours.after(
-            self.scenario.name.trim_end_matches("-unlabelled"),
+            self.scenario.same_pods_as.as_ref().unwrap_or(&self.scenario.name),
             (&self.workload, &self.companion, &self.scenario.setup, scripts),
             |guest| self.start_workload(guest),
         )
