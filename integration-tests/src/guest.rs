@@ -20,9 +20,9 @@ use crate::{
     qemu::Qemu,
 };
 
-/// These only bound a failure. A second in a lockstep guest can take a busy host a minute.
+/// Time-outs are by the host's clock, and only bound a failure.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
-const COMMAND_TIMEOUT_SECONDS: &str = "1800";
+const PROBE_TIMEOUT_SECONDS: u32 = 60;
 const KERNEL_ALARMS: [&str; 5] =
     ["Oops:", "BUG:", "WARNING: ", "Kernel panic", "self-detected stall"];
 
@@ -183,10 +183,22 @@ impl Guest {
 
     /// Runs a bash script as root, and gives its output. Any failing command fails it.
     pub fn sh(&self, script: &str) -> Result<String> {
+        self.sh_within(self.command_timeout_seconds(), script)
+    }
+
+    fn command_timeout_seconds(&self) -> u32 {
+        match self.machine.emulator {
+            Emulator::MultiThreaded if self.is_virtual() => 300,
+            // A window of the benchmark can be a minute long, and take a busy host far longer.
+            _ => 3600,
+        }
+    }
+
+    fn sh_within(&self, seconds: u32, script: &str) -> Result<String> {
         // A file, because ssh's master would hold a pipe open past the timeout.
         let [stdout, stderr] = [NamedTempFile::new()?, NamedTempFile::new()?];
         let mut ssh = Command::new("timeout");
-        self.aim(ssh.args(["--foreground", COMMAND_TIMEOUT_SECONDS, "ssh"]).stdin(Stdio::null()));
+        self.aim(ssh.args(["--foreground", &seconds.to_string(), "ssh"]).stdin(Stdio::null()));
         ssh.arg(format!("set -e\n{script}")).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
         let status = ssh.status()?;
         self.check_alive()?;
@@ -257,7 +269,9 @@ impl Guest {
             ("kubelet.log", "journalctl -u kubelet --no-pager"),
             ("containers.log", "find /var/log/pods -type f -size +0 | xargs -r tail -v -n 60"),
         ];
-        for (file, command) in sources.iter().filter(|_| is_connected) {
+        // A guest that has stalled would keep each command waiting for the whole time-out.
+        let answers = is_connected && self.sh_within(PROBE_TIMEOUT_SECONDS, "true").is_ok();
+        for (file, command) in sources.iter().filter(|_| answers) {
             fs::write(
                 self.logs.join(file),
                 self.sh(command).unwrap_or_else(|error| format!("{error:#}")),

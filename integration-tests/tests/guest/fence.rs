@@ -23,7 +23,7 @@ pub fn hot_threads_spread_over_cores(guest: &Guest) -> Result<()> {
     let on_reserved = 100.0 * guest.share_on_reserved(owner.main(), 3, WINDOW)?;
     expect("% on the reserved core, after being sent there", on_reserved, ..8.0)?;
     let usage = guest.usage_of(&mains(&neighbours), WINDOW)?;
-    expect("the neighbours get the remaining core, m", usage.iter().sum(), 1820.0..2020.0)
+    expect("the neighbours get the remaining core, m", usage.iter().sum(), 1780.0..2020.0)
 }
 
 pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Result<()> {

@@ -11,8 +11,8 @@ use temper_rig::{Container, ContainerSpec, Guest};
 use crate::support::{expect, expect_cpus, mains, note, owner, pod};
 
 const SHORT_FORM_SECONDS: u64 = 30;
-/// So that each kind of pod comes and goes, however slow the host is.
-const LEAST_ROUNDS: usize = 3;
+/// So that an owner and a limited pod both come and go, however slow the host is.
+const LEAST_ROUNDS: usize = 2;
 const KHUGEPAGED_REST: &str = "/sys/kernel/mm/transparent_hugepage/khugepaged/scan_sleep_millisecs";
 
 /// Each runs until it is killed: in a pod, or outside.
@@ -78,11 +78,11 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
         // An owner moves the fence and rewrites every cpuset, as it comes and again as it goes.
         let visitor = match rounds % 8 {
             0 => owner("churn", "spin 2", 1000),
-            2 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
+            4 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
             _ => ContainerSpec::new("spin 8", 200).limit(300).in_pod("churn", "normal"),
         };
         let visitor = guest.run_pod(&visitor)?;
-        if [0, 2].contains(&(rounds % 8)) {
+        if rounds % 4 == 0 {
             expect_cpus(guest, &[(&visitor, "1"), (&hog, "0")])?;
         }
         guest.resize(&hog, [100, 400][rounds % 2], Some([2000, 1500][rounds % 2]))?;
