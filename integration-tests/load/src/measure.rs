@@ -15,7 +15,7 @@ use crate::{
 pub fn measure(request: &Request) -> Result<Reading> {
     let neighbours = Neighbours::open()?;
     neighbours.command(request.neighbours.len(), request.demand)?;
-    let mut log = Reader::from_now()?;
+    let (mut log, began) = (Reader::from_now()?, now());
     sleep(Duration::from_millis(request.settling_ms));
 
     let total = |cgroups: &[PathBuf]| cgroups.iter().map(|it| cpu_time_of(it)).sum::<Result<_>>();
@@ -37,6 +37,10 @@ pub fn measure(request: &Request) -> Result<Reading> {
             counters.push(read_counters()?);
         }
         log.read_into(&mut entries)?;
+        for entry in &mut entries {
+            // Before this rung, the workload may have been frozen.
+            entry.taken = entry.taken.min(entry.ended.saturating_sub(began));
+        }
         // Several threads may write the log.
         entries.sort_by_key(|entry| entry.ended);
         let reading = window::reading(&counters, &entries);

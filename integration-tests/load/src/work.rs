@@ -9,7 +9,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-const SPEED: &str = "/run/load/units-per-ms";
+/// It is beside the program, so a container that has one has the other.
+const SPEED: &str = "/usr/local/share/load-units-per-ms";
 
 static UNITS_PER_MS: OnceLock<u64> = OnceLock::new();
 

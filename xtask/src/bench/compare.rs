@@ -20,6 +20,10 @@ pub struct Arguments {
     after: PathBuf,
 }
 
+/// Rare work, such as containerd's garbage collection, falls into one short window and not another. That
+/// moves a score by up to half of this, and no interval shows it.
+const SMALLEST_CHANGE: f64 = 0.01;
+
 /// One scenario's score in one cell of both runs.
 pub struct Pair {
     pub scenario: String,
@@ -44,8 +48,8 @@ impl Pair {
         match self.ratio() {
             // One of the two was starved.
             None if self.difference() > 0.0 => "differs",
-            Some(ratio) if ratio.low() > 1.0 && self.difference() > 0.001 => "better",
-            Some(ratio) if ratio.high() < 1.0 && self.difference() > 0.001 => "worse",
+            Some(ratio) if ratio.low() > 1.0 && self.difference() > SMALLEST_CHANGE => "better",
+            Some(ratio) if ratio.high() < 1.0 && self.difference() > SMALLEST_CHANGE => "worse",
             _ => "",
         }
     }
@@ -147,6 +151,7 @@ mod tests {
         assert_eq!(verdict("barrier", [100.0, 1.0], [104.0, 1.0]), "better");
         assert_eq!(verdict("wake-up", [100.0, 1.0], [104.0, 1.0]), "worse");
         assert_eq!(verdict("barrier", [100.0, 3.0], [104.0, 3.0]), "");
+        assert_eq!(verdict("barrier", [100.0, 0.0], [100.5, 0.0]), "");
         assert_eq!(verdict("barrier", [0.0, 0.0], [104.0, 3.0]), "differs");
         assert_eq!(verdict("barrier", [104.0, 3.0], [0.0, 0.0]), "worse");
     }

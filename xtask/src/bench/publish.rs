@@ -82,6 +82,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_published_tables_come_from_the_committed_results() {
+        for (file, text) in pages().unwrap() {
+            assert!(text.contains("| onnx "), "{} has no table", file.display());
+            let is_current = fs::read_to_string(&file).unwrap() == text;
+            assert!(is_current, "{} is out of date; run `cargo xtask publish`", file.display());
+        }
+    }
+
+    #[test]
+    fn the_committed_results_have_every_arm_of_every_scenario() {
+        let results = committed("results.json").unwrap();
+        for scenario in scenario::all().unwrap() {
+            let series = &results.scenarios[&scenario.name];
+            assert!(scenario.arms.iter().all(|&arm| series.has(arm)), "{}", scenario.name);
+        }
+    }
+
+    #[test]
     fn only_what_is_marked_is_replaced() {
         let tables = [("a", "new".to_owned())];
         let filled = fill_in("x <!-- table a -->old<!-- end --> y", &tables).unwrap();

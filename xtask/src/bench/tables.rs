@@ -86,7 +86,7 @@ pub fn where_we_trail(measured: &Measured) -> String {
             score(scenario, series, (scenario.best, rung))?,
             rival.heading().into(),
             score(scenario, series, (rival, rung))?,
-            format!("{ratio:.2}"),
+            format!("{ratio:.*}", if ratio < 0.1 { 3 } else { 2 }),
         ])
     };
     let header =
