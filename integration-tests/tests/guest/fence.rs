@@ -114,13 +114,17 @@ pub fn work_and_tiers_cross_domains(guest: &Guest) -> Result<()> {
     ensure!(visited == [0, 1, 2, 3], "alone, it ran on {visited:?}");
 
     for pod in pods.iter().rev() {
+        // The idle process, the new one and its threads. Until `high` has them, it leaves CPUs free.
+        let started = format!("[ $(wc -l <{}/cgroup.threads) -ge 6 ]", pod.main().cgroup);
         guest.sh(&pod.main().background_command("spin 4"))?;
+        guest.sh(&format!("until {started}; do sleep 0.1; done"))?;
     }
     let usage = guest.usage_of(&mains(&pods), WINDOW)?;
+    // Its floor is 1%. If it kept even one CPU from a `high` thread in the other domain, it would be 25%.
     expect(
         "background's part of the CPU time, %",
         100.0 * usage[1] / usage.iter().sum::<f64>(),
-        0.8..1.5,
+        0.8..4.0,
     )?;
     expect_near("a limit of 300m over two NUMA nodes, m", usage[2], 300.0)
 }
