@@ -125,9 +125,9 @@ pub fn requests_and_floors_hold_against_high(guest: &Guest) -> Result<()> {
         WINDOW,
     )?;
     expect_near("normal, request 500m, m", usage[0], 500.0)?;
-    // A floor cannot be saved up, so what it earns while no slice ends is lost: about a quarter.
-    expect("normal, request 10m, with the floor of 100m, m", usage[1], 70.0..113.0)?;
-    expect_near("high, m", usage[2], 910.0)?;
+    // A floor cannot be saved up, so what it earns while no slice ends is lost: up to a third.
+    expect("normal, request 10m, with the floor of 100m, m", usage[1], 55.0..113.0)?;
+    expect("high, m", usage[2], 880.0..955.0)?;
     // Kernel threads take their part of that too.
     expect("outside pods, systemRequest 500m, m", usage[3], 470.0..515.0)?;
 

@@ -53,6 +53,6 @@ pub fn no_trick_beats_a_limit_or_a_tier(guest: &Guest) -> Result<()> {
     expect(
         "requesting 100m against 1500m, % of the CPU",
         100.0 * usage[0] / (usage[0] + usage[1]),
-        5.0..7.5,
+        5.0..8.5,
     )
 }

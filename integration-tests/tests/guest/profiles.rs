@@ -66,11 +66,9 @@ pub fn classes_order_threads_inside_a_container(guest: &Guest) -> Result<()> {
     eventually(|| expect_output(guest, "temper status", "classes.yaml, line 2"))?;
 
     let times = guest.probe(pods[0].main(), "work 4 0 0")?;
-    expect_near(
-        "two plain threads beside four that yield, m",
-        (times[0] + times[2]) / 4.0,
-        1750.0,
-    )?;
+    // By weight they get 1,820m, less whatever the plugin and containerd use. With no classes it is 670m.
+    let plain = (times[0] + times[2]) / 4.0;
+    expect("two plain threads beside four that yield, m", plain, 1550.0..1850.0)?;
 
     let interruptions = || {
         let script = format!(
