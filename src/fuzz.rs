@@ -6,15 +6,17 @@
 use std::{path::Component, sync::LazyLock};
 
 use crate::{
-    cgroup,
     config::Config,
-    cpuset::CpuSet,
-    millicores::Millicores,
+    model::{
+        container::{Container, Tier},
+        cpuset::CpuSet,
+        millicores::Millicores,
+        text::printable,
+        topology::Topology,
+    },
     nri,
-    placement::Tenant,
-    text::printable,
-    topology::{Source, Topology},
-    workload::{Container, Tier},
+    policy::placement::Tenant,
+    sys::{cgroup, hwloc::Source},
 };
 
 struct Target {

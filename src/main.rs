@@ -3,31 +3,23 @@
 // libFuzzer brings its own.
 #![cfg_attr(fuzzing, no_main)]
 
-mod cgroup;
+mod api;
 mod cli;
-mod cluster;
 mod config;
-mod cpuset;
+mod daemon;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
-mod host;
-mod input;
-mod log;
+mod install;
+mod kube;
 mod manifest;
-mod millicores;
-mod node;
+mod model;
+mod monitor;
 mod nri;
-mod observe;
-mod pace;
-mod placement;
-mod profile;
+mod policy;
 mod scheduler;
-mod setup;
-mod stored;
-mod text;
-mod threads;
-mod topology;
-mod workload;
+mod state;
+mod sys;
+mod tuning;
 
 use std::process::ExitCode;
 
@@ -35,6 +27,6 @@ fn main() -> ExitCode {
     let Err(error) = cli::run() else {
         return ExitCode::SUCCESS;
     };
-    text::warn(&format!("{error:#}"));
-    ExitCode::from(if error.is::<input::BadInput>() { 2 } else { 1 })
+    model::text::warn(&format!("{error:#}"));
+    ExitCode::from(if error.is::<config::input::BadInput>() { 2 } else { 1 })
 }

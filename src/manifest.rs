@@ -1,13 +1,16 @@
 //! Finding the pods in Kubernetes manifests, whatever kind holds them.
 
 use crate::{
-    input::{
+    config::input::{
         Fault,
         yaml::{self, Node},
     },
-    millicores::{Millicores, parse_quantity},
-    text::quoted,
-    workload::{Container, Given, Pod, Priority, Qos},
+    model::{
+        container::{Container, Pod, Priority, Qos},
+        devices::Given,
+        millicores::{Millicores, parse_quantity},
+        text::quoted,
+    },
 };
 
 #[derive(Debug, Default)]

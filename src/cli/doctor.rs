@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 
 use super::{FormatArg, RunDirArg, SocketArg, show};
 use crate::{
-    setup::{
+    install::{
         checks::{self, Check, Verdict},
         facts,
     },
-    text::printable,
+    model::text::printable,
 };
 
 pub async fn run(socket: &SocketArg, folder: &RunDirArg, format: &FormatArg) -> Result<()> {

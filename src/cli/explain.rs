@@ -6,10 +6,9 @@ use super::{
 };
 use crate::{
     config::Mode,
-    millicores::Millicores,
-    observe::{Activity, ContainerObservation, Observation, ThreadObservation},
+    model::{millicores::Millicores, text::printable},
+    monitor::{Activity, ContainerObservation, Observation, ThreadObservation},
     scheduler::State,
-    text::printable,
 };
 
 const MAX_THREADS: usize = 12;

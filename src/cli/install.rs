@@ -13,11 +13,11 @@ use similar::TextDiff;
 
 use super::{block_on, print, safe_mode};
 use crate::{
-    host,
-    input::{self, Fault},
-    node,
-    setup::runtime_config::{CRIO_DROP_IN, enable_in_containerd},
-    text::{printable_lines, warn},
+    config::input::{self, Fault},
+    daemon,
+    install::runtime_config::{CRIO_DROP_IN, enable_in_containerd},
+    model::text::{printable_lines, warn},
+    sys::host,
 };
 
 const BINARY: &str = "usr/local/bin/temper";
@@ -239,7 +239,7 @@ impl Step {
                     Ok(())
                 }
                 Self::Release => {
-                    block_on(node::run(node::Options::only_to_let_go()))?;
+                    block_on(daemon::run(daemon::Options::only_to_let_go()))?;
                     safe_mode::set(Path::new(host::RUN_DIR), false)?;
                     Ok(fs::remove_dir_all(host::RUN_DIR)?)
                 }

@@ -20,14 +20,15 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use serde::Serialize;
 
 use crate::{
-    cluster, host,
-    input::BadInput,
-    node,
+    api::Client,
+    config::{
+        input::BadInput,
+        profile::{Catalog, DEFAULT_FOLDER},
+    },
+    daemon, kube,
     nri::{self, Endpoint},
-    observe::Client,
-    profile::{Catalog, DEFAULT_FOLDER},
     scheduler::Demand,
-    topology::Source,
+    sys::{host, hwloc::Source},
 };
 
 /// CPU isolation for Kubernetes: whole-core cpusets and a tiered sched_ext scheduler.
@@ -195,16 +196,16 @@ pub fn run() -> anyhow::Result<()> {
         Command::Run { config, profiles, socket, cluster, machine, scheduler, folder } => {
             let endpoint =
                 if launched { Endpoint::inherit()? } else { Endpoint::Socket(socket.nri_socket) };
-            let _log = crate::log::Log::start()?;
+            let _log = crate::daemon::log::Log::start()?;
             let topology = machine.topology.unwrap_or_default();
-            block_on(node::run(node::Options {
+            block_on(daemon::run(daemon::Options {
                 config: config.config,
                 profiles: profiles.profiles,
                 endpoint,
                 topology,
                 scheduler,
                 run_dir: folder.run_dir,
-                cluster: cluster.node_name.map(|node| cluster::Options {
+                cluster: cluster.node_name.map(|node| kube::Options {
                     node,
                     kubeconfig: cluster.kubeconfig,
                     daemon_set: cluster.daemon_set,

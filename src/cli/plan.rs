@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 
 use super::{ConfigArg, FormatArg, MachineArg, ProfilesArg, render, show};
 use crate::{
-    config::Config,
-    input::{self, BadInput},
+    api::{ContainerReport, PlanReport, Pools},
+    config::{
+        Config,
+        input::{self, BadInput},
+    },
     manifest,
-    observe::{ContainerReport, PlanReport, Pools},
-    placement::{self, Plan, Setting, Tenant},
-    text::warn,
-    workload::Container,
+    model::{container::Container, text::warn},
+    policy::placement::{self, Plan, Setting, Tenant},
 };
 
 #[derive(clap::Args)]

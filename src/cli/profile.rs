@@ -16,13 +16,13 @@ use super::{
     target::{self, Target},
 };
 use crate::{
-    input::{BadInput, Fault},
-    observe::{Client, ContainerReport},
-    profile::{
-        Catalog, files_in, format,
-        learn::{self, Lesson, Trace},
+    api::{Client, ContainerReport},
+    config::{
+        input::{BadInput, Fault},
+        profile::{Catalog, files_in, format},
     },
-    text::{count, printable_lines, warn},
+    model::text::{count, printable_lines, warn},
+    tuning::learn::{self, Lesson, Trace},
 };
 
 /// Short, so that workers which live for one epoch are seen.

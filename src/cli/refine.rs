@@ -22,11 +22,15 @@ use super::{
     target::{self, Target},
 };
 use crate::{
-    input::{self, Fault},
-    observe::{Arm, Client, ContainerReport, Trial},
-    profile::{Fitted, format, refine},
+    api::{Client, ContainerReport},
+    config::{
+        input::{self, Fault},
+        profile::{Fitted, format},
+    },
+    model::text::{printable, quoted, warn},
+    monitor::{Arm, Trial},
     scheduler::State,
-    text::{printable, quoted, warn},
+    tuning::refine,
 };
 
 const RECORD_VERSION: u32 = 1;

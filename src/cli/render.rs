@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 
 use crate::{
-    cpuset::CpuSet,
-    observe::{ContainerReport, NodeStatus, Pools, Status},
-    text::{count, printable},
-    topology::{Core, Topology},
+    api::{ContainerReport, NodeStatus, Pools, Status},
+    model::{
+        cpuset::CpuSet,
+        text::{count, printable},
+        topology::{Core, Topology},
+    },
 };
 
 const OWNER_MARKS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqstuvwxyz";

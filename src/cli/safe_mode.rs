@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use tokio::time::sleep;
 
 use super::{RunDirArg, print};
-use crate::host;
+use crate::sys::host;
 
 const CHECKS: u32 = 60;
 const CHECK_GAP: Duration = Duration::from_millis(250);

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    input::{BadInput, Fault, nearest},
-    observe::{ContainerReport, Question},
-    text::quoted,
+    api::ContainerReport,
+    config::input::{BadInput, Fault, nearest},
+    model::text::quoted,
+    monitor::Question,
 };
 
 #[derive(clap::Args)]

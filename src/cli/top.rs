@@ -19,9 +19,8 @@ use ratatui::{
 
 use super::{Format, FormatArg, RunDirArg, block_on, explain, render, show, target::parse_window};
 use crate::{
-    observe::{ContainerObservation, Observation, Question},
-    text::printable,
-    topology::Core,
+    model::{text::printable, topology::Core},
+    monitor::{ContainerObservation, Observation, Question},
 };
 
 const LEVELS: [char; 9] = ['_', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

@@ -6,10 +6,14 @@ use protobuf::{Message as _, MessageField};
 
 use super::{Reply, Resize, Sighting, wire::api};
 use crate::{
-    cgroup,
-    cpuset::CpuSet,
-    millicores::{Limit, Millicores},
-    workload::{Container, Given, Pod, Qos, is_our_annotation},
+    config::annotations::is_our_annotation,
+    model::{
+        container::{Container, Pod, Qos},
+        cpuset::CpuSet,
+        devices::Given,
+        millicores::{Limit, Millicores},
+    },
+    sys::cgroup,
 };
 
 const PAUSED: i32 = 2;

@@ -26,11 +26,11 @@ use tracing::{info, warn};
 use self::session::{Ending, Identity, Session};
 #[cfg(any(test, fuzzing))]
 pub use self::transport::check_any_stream;
-use crate::{
+use crate::model::{
+    container::{Container, ContainerId},
     cpuset::CpuSet,
     millicores::{Limit, Millicores},
     text::printable,
-    workload::{Container, ContainerId},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -138,7 +138,7 @@ pub async fn serve(endpoint: Endpoint, mut node: NodeLink) -> anyhow::Result<()>
                 let aside = session.stand_aside();
                 ending = tokio::select! {
                     ending = aside => ending,
-                    never = keep_connected(Path::new(crate::host::NRI_SOCKET), &mut node) => never,
+                    never = keep_connected(Path::new(crate::sys::host::NRI_SOCKET), &mut node) => never,
                 };
             }
             info!("the runtime that launched the plugin has gone: {ending}");

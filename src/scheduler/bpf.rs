@@ -18,12 +18,15 @@ use libbpf_rs::{
 pub use self::skeleton::types;
 use self::skeleton::{TemperSkel, TemperSkelBuilder};
 use super::{
-    groups::{Group, GroupKey, Groups},
     kernel,
     layout::{self, Domain},
     probe::{Maps, Probe},
 };
-use crate::{cgroup::CgroupId, cpuset::CpuSet, topology::Topology};
+use crate::{
+    model::{cpuset::CpuSet, topology::Topology},
+    policy::groups::{Group, GroupKey, Groups},
+    sys::cgroup::CgroupId,
+};
 
 #[allow(clippy::all, clippy::restriction)]
 mod skeleton {
@@ -321,6 +324,6 @@ fn call(program: &ProgramMut, argument: u32) -> anyhow::Result<()> {
 fn log_libbpf(_: PrintLevel, message: String) {
     let lines: Vec<&str> = message.lines().collect();
     for line in &lines[lines.len().saturating_sub(40)..] {
-        tracing::warn!("{}", crate::text::printable(line));
+        tracing::warn!("{}", crate::model::text::printable(line));
     }
 }

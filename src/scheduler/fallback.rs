@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::{ContainerPolicy, Policy};
-use crate::{config::FallbackMethod, stored::Stored};
+use crate::{config::FallbackMethod, sys::stored::Stored};
 
 const WEIGHT: &str = "cpu.weight";
 const IDLE: &str = "cpu.idle";
@@ -133,8 +133,8 @@ fn scavenging_pods(containers: &[ContainerPolicy]) -> Vec<&Path> {
 mod tests {
     use super::*;
     use crate::{
-        cpuset::cpus, millicores::Millicores, scheduler::policy_for, topology::uniform,
-        workload::Tier,
+        model::{container::Tier, cpuset::cpus, millicores::Millicores, topology::uniform},
+        scheduler::policy_for,
     };
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use crate::cgroup;
+use crate::sys::cgroup;
 
 const SCHED_EXT: &str = "/sys/kernel/sched_ext";
 

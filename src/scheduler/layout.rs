@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
+use crate::model::{
     cpuset::CpuSet,
     topology::{Core, Topology},
 };
@@ -87,7 +87,7 @@ fn cut(topology: &Topology, level: fn(&Core) -> usize) -> Vec<Vec<&Core>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
+    use crate::model::{
         cpuset::cpus,
         topology::{machine, uniform},
     };

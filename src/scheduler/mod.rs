@@ -3,12 +3,11 @@
 
 mod bpf;
 mod fallback;
-mod groups;
 mod kernel;
 mod layout;
 mod probe;
 mod supervisor;
-mod survey;
+pub mod survey;
 mod tree_watch;
 
 use std::{
@@ -28,12 +27,13 @@ use tokio::{
 pub use self::probe::{Probe, Tally};
 use self::supervisor::Supervisor;
 use crate::{
-    config::FallbackMethod,
-    cpuset::CpuSet,
-    input::words,
-    millicores::{Limit, Millicores},
-    topology::Topology,
-    workload::{ContainerId, Tier},
+    config::{FallbackMethod, input::words},
+    model::{
+        container::{ContainerId, Tier},
+        cpuset::CpuSet,
+        millicores::{Limit, Millicores},
+        topology::Topology,
+    },
 };
 
 /// A quarter of NRI's deadline.
@@ -84,7 +84,7 @@ pub struct ContainerPolicy {
 
 impl ContainerPolicy {
     /// Without a kubelet the parent can be `system.slice`, which must not be treated as a pod.
-    fn pod_cgroup(&self) -> Option<&Path> {
+    pub fn pod_cgroup(&self) -> Option<&Path> {
         let parent = self.cgroup.as_ref()?.parent()?;
         parent.file_name()?.to_str()?.replace("kubepods", "").contains("pod").then_some(parent)
     }
@@ -209,7 +209,7 @@ impl Applied {
 }
 
 #[cfg(test)]
-fn policy_for(pod: &str, id: &str, tier: Tier, request: u32) -> ContainerPolicy {
+pub fn policy_for(pod: &str, id: &str, tier: Tier, request: u32) -> ContainerPolicy {
     ContainerPolicy {
         id: id.into(),
         cgroup: Some(format!("kubepods/{pod}/{id}").into()),

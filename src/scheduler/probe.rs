@@ -15,9 +15,7 @@ use rustix::{
 
 use super::bpf::{Slot, types};
 use crate::{
-    profile::{Class, roles::Role},
-    threads::Tid,
-    workload::ContainerId,
+    config::profile::Class, model::container::ContainerId, policy::roles::Role, sys::threads::Tid,
 };
 
 /// As in bpf/interface.h.
@@ -86,7 +84,7 @@ impl From<types::tally> for Tally {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
-    pub throttling: crate::cgroup::Throttling,
+    pub throttling: crate::sys::cgroup::Throttling,
     pub rescues: u64,
     pub threads: Tally,
 }
@@ -133,7 +131,7 @@ impl Probe {
             |slot: Slot| look_up::<types::group_stats>(&self.maps.group_stats, slot.to_ne_bytes());
         let &(own, pod) = self.slots.get(id)?;
         let (own, pod) = (stats(own)?, pod.and_then(stats).unwrap_or_default());
-        let throttling = crate::cgroup::Throttling {
+        let throttling = crate::sys::cgroup::Throttling {
             periods: own.periods.max(pod.periods),
             throttled_periods: own.throttled_periods.max(pod.throttled_periods),
             throttled_ns: own.throttled_ns.max(pod.throttled_ns),

@@ -18,14 +18,14 @@ use super::{
     Health, Order, Policy, Probe, State,
     bpf::{Loaded, TooManyGroups},
     fallback::Fallback,
-    groups, kernel,
+    kernel,
     survey::Survey,
     tree_watch::TreeWatch,
 };
 use crate::{
-    cgroup,
-    text::printable,
-    topology::{Topology, online_cpus},
+    model::{text::printable, topology::Topology},
+    policy::groups,
+    sys::{cgroup, hwloc::online_cpus},
 };
 
 const TICK: Duration = Duration::from_millis(250);

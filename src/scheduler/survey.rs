@@ -8,9 +8,8 @@ use std::{
 
 use super::{ContainerPolicy, tree_watch::TreeWatch};
 use crate::{
-    cgroup::{self, CgroupId},
-    millicores::Limit,
-    workload::ContainerId,
+    model::{container::ContainerId, millicores::Limit},
+    sys::cgroup::{self, CgroupId},
 };
 
 const MAX_DEPTH: usize = 12;
@@ -100,7 +99,7 @@ impl Survey {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{scheduler::policy_for, workload::Tier};
+    use crate::{model::container::Tier, scheduler::policy_for};
 
     #[test]
     fn limits_are_found_on_units_and_pods_but_not_inside_containers() {

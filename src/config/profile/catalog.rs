@@ -1,0 +1,158 @@
+//! The profiles that a node knows: the built-in ones, and those in a folder.
+
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use wildmatch::WildMatch;
+
+use super::{Profile, format};
+use crate::{
+    config::input::{self, BadInput, Fault, nearest},
+    model::text::quoted,
+};
+
+pub const DEFAULT_FOLDER: &str = "/etc/temper/profiles";
+const BUILT_IN: [&str; 4] = [
+    include_str!("../../../profiles/llama-cpp.yaml"),
+    include_str!("../../../profiles/onnx.yaml"),
+    include_str!("../../../profiles/pytorch.yaml"),
+    include_str!("../../../profiles/pytorch-cpu.yaml"),
+];
+
+#[derive(Debug)]
+pub struct Entry {
+    pub profile: Profile,
+    /// None for a built-in one.
+    pub file: Option<PathBuf>,
+    /// Of the whole file.
+    pub text: String,
+}
+
+#[derive(Debug)]
+pub struct Catalog(BTreeMap<String, Entry>);
+
+impl Default for Catalog {
+    fn default() -> Self {
+        let entry = |text: &str| {
+            let profile = format::parse_one(text).ok()?;
+            Some((profile.name.clone(), Entry { profile, file: None, text: text.into() }))
+        };
+        Self(BUILT_IN.into_iter().filter_map(entry).collect())
+    }
+}
+
+/// Hidden files are an editor's, or a ConfigMap's own links.
+pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().to_lowercase();
+        if !name.starts_with('.')
+            && [".yaml", ".yml", ".json"].iter().any(|end| name.ends_with(end))
+        {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    Ok(files)
+}
+
+impl Catalog {
+    /// Only the default folder may be missing.
+    pub fn load(folder: &Path) -> Result<Self, BadInput> {
+        match files_in(folder) {
+            Ok(files) => Self::from_files(&files),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && folder == DEFAULT_FOLDER => {
+                Ok(Self::default())
+            }
+            Err(error) => Err(input::unreadable(error).within(folder.display())),
+        }
+    }
+
+    /// A file's profile replaces a built-in one of its name.
+    pub fn from_files(files: &[PathBuf]) -> Result<Self, BadInput> {
+        let mut catalog = Self::default();
+        for file in files {
+            catalog.add(file).map_err(|fault| fault.within(file.display()))?;
+        }
+        Ok(catalog)
+    }
+
+    fn add(&mut self, file: &Path) -> Result<(), Fault> {
+        let text = input::read_file(file)?;
+        for (line, profile) in format::parse(&text)? {
+            let name = profile.name.clone();
+            let entry = Entry { profile, file: Some(file.into()), text: text.clone() };
+            if let Some(other) = self.0.insert(name.clone(), entry).and_then(|entry| entry.file) {
+                let problem = format!("{} also has a profile {name}; rename one", other.display());
+                return Err(Fault::new(line, problem));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.0.values()
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Entry, String> {
+        self.0.get(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
+            let known: Vec<_> = self.0.keys().map(String::as_str).collect();
+            format!("there is no profile {}; did you mean {}?", quoted(name), nearest(name, &known))
+        })
+    }
+
+    /// The longest pattern that fits is taken as the most specific.
+    pub fn suggestion_for(&self, image: &str) -> Option<&str> {
+        self.entries()
+            .flat_map(|Entry { profile, .. }| {
+                profile.images.iter().map(|glob| (glob, &profile.name))
+            })
+            .filter(|(glob, _)| WildMatch::new_case_insensitive(glob).matches(image))
+            .min_by_key(|(glob, _)| Reverse(glob.len()))
+            .map(|(_, name)| name.as_str())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_add_to_the_built_in_profiles_and_replace_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name, text| fs::write(folder.path().join(name), text).unwrap();
+        write(
+            "a.YML",
+            "\u{feff}version: 1\r\nname: mine\r\n---\r\n---\r\nversion: 1\r\nname: ONNX\r\n",
+        );
+        write("empty.yaml", "# nothing\n");
+        write(".a.yaml", "{");
+        write("README", "{");
+        let catalog = Catalog::load(folder.path()).unwrap();
+        let found: Vec<_> = catalog
+            .entries()
+            .map(|entry| (entry.profile.name.as_str(), entry.file.is_some()))
+            .collect();
+        assert_eq!(
+            found,
+            [
+                ("llama-cpp", false),
+                ("mine", true),
+                ("onnx", true),
+                ("pytorch", false),
+                ("pytorch-cpu", false)
+            ]
+        );
+        assert_eq!(catalog.suggestion_for("example.com/PyTorch:2"), Some("pytorch"));
+        assert_eq!(catalog.suggestion_for("example.com/pytorch:2-cpu"), Some("pytorch-cpu"));
+
+        write("b.json", "\n{\"version\": 1, \"name\": \"mine\"}");
+        let error = Catalog::load(folder.path()).unwrap_err().to_string();
+        assert!(error.contains("b.json, line 2") && error.contains("a.YML also has"), "{error}");
+    }
+}

@@ -1,0 +1,8 @@
+//! Plain values that every other layer shares.
+
+pub mod container;
+pub mod cpuset;
+pub mod devices;
+pub mod millicores;
+pub mod text;
+pub mod topology;

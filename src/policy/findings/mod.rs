@@ -1,0 +1,237 @@
+//! What a container's activity means, and what to do about it. Pure.
+
+mod runtime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::input::words,
+    model::{
+        container::{Placement, Tier},
+        cpuset::CpuSet,
+        text::count,
+        topology::Topology,
+    },
+    monitor::{Subject, activity::Window, reading::Crowding},
+};
+
+/// Shares of time, above which each matters.
+const STACKED: f64 = 0.2;
+const THROTTLED: f64 = 0.05;
+const WAITING: f64 = 0.1;
+/// Use beyond the request counts from this factor, and this many CPUs more.
+const OVER_REQUEST: (f64, f64) = (1.1, 0.1);
+/// In CPUs: even an idle node makes a server wait this much.
+const WAIT_ANYWAY: f64 = 0.03;
+/// Of the owned cores.
+const UNUSED: f64 = 0.25;
+
+words! {
+    pub enum Kind {
+        Stacked = "stacked-threads",
+        OverRequest = "demand-above-request",
+        Oversubscribed = "more-threads-than-cpus",
+        Throttled = "throttled",
+        UnmatchedProfile = "profile-matches-nothing",
+        UnusedCores = "unused-cores",
+        Demoted = "demoted",
+        NoContention = "no-contention",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub evidence: String,
+    pub fix: String,
+}
+
+pub struct Case<'a> {
+    pub subject: &'a Subject,
+    pub topology: &'a Topology,
+    pub window: &'a Window,
+    /// Of its hot threads together.
+    pub affinity: CpuSet,
+    pub crowding: Crowding,
+    /// Slow, and seldom needed.
+    pub mappings: &'a dyn Fn() -> String,
+}
+
+fn finding(kind: Kind, evidence: String, fix: impl Into<String>) -> Option<Finding> {
+    Some(Finding { kind, evidence, fix: fix.into() })
+}
+
+/// What holds without looking at the container.
+pub fn demotion(subject: &Subject) -> Option<Finding> {
+    let demotion = subject.assignment.demotion.as_ref()?;
+    finding(Kind::Demoted, demotion.cause.clone(), demotion.advice())
+}
+
+impl Case<'_> {
+    pub fn findings(&self) -> Vec<Finding> {
+        let contention =
+            [self.stacked(), self.oversubscribed(), self.throttled(), self.over_request()];
+        let verdict =
+            contention.iter().all(Option::is_none).then(|| self.no_contention()).flatten();
+        let others =
+            [self.unmatched_profile(), self.unused_cores(), demotion(self.subject), verdict];
+        contention.into_iter().chain(others).flatten().collect()
+    }
+
+    /// The scheduler counts time beside a sibling all the while, but cannot see two threads that
+    /// take turns on one CPU.
+    pub fn stacked_share(&self) -> Option<f64> {
+        let activity = &self.window.container;
+        let counted = activity.beside_own_seconds.map(|own| own / activity.cpu_seconds.max(1e-9));
+        let share = counted.map_or(self.crowding.core, |share| share.max(self.crowding.cpu));
+        (self.window.hot_threads().len() > 1).then_some(share.min(1.0))
+    }
+
+    fn cores_in(&self, cpus: &CpuSet) -> usize {
+        self.topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).count()
+    }
+
+    fn stacked(&self) -> Option<Finding> {
+        let share = self.stacked_share().filter(|&share| share >= STACKED)?;
+        let hot = self.window.hot_threads().len();
+        let (cpus, treatment) = (&self.subject.assignment.cpus, &self.subject.tenant.treatment);
+        let fix = if hot > self.topology.cores().len() {
+            return None;
+        } else if self.cores_in(&self.affinity) < hot.min(self.cores_in(cpus)) {
+            let pinned = &self.affinity;
+            format!(
+                "they have pinned themselves to CPUs {pinned}; remove taskset, OMP_PROC_BIND or the like"
+            )
+        } else if treatment.tier == Tier::Critical && treatment.exclusive_threads() >= hot {
+            "it needs more cores than it was granted; its reason says why".into()
+        } else {
+            format!(
+                "give it the tier critical, a profile with an exclusive group, and threads.temper.nri.io: \"{hot}\""
+            )
+        };
+        let evidence =
+            format!("its {hot} hot threads share a core {:.0}% of the time", share * 100.0);
+        finding(Kind::Stacked, evidence, fix)
+    }
+
+    /// How many threads can run at full speed, and what says so.
+    fn capacity(&self) -> (usize, &'static str) {
+        let Subject { tenant, assignment, .. } = self.subject;
+        let seats = tenant.treatment.exclusive_threads();
+        let limit =
+            tenant.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
+        let bounds = [
+            (
+                if assignment.placement == Placement::Confined && seats > 0 {
+                    seats
+                } else {
+                    usize::MAX
+                },
+                "exclusive core",
+            ),
+            (limit.max(assignment.owned.len()), "CPU"),
+            (
+                if self.affinity.is_empty() { assignment.cpus.len() } else { self.affinity.len() },
+                "CPU",
+            ),
+        ];
+        bounds.into_iter().min_by_key(|&(bound, _)| bound).unwrap_or_default()
+    }
+
+    fn oversubscribed(&self) -> Option<Finding> {
+        let (hot, (capacity, unit)) = (self.window.hot_threads(), self.capacity());
+        let demand: f64 = hot.iter().map(|thread| self.window.demand_of(thread)).sum();
+        if hot.len() <= capacity || demand <= capacity as f64 * 0.9 {
+            return None;
+        }
+        let clues = (self.mappings)() + &self.subject.tenant.container.image.to_lowercase();
+        let evidence = format!("{} hot threads have {}", hot.len(), count(capacity, unit));
+        finding(Kind::Oversubscribed, evidence, runtime::setting_for(&clues, capacity))
+    }
+
+    fn throttled(&self) -> Option<Finding> {
+        let share = self.window.container.throttled_seconds? / self.window.seconds;
+        let limit = self.subject.tenant.container.limit;
+        let limit =
+            limit.map_or("its pod's limit".into(), |limit| format!("its limit of {}", limit.rate));
+        let evidence = format!("{limit} held it back {:.0}% of the time", share.min(1.0) * 100.0);
+        finding(Kind::Throttled, evidence, "raise or remove the CPU limit")
+            .filter(|_| share >= THROTTLED)
+    }
+
+    fn request(&self) -> f64 {
+        f64::from(self.subject.tenant.container.request.0) / 1000.0
+    }
+
+    fn exceeds_request(&self, cpus: f64) -> bool {
+        let assured = self.request().max(self.subject.assignment.owned.len() as f64);
+        cpus > assured * OVER_REQUEST.0 + OVER_REQUEST.1
+    }
+
+    fn over_request(&self) -> Option<Finding> {
+        let (container, tier) =
+            (&self.subject.tenant.container, self.subject.tenant.treatment.tier);
+        let used = self.window.used();
+        let ceiling = container.limit.map_or(f64::MAX, |limit| f64::from(limit.rate.0) / 1000.0);
+        let wanted = (used + self.window.waiting())
+            .min(self.topology.cpus().len() as f64)
+            .min(ceiling.max(used));
+        if tier.scavenges() || !self.exceeds_request(wanted) {
+            return None;
+        }
+        let evidence =
+            format!("it wants {wanted:.1} CPUs, gets {used:.1} and requests {}", container.request);
+        let other = match tier {
+            Tier::Normal => {
+                "or give it the tier high, which gets spare CPU before its neighbours do"
+            }
+            _ => "or rely on its tier, which holds against lower tiers only",
+        };
+        finding(Kind::OverRequest, evidence, format!("request {wanted:.1} CPUs, {other}"))
+    }
+
+    fn unmatched_profile(&self) -> Option<Finding> {
+        let profile =
+            self.subject.tenant.treatment.fitted().filter(|profile| !profile.groups.is_empty())?;
+        let threads = self.window.threads.as_ref().filter(|threads| !threads.is_empty())?;
+        let mut admits = profile.groups.iter().map(|group| group.admits());
+        if admits.any(|admits| threads.iter().any(|(thread, _)| admits(&thread.name))) {
+            return None;
+        }
+        let evidence = format!(
+            "no name in the profile {} matches any of its {}",
+            profile.name,
+            count(threads.len(), "thread")
+        );
+        finding(
+            Kind::UnmatchedProfile,
+            evidence,
+            "run `temper profile learn` on it, or remove the profile",
+        )
+    }
+
+    fn unused_cores(&self) -> Option<Finding> {
+        let (cores, used) = (self.cores_in(&self.subject.assignment.owned), self.window.used());
+        let evidence = format!("it owns {} and uses {used:.2} CPUs", count(cores, "core"));
+        let fix = "lower its request or its threads, or set lend-idle.temper.nri.io: \"true\"";
+        finding(Kind::UnusedCores, evidence, fix)
+            .filter(|_| used < cores as f64 * UNUSED && !self.subject.tenant.treatment.lend_idle)
+    }
+
+    /// An owner with hot threads may be free of contention only because it is an owner.
+    fn no_contention(&self) -> Option<Finding> {
+        let (used, waiting) = (self.window.used(), self.window.waiting());
+        let owns = !self.subject.assignment.owned.is_empty();
+        let knows_waits =
+            self.window.threads.is_some() || self.window.container.migrations.is_some();
+        let calm = waiting <= WAIT_ANYWAY.max(used * WAITING) && !self.exceeds_request(used);
+        let request = self.subject.tenant.container.request;
+        let evidence =
+            format!("it uses {used:.2} CPUs of a request of {request}, and waits for {waiting:.2}");
+        finding(Kind::NoContention, evidence, "no CPU contention here, enforcement will not help")
+            .filter(|_| knows_waits && calm && (!owns || self.window.hot_threads().is_empty()))
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,7 @@
+//! The decisions, as pure functions with no I/O and no clock.
+
+pub mod findings;
+pub mod groups;
+pub mod placement;
+pub mod roles;
+pub mod settings;

@@ -1,0 +1,128 @@
+//! Saying why a container got what it got.
+
+use std::fmt;
+
+use super::{
+    Assignment, Tenant,
+    ledger::{Claim, Ledger},
+};
+use crate::model::{cpuset::CpuSet, text::count, topology::CoreIndex};
+
+/// It has fewer cores than it wants.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Demotion {
+    pub cause: String,
+    /// Sizes whose every core would be firm, the largest first.
+    pub fixes: Vec<Size>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size {
+    pub cpu: usize,
+    pub threads: usize,
+}
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cpu: {} (threads: {})", self.cpu, self.threads)
+    }
+}
+
+impl Demotion {
+    pub(super) fn of(ledger: &Ledger, claim: &Claim) -> Option<Self> {
+        if ledger.need(claim).is_met() {
+            return None;
+        }
+        let size = |cores: &[CoreIndex]| Size { cpu: ledger.width(cores), threads: cores.len() };
+        let mut fixes = vec![size(&ledger.obtainable(claim)), size(&claim.cores)];
+        fixes.dedup();
+        fixes.retain(|size| size.threads > 0);
+        let why = match ledger.next_core(claim) {
+            Some(_) => "the shared pool needs the next one for other requests",
+            None => "no other core can be owned",
+        };
+        let (held, wish) = (count(claim.cores.len(), "core"), wish(claim.tenant));
+        Some(Self { cause: format!("demoted to {held} for {wish}: {why}"), fixes })
+    }
+
+    pub fn advice(&self) -> String {
+        let fixes: Vec<_> = self.fixes.iter().map(Size::to_string).collect();
+        match fixes.is_empty() {
+            true => "no cpu or threads value gives a firm grant until a core is freed".to_owned(),
+            false => format!("a firm grant takes {}", fixes.join(" or ")),
+        }
+    }
+}
+
+fn wish(tenant: &Tenant) -> String {
+    let request = tenant.container.request;
+    match tenant.treatment.exclusive_threads() {
+        0 => format!("a request of {request}"),
+        threads => format!("a request of {request} and {}", count(threads, "exclusive thread")),
+    }
+}
+
+/// What a reason needs from the plan. Every reply makes a plan, so the words wait until asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Grounds {
+    /// Why it may own nothing, unless its tier says so.
+    pub bar: Option<&'static str>,
+    /// How many it holds and how many of those are firm, if it claims any.
+    pub cores: Option<(usize, usize)>,
+    pub lends: bool,
+    pub borrowed: Option<CpuSet>,
+}
+
+impl Assignment {
+    /// Whether one tenant would own the same CPUs, for the same reason, under both.
+    pub fn reads_like(&self, other: &Self) -> bool {
+        (self.placement, &self.owned, &self.demotion, &self.grounds)
+            == (other.placement, &other.owned, &other.demotion, &other.grounds)
+    }
+
+    pub fn reason(&self, tenant: &Tenant) -> String {
+        let Tenant { container, treatment, near } = tenant;
+        let Assignment { placement, owned, demotion, grounds, .. } = self;
+        let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_basis)];
+        reasons.extend(
+            treatment
+                .profile
+                .as_ref()
+                .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
+        );
+        reasons.extend(grounds.bar.map(String::from));
+        match (demotion, grounds.cores) {
+            (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
+            (None, Some((held, firm))) => {
+                let soft =
+                    if held > firm { format!(", {} soft", held - firm) } else { String::new() };
+                reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(tenant)));
+            }
+            (None, None) if treatment.exclusive_threads() > 0 => {
+                reasons.push(
+                "without cores, which take the tier critical, its exclusive threads are latency"
+                    .into(),
+            );
+            }
+            (None, None) => {}
+        }
+        if treatment.placement.is_some_and(|asked| asked != *placement) {
+            reasons.push(format!("{placement}, not the placement that it asked for"));
+        }
+        if !near.is_empty() {
+            let near = CpuSet::union(near);
+            let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
+            reasons.push(format!("its devices are next to CPUs {near}{full}"));
+        }
+        if grounds.lends {
+            reasons.push("lends its cores while they are idle".into());
+        }
+        if container.has_hooked_gpu {
+            reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
+        } else if let Some(lent) = &grounds.borrowed {
+            reasons.push(format!("may borrow CPUs {lent}"));
+        }
+        reasons.extend(treatment.complaints.iter().cloned());
+        reasons.join("; ")
+    }
+}

@@ -1,0 +1,159 @@
+//! Which thread gets which role. Pure.
+
+use std::collections::{BTreeMap, HashSet};
+
+use crate::{
+    config::profile::{Class, Fitted},
+    model::cpuset::CpuSet,
+    sys::threads::Tid,
+};
+
+/// In CPUs: a thread that wants less is not hot, however idle the others are.
+const MIN_HEAT: f64 = 0.02;
+/// A challenger must want this many times what a hot thread does, and [`MIN_HEAT`] more.
+const HYSTERESIS: f64 = 1.5;
+
+pub struct Candidate<'a> {
+    pub tid: Tid,
+    pub name: &'a str,
+    /// The share of recent time that it ran or waited to.
+    pub heat: f64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Role {
+    pub group: String,
+    /// `exclusive` only with a seat.
+    pub class: Class,
+    /// The CPU that is kept for it.
+    pub seat: Option<usize>,
+}
+
+pub type Roles = BTreeMap<Tid, Role>;
+
+/// `cores` are those that the container owns.
+pub fn assign(
+    profile: &Fitted,
+    cores: &[CpuSet],
+    threads: &[Candidate],
+    before: &Roles,
+    affinity: impl Fn(Tid) -> CpuSet,
+) -> Roles {
+    let mut roles = Roles::new();
+    for group in &profile.groups {
+        let admits = group.admits();
+        let mut members: Vec<&Candidate> = threads
+            .iter()
+            .filter(|thread| !roles.contains_key(&thread.tid) && admits(thread.name))
+            .collect();
+        if group.hottest {
+            let standing = |thread: &Candidate| match before.get(&thread.tid) {
+                Some(role) if role.group == group.name => thread.heat * HYSTERESIS + MIN_HEAT,
+                _ => thread.heat,
+            };
+            members.retain(|thread| standing(thread) >= MIN_HEAT);
+            members.sort_by(|a, b| standing(b).total_cmp(&standing(a)));
+            members.truncate(profile.threads as usize);
+        }
+        let seats = match group.class {
+            Class::Exclusive => seat(&members, cores, before, &affinity),
+            _ => BTreeMap::new(),
+        };
+        for thread in members {
+            let seat = seats.get(&thread.tid).copied();
+            let unseated = group.class == Class::Exclusive && seat.is_none();
+            let class = if unseated { Class::Latency } else { group.class };
+            roles.insert(thread.tid, Role { group: group.name.clone(), class, seat });
+        }
+    }
+    roles
+}
+
+/// Threads that pinned themselves choose first. Otherwise nobody moves who need not.
+fn seat(
+    threads: &[&Candidate],
+    cores: &[CpuSet],
+    before: &Roles,
+    affinity: impl Fn(Tid) -> CpuSet,
+) -> BTreeMap<Tid, usize> {
+    let last_seat = |tid: Tid| before.get(&tid)?.seat;
+    let held: CpuSet = threads.iter().filter_map(|thread| last_seat(thread.tid)).collect();
+    let options = |thread: &&Candidate| {
+        let allowed = affinity(thread.tid);
+        let first_allowed = |(core, cpus): (usize, &CpuSet)| {
+            Some((core, cpus.iter().find(|&cpu| allowed.contains(cpu))?))
+        };
+        (thread.tid, cores.iter().enumerate().filter_map(first_allowed).collect::<Vec<_>>())
+    };
+    let mut choosers: Vec<_> = threads.iter().map(options).collect();
+    choosers.sort_by_key(|(tid, options)| (options.len(), last_seat(*tid).is_none()));
+
+    let mut taken = HashSet::new();
+    let choose = |(tid, options): (Tid, Vec<(usize, usize)>)| {
+        let free = options.into_iter().filter(|(core, _)| !taken.contains(core));
+        let (core, cpu) = free.min_by_key(|&(core, cpu)| {
+            (last_seat(tid) != Some(cpu), cores[core].overlaps(&held))
+        })?;
+        taken.insert(core);
+        Some((tid, cpu))
+    };
+    choosers.into_iter().filter_map(choose).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{config::profile::built_in, model::cpuset::cpus};
+
+    fn candidates(heats: &[f64]) -> Vec<Candidate<'static>> {
+        (1..).zip(heats).map(|(tid, &heat)| Candidate { tid, name: "python", heat }).collect()
+    }
+
+    fn step(heats: &[f64], cores: &[&str], before: &Roles) -> Roles {
+        let cores: Vec<_> = cores.iter().map(|core| cpus(core)).collect();
+        assign(&built_in("onnx", 2), &cores, &candidates(heats), before, |_| cpus("0-7"))
+    }
+
+    fn seats(roles: &Roles) -> Vec<(Tid, Option<usize>)> {
+        roles.iter().map(|(&tid, role)| (tid, role.seat)).collect()
+    }
+
+    #[test]
+    fn hot_threads_keep_their_seats_until_clearly_beaten() {
+        let cores = ["2-3", "4-5"];
+        assert_eq!(seats(&step(&[0.0, 0.01, 0.0], &cores, &Roles::new())), []);
+        let first = step(&[0.1, 0.9, 0.8], &cores, &Roles::new());
+        assert_eq!(seats(&first), [(2, Some(2)), (3, Some(4))]);
+        assert_eq!(step(&[0.9, 0.7, 0.8], &cores, &first), first);
+        assert_eq!(step(&[0.0, 0.0, 0.0], &cores, &first), first);
+        assert_eq!(seats(&step(&[0.9, 0.2, 0.5], &cores, &first)), [(1, Some(2)), (3, Some(4))]);
+    }
+
+    #[test]
+    fn without_a_core_exclusive_means_latency() {
+        let roles = step(&[0.5, 0.9], &["2-3"], &Roles::new());
+        assert_eq!((roles[&1].class, roles[&2].class), (Class::Latency, Class::Exclusive));
+    }
+
+    #[test]
+    fn a_pinned_thread_gets_the_core_that_it_chose() {
+        let before = step(&[0.9, 0.0], &["2-3", "4-5"], &Roles::new());
+        let affinity = |tid| cpus(if tid == 2 { "3" } else { "2-5" });
+        let (profile, cores) = (built_in("onnx", 2), [cpus("2-3"), cpus("4-5")]);
+        let roles = assign(&profile, &cores, &candidates(&[0.9, 0.9]), &before, affinity);
+        assert_eq!(seats(&roles), [(1, Some(4)), (2, Some(3))]);
+    }
+
+    #[test]
+    fn every_rank_of_a_trainer_is_matched_by_name() {
+        let rank = ["python3", "pt_data_worker", "pt_autograd_1", "pt_data_pin"];
+        let threads: Vec<_> = (0..)
+            .zip(rank.repeat(2))
+            .map(|(tid, name)| Candidate { tid, name, heat: 0.0 })
+            .collect();
+        let roles = assign(&built_in("pytorch", 1), &[], &threads, &Roles::new(), |_| cpus(""));
+        let classes: Vec<_> = (0..8).map(|tid| roles.get(&tid).map(|role| role.class)).collect();
+        let expected = [None, Some(Class::Yield), Some(Class::Latency), Some(Class::Latency)];
+        assert_eq!(classes, expected.repeat(2));
+    }
+}

@@ -1,0 +1,293 @@
+//! Deciding a container's tier and settings: rules, then annotations, then its class, then defaults.
+
+use crate::{
+    config::{
+        Config, annotations,
+        input::Word,
+        profile::{Fitted, parse_thread_count},
+        rule::Rule,
+    },
+    model::{
+        container::{Container, Placement, Qos, Tier},
+        millicores::Millicores,
+        topology::Topology,
+    },
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Treatment {
+    pub tier: Tier,
+    pub tier_basis: Basis,
+    pub profile: Option<(Fitted, Basis)>,
+    /// The number of hot threads that a rule or annotation gives.
+    pub threads: Option<u32>,
+    pub placement: Option<Placement>,
+    pub lend_idle: bool,
+    pub ignore: bool,
+    /// Its threads are a virtual machine's or a sandbox kernel's, in its pod's cgroup.
+    pub sandboxed: bool,
+    /// Annotations and classes that were bad or refused.
+    pub complaints: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub enum Basis {
+    #[error("by rule {0}")]
+    Rule(usize),
+    #[error("by annotation")]
+    Annotation,
+    #[error("by PriorityClass")]
+    PriorityClass,
+    #[error("as BestEffort")]
+    BestEffort,
+    #[error("by default")]
+    Default,
+    #[error("on trial")]
+    Trial,
+}
+
+impl Treatment {
+    pub fn of(container: &Container, config: &Config, topology: &Topology) -> Self {
+        let mut resolver =
+            Resolver { container, config, complaints: annotations::unknown(container).collect() };
+        let (tier, tier_basis) = resolver.tier();
+        let sandboxed =
+            config.sandboxed_runtimes.iter().any(|glob| glob.matches(&container.pod.runtime));
+        let threads = resolver
+            .by_rule(|rule| rule.threads)
+            .map(|(_, threads)| threads)
+            .or_else(|| resolver.annotation("threads", parse_thread_count));
+        Self {
+            tier,
+            tier_basis,
+            profile: resolver.profile(topology, threads).filter(|_| !sandboxed),
+            sandboxed,
+            threads,
+            placement: resolver.setting("placement", |rule| rule.placement, |_| false),
+            lend_idle: resolver
+                .setting("lend-idle", |rule| rule.lend_idle, |_| false)
+                .unwrap_or(false),
+            ignore: resolver
+                .setting("ignore", |rule| rule.ignore, |ignore| ignore)
+                .unwrap_or(false)
+                || sandboxed,
+            complaints: resolver.complaints,
+        }
+    }
+
+    pub fn fitted(&self) -> Option<&Fitted> {
+        self.profile.as_ref().map(|(profile, _)| profile)
+    }
+
+    pub fn exclusive_threads(&self) -> usize {
+        self.fitted().map_or(0, Fitted::exclusive_threads)
+    }
+}
+
+struct Resolver<'a> {
+    container: &'a Container,
+    config: &'a Config,
+    complaints: Vec<String>,
+}
+
+impl Resolver<'_> {
+    fn tier(&mut self) -> (Tier, Basis) {
+        let pod = &self.container.pod;
+        let needs_trust = |tier| tier < Tier::Normal;
+        if let Some((number, tier)) = self.by_rule(|rule| rule.tier) {
+            return (tier, Basis::Rule(number));
+        }
+        if let Some(tier) = self.by_annotation("tier", needs_trust) {
+            return (tier, Basis::Annotation);
+        }
+        if let Some(class) = pod.priority.class.as_deref()
+            && let Some(tier) = tier_of_class(class)
+            && (!needs_trust(tier) || self.is_trusted_with(&format!("PriorityClass {class}")))
+        {
+            return (tier, Basis::PriorityClass);
+        }
+        if pod.qos == Qos::BestEffort && pod.namespace != "kube-system" {
+            return (Tier::Background, Basis::BestEffort);
+        }
+        (Tier::Normal, Basis::Default)
+    }
+
+    fn profile(&mut self, topology: &Topology, threads: Option<u32>) -> Option<(Fitted, Basis)> {
+        let (container, config) = (self.container, self.config);
+        let by_rule = self.by_rule(|rule| Some((rule.profile.clone()?, rule.names_container())));
+        let (name, names_container, basis) = match by_rule {
+            Some((number, (name, names_container))) => (name, names_container, Basis::Rule(number)),
+            None => {
+                let found = annotations::find(container, "profile")?;
+                (found.value.to_owned(), found.names_container, Basis::Annotation)
+            }
+        };
+        // A pod's profile is not meant for its small sidecars.
+        if name.trim().eq_ignore_ascii_case("none")
+            || (!names_container && container.request < Millicores::ONE_CPU)
+        {
+            return None;
+        }
+        match config.profiles.get(&name) {
+            Ok(entry) => Some((entry.profile.fit(topology, threads, container.request), basis)),
+            Err(problem) => {
+                self.complaints.push(format!("ignored the profile set {basis}: {problem}"));
+                None
+            }
+        }
+    }
+
+    fn annotation<T>(&mut self, name: &str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
+        let found = annotations::find(self.container, name)?;
+        let complain = |problem| self.complaints.push(format!("ignored {}: {problem}", found.key));
+        parse(found.value).map_err(complain).ok()
+    }
+
+    fn setting<T: Word>(
+        &mut self,
+        name: &str,
+        field: fn(&Rule) -> Option<T>,
+        needs_trust: fn(T) -> bool,
+    ) -> Option<T> {
+        self.by_rule(field)
+            .map(|(_, value)| value)
+            .or_else(|| self.by_annotation(name, needs_trust))
+    }
+
+    /// The first matching rule that sets the field, and its number.
+    fn by_rule<T>(&self, field: fn(&Rule) -> Option<T>) -> Option<(usize, T)> {
+        let mut rules = (1..).zip(&self.config.rules);
+        rules.find_map(|(number, rule)| {
+            Some((number, field(rule).filter(|_| rule.matches(self.container))?))
+        })
+    }
+
+    fn by_annotation<T: Word>(&mut self, name: &str, needs_trust: fn(T) -> bool) -> Option<T> {
+        let value = self.annotation(name, T::from_word)?;
+        (!needs_trust(value)
+            || self.is_trusted_with(&format!("the annotation {name}: {}", value.word())))
+        .then_some(value)
+    }
+
+    fn is_trusted_with(&mut self, what: &str) -> bool {
+        let trusted = self.config.trusts(&self.container.pod.namespace);
+        if !trusted {
+            self.complaints
+                .push(format!("refused {what}: its namespace is not in trustedNamespaces"));
+        }
+        trusted
+    }
+}
+
+fn tier_of_class(class: &str) -> Option<Tier> {
+    match class {
+        "system-node-critical" | "system-cluster-critical" => Some(Tier::High),
+        _ => Tier::from_word(class.strip_prefix("temper-")?).ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{container::container, topology::uniform};
+
+    fn treat(container: &Container, config: &str) -> Treatment {
+        Treatment::of(container, &Config::parse(config, &uniform(4, 2)).unwrap(), &uniform(4, 2))
+    }
+
+    #[test]
+    fn rules_beat_annotations_beat_classes_beat_defaults() {
+        let mut c = container("a", "", 0);
+        assert_eq!(treat(&c, "").tier, Tier::Normal);
+        c.pod.qos = Qos::BestEffort;
+        assert_eq!(treat(&c, "").tier, Tier::Background);
+        c.pod.namespace = "kube-system".into();
+        assert_eq!(treat(&c, "").tier, Tier::Normal);
+        c.pod.priority.class = Some("system-node-critical".into());
+        assert_eq!(treat(&c, "").tier, Tier::High);
+        c = c.annotated("tier", " LOW ");
+        assert_eq!(treat(&c, "").tier, Tier::Low);
+        assert_eq!(treat(&c, "rules: [{set: {tier: critical}}]").tier, Tier::Critical);
+    }
+
+    #[test]
+    fn the_most_specific_annotation_wins() {
+        let mut c = container("a", "low", 0);
+        for (scope, tier) in [("pod", Tier::High), ("container.main", Tier::Critical)] {
+            c.pod.annotations.insert(format!("tier.temper.nri.io/{scope}"), tier.to_string());
+            c.pod
+                .annotations
+                .insert("tier.temper.nri.io/container.other".into(), "background".into());
+            assert_eq!(treat(&c, "").tier, tier);
+        }
+    }
+
+    #[test]
+    fn bad_annotations_get_the_default_and_a_reason() {
+        let treatment = treat(&container("a", "urgent\n", 0).annotated("teir", "high"), "");
+        assert_eq!(treatment.tier, Tier::Normal);
+        assert!(treatment.complaints[0].contains("did you mean tier.temper.nri.io"));
+        assert!(treatment.complaints[1].contains(r#""urgent\n" is not one of critical"#));
+    }
+
+    #[test]
+    fn a_pod_wide_profile_skips_small_containers() {
+        let threads =
+            |c: Container, config| treat(&c, config).fitted().map(|profile| profile.threads);
+        let pod_wide = |millicores| container("a", "", millicores).annotated("profile", "ONNX");
+        assert_eq!(threads(pod_wide(2500), ""), Some(3));
+        assert_eq!(threads(pod_wide(2500).annotated("threads", "2"), ""), Some(2));
+        assert_eq!(threads(pod_wide(999), ""), None);
+        assert_eq!(threads(pod_wide(2000), "rules: [{set: {profile: none}}]"), None);
+        let rule = "rules: [{match: {container: main}, set: {profile: onnx, threads: 4}}]";
+        assert_eq!(threads(container("a", "", 100), rule), Some(4));
+
+        let bad = treat(
+            &container("a", "", 1000).annotated("profile", "onx").annotated("threads", "-1"),
+            "",
+        );
+        assert!(
+            bad.complaints[0].contains("1 to 1024") && bad.complaints[1].contains("mean onnx?")
+        );
+    }
+
+    #[test]
+    fn untrusted_namespaces_can_only_step_down() {
+        let config = "trustedNamespaces: [infra]";
+        let mut c = container("a", "critical", 0).annotated("ignore", "true");
+        c.pod.priority.class = Some("temper-high".into());
+        let treatment = treat(&c, config);
+        assert_eq!(
+            (treatment.tier, treatment.ignore, treatment.complaints.len()),
+            (Tier::Normal, false, 3)
+        );
+        assert_eq!(treat(&container("a", "low", 0), config).tier, Tier::Low);
+    }
+
+    #[test]
+    fn a_rule_needs_all_its_conditions_and_each_setting_takes_its_first_rule() {
+        let config = "rules:
+- match: {namespace: [web, m*], labels: {app: x}, image: '*/onnx:*', container: main, priority: {min: 10}}
+  set: {tier: critical}
+- set: {tier: low, lendIdle: true}";
+        let mut c = container("a", "", 0);
+        c.pod.labels.insert("app".into(), "x".into());
+        c.image = "example.com/ml/onnx:1".into();
+        c.pod.priority.value = Some(10);
+        let treatment = treat(&c, config);
+        assert_eq!((treatment.tier, treatment.lend_idle), (Tier::Critical, true));
+
+        let spoilers: [fn(&mut Container); 5] = [
+            |c| c.pod.namespace = "other".into(),
+            |c| c.pod.labels.clear(),
+            |c| c.image = "onnx".into(),
+            |c| c.name = "side".into(),
+            |c| c.pod.priority.value = None,
+        ];
+        for spoil in spoilers {
+            let mut c = c.clone();
+            spoil(&mut c);
+            assert_eq!(treat(&c, config).tier_basis, Basis::Rule(2));
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! Reading a topology through hwloc: from this machine, an XML export or a synthetic description.
+
+#[cfg(test)]
+pub mod exports;
+mod xml;
+
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use anyhow::Context;
+use hwlocality::{
+    object::{TopologyObject, attributes::ObjectAttributes, types::ObjectType},
+    topology::{
+        builder::{BuildFlags, TopologyBuilder, TypeFilter},
+        export::xml::XMLExportFlags,
+    },
+};
+
+use self::xml::EXPORT_HINT;
+use super::devices;
+use crate::{
+    config::input::{self, Fault},
+    model::{
+        cpuset::{CpuSet, MAX_CPU},
+        topology::{Core, Device, Topology, nvidia_index},
+    },
+};
+
+/// hwloc builds a synthetic machine in time that grows with the square of its size.
+const MAX_SYNTHETIC_CPUS: u64 = 8192;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Source {
+    #[default]
+    ThisMachine,
+    Xml(PathBuf),
+    Synthetic(String),
+}
+
+impl FromStr for Source {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        Ok(match text.split_once(':') {
+            Some((scheme, description)) if scheme.eq_ignore_ascii_case("synthetic") => {
+                Self::Synthetic(description.to_owned())
+            }
+            _ => Self::Xml(text.into()),
+        })
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ThisMachine => f.write_str("this machine"),
+            Self::Xml(path) => path.display().fmt(f),
+            Self::Synthetic(description) => write!(f, "synthetic:{description}"),
+        }
+    }
+}
+
+impl Source {
+    pub fn load(&self) -> anyhow::Result<Topology> {
+        let machine = self.open()?;
+        let topology = convert(&machine).map_err(|fault| fault.within(self))?;
+        Ok(topology.with_devices(pci_devices(&machine, *self == Self::ThisMachine)))
+    }
+
+    pub fn export_xml(&self) -> anyhow::Result<String> {
+        let machine = self.open()?;
+        let xml = machine.export_xml(XMLExportFlags::empty()).context("hwloc cannot write XML")?;
+        Ok(xml.to_string())
+    }
+
+    fn open(&self) -> anyhow::Result<hwlocality::Topology> {
+        // The plugin's own cpuset must not hide the rest of the machine from it.
+        let builder = TopologyBuilder::new()
+            .with_flags(BuildFlags::INCLUDE_DISALLOWED)?
+            .with_io_type_filter(TypeFilter::KeepImportant)?;
+        let machine = match self {
+            Self::ThisMachine => return builder.build().context("hwloc cannot read this machine"),
+            Self::Xml(path) => input::read_file(path).and_then(|xml| from_xml(builder, &xml)),
+            Self::Synthetic(description) => from_synthetic(builder, description),
+        };
+        Ok(machine.map_err(|fault| fault.within(self))?)
+    }
+}
+
+fn from_xml(builder: TopologyBuilder, text: &str) -> Result<hwlocality::Topology, Fault> {
+    let xml::Tidied { text, root_line } = xml::tidy(text)?;
+    let machine = builder.from_xml(&text).ok().and_then(|builder| builder.build().ok());
+    machine.ok_or_else(|| {
+        Fault::new(root_line, format!("not a topology that this hwloc can read; {EXPORT_HINT}"))
+    })
+}
+
+fn from_synthetic(
+    builder: TopologyBuilder,
+    description: &str,
+) -> Result<hwlocality::Topology, Fault> {
+    let arity = |level: &str| level.split('(').next()?.rsplit(':').next()?.parse::<u64>().ok();
+    let cpus = description.split_whitespace().filter_map(arity).fold(1, u64::saturating_mul);
+    if cpus > MAX_SYNTHETIC_CPUS {
+        return Err(Fault::new(
+            None,
+            format!("{cpus} CPUs; describe {MAX_SYNTHETIC_CPUS} at most"),
+        ));
+    }
+    let machine = builder.from_synthetic(description).ok().and_then(|builder| builder.build().ok());
+    machine.ok_or_else(|| {
+        Fault::new(None, "not a description; write one like \"synthetic:package:1 core:4 pu:2\"")
+    })
+}
+
+fn cpus_in(object: &TopologyObject) -> CpuSet {
+    object.cpuset().map(|set| convert_set(&set)).unwrap_or_default()
+}
+
+fn convert_set(set: &hwlocality::cpu::cpuset::CpuSet) -> CpuSet {
+    set.iter_set().map(usize::from).take_while(|&cpu| cpu <= MAX_CPU).collect()
+}
+
+fn convert(machine: &hwlocality::Topology) -> Result<Topology, Fault> {
+    let nodes: Vec<(usize, CpuSet)> = machine
+        .objects_with_type(ObjectType::NUMANode)
+        .filter_map(|node| {
+            Some((node.os_index().filter(|&index| index <= MAX_CPU)?, cpus_in(node)))
+        })
+        .collect();
+    let kinds = kinds_from_fastest(machine);
+    let mut caches = HashMap::new();
+    let mut cores = Vec::new();
+    let mut seen = CpuSet::default();
+
+    for cpu in machine.objects_with_type(ObjectType::PU) {
+        let enclosing =
+            |kind: ObjectType| cpu.ancestors().find(|object| object.object_type() == kind);
+        // Some hypervisors report no cores; each CPU is then its own.
+        let cpus = cpus_in(enclosing(ObjectType::Core).unwrap_or(cpu));
+        if cpus.is_empty() || cpus.overlaps(&seen) {
+            continue;
+        }
+        seen = &seen | &cpus;
+        let near = nodes.iter().filter(|(_, local)| cpus.overlaps(local));
+        let numa_node = near.min_by_key(|(_, local)| local.len()).map_or(0, |&(node, _)| node);
+        let package = enclosing(ObjectType::Package).map_or(0, TopologyObject::logical_index);
+        // A cache that serves one core alone groups nothing.
+        let last_level =
+            cpu.ancestors().filter(|object| object.object_type().is_cpu_data_cache()).last();
+        let shared = last_level
+            .filter(|cache| cpus_in(cache) != cpus)
+            .map(TopologyObject::global_persistent_index);
+        let next = caches.len();
+        cores.push(Core {
+            package,
+            numa_node,
+            cache: *caches.entry((package, numa_node, shared)).or_insert(next),
+            kind: kinds.iter().position(|kind| kind.overlaps(&cpus)).unwrap_or(0),
+            cpus,
+        });
+    }
+    if cores.is_empty() {
+        return Err(Fault::new(None, format!("it has no CPU; {EXPORT_HINT}")));
+    }
+    Ok(Topology::new(cores, nodes.iter().map(|&(node, _)| node).collect()))
+}
+
+fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
+    const NVIDIA: u16 = 0x10de;
+    const DISPLAY: u16 = 0x03;
+    let mut found = Vec::new();
+    for object in machine.pci_devices() {
+        if let Some(ObjectAttributes::PCIDevice(pci)) = object.attributes() {
+            let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
+            let address = format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function());
+            found.push((
+                address,
+                pci.vendor_id() == NVIDIA && pci.class_id() >> 8 == DISPLAY,
+                object,
+            ));
+        }
+    }
+    // NVIDIA's indices follow the addresses.
+    found.sort_by(|a, b| a.0.cmp(&b.0));
+    let mut gpus = 0..;
+    let describe = |(address, is_gpu, object): (String, bool, &TopologyObject)| {
+        let mut names =
+            if is_live { devices::live_names(Path::new("/"), &address) } else { Vec::new() };
+        if let Some(index) = is_gpu.then(|| gpus.next()).flatten() {
+            if !names.iter().any(|name| name.starts_with("/dev/nvidia")) {
+                names.push(format!("/dev/nvidia{index}"));
+            }
+            names.push(nvidia_index(index));
+        }
+        for child in object.io_children() {
+            let known = [child.name(), child.info("NVIDIAUUID")].into_iter().flatten();
+            names.extend(known.map(|name| name.to_string_lossy().into_owned()));
+        }
+        names.insert(0, address);
+        Device { names, cpus: object.first_non_io_ancestor().map(cpus_in).unwrap_or_default() }
+    };
+    found.into_iter().map(describe).collect()
+}
+
+/// hwloc also tells apart cores that differ only in their best turbo bin. Where it names core
+/// types, those alone count.
+fn kinds_from_fastest(machine: &hwlocality::Topology) -> Vec<CpuSet> {
+    let mut ranked: Vec<_> = machine
+        .cpu_kinds()
+        .into_iter()
+        .flatten()
+        .filter(|kind| kind.efficiency.is_some())
+        .collect();
+    ranked.sort_by_key(|kind| std::cmp::Reverse(kind.efficiency));
+    let mut kinds: Vec<(Option<String>, CpuSet)> = Vec::new();
+    for kind in ranked {
+        let core_type = kind.infos.iter().find(|info| info.name() == c"CoreType");
+        let core_type = core_type.map(|info| info.value().to_string_lossy().into_owned());
+        let cpus = convert_set(&kind.cpuset);
+        match kinds.last_mut() {
+            Some((last_type, last)) if core_type.is_some() && *last_type == core_type => {
+                *last = &*last | &cpus
+            }
+            _ => kinds.push((core_type, cpus)),
+        }
+    }
+    kinds.into_iter().map(|(_, cpus)| cpus).collect()
+}
+/// The CPUs that this machine has online.
+pub fn online_cpus() -> Option<CpuSet> {
+    std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?.parse().ok()
+}

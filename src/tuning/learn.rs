@@ -1,0 +1,179 @@
+//! From a recording of a container's threads to a profile. Pure, and knows no program.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    iter::successors,
+};
+
+use crate::{
+    config::profile::{Class, Fitted, Group, format},
+    model::text::count,
+    sys::threads::Tid,
+};
+
+/// In CPUs, and as a share of the hottest thread.
+const HOT: f64 = 0.25;
+const HOT_AMONG_PEERS: f64 = 0.4;
+/// Less than this is a launcher or a shell, which only waits for its children.
+const WORKING: f64 = 0.01;
+/// A light thread that runs this many times a second has something waiting on it.
+const OFTEN: f64 = 20.0;
+const MAX_GENERATIONS: usize = 4;
+
+/// One thread over the whole recording.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    pub name: String,
+    /// The process that started its own.
+    pub parent: Tid,
+    /// The share of the recording that it ran or waited to.
+    pub demand: f64,
+    pub runs_per_second: f64,
+}
+
+pub struct Lesson {
+    pub profile: Fitted,
+    /// The evidence for each group.
+    notes: Vec<String>,
+}
+
+impl Lesson {
+    pub fn to_yaml(&self, heading: &[String]) -> String {
+        format::write(&self.profile, heading, &self.notes)
+    }
+
+    fn add(&mut self, name: &str, class: Class, hottest: bool, members: &[&Trace], why: &str) {
+        if members.is_empty() {
+            return;
+        }
+        let names: BTreeSet<_> = members.iter().map(|trace| family(&trace.name)).collect();
+        let demand: f64 = members.iter().map(|trace| trace.demand).sum();
+        let names = names.into_iter().collect();
+        self.profile.groups.push(Group { name: name.into(), class, names, hottest });
+        self.notes
+            .push(format!("{} wanting {demand:.2} CPUs: {why}.", count(members.len(), "thread")));
+    }
+}
+
+/// A glob for a name and its numbered siblings, with nothing in it that could act on a terminal.
+fn family(name: &str) -> String {
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let plain = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
+    stem.chars().map(plain).chain((stem != name).then_some('*')).collect()
+}
+
+/// A profile with no groups, if nothing stands out.
+pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
+    // A fork server or a shell may stand in between.
+    let employer = |trace: &Trace| {
+        let ancestors = successors(traces.get(&trace.parent), |child| traces.get(&child.parent));
+        ancestors.take(MAX_GENERATIONS).find(|ancestor| ancestor.demand >= WORKING)
+    };
+    let is_worker = |trace: &Trace| {
+        employer(trace).is_some_and(|main| family(&main.name) != family(&trace.name))
+    };
+    let mut families = BTreeMap::<String, Vec<&Trace>>::new();
+    for trace in traces.values() {
+        families.entry(family(&trace.name)).or_default().push(trace);
+    }
+    let demand = |members: &[&Trace]| members.iter().map(|trace| trace.demand).sum::<f64>();
+    let (workers, others): (Vec<_>, Vec<_>) = families.into_values().partition(|members| {
+        let children: Vec<_> = members.iter().copied().filter(|trace| is_worker(trace)).collect();
+        demand(&children) >= HOT && demand(&children) > demand(members) / 2.0
+    });
+
+    let hottest = others.iter().flatten().map(|trace| trace.demand).fold(0.0, f64::max);
+    let is_hot = |trace: &&Trace| trace.demand >= HOT.max(hottest * HOT_AMONG_PEERS);
+    let workers: Vec<_> = workers.concat().into_iter().filter(|trace| trace.demand > 0.0).collect();
+    let is_parent = |trace: &&Trace| {
+        let started =
+            |worker: &&Trace| employer(worker).is_some_and(|main| main.name == trace.name);
+        workers.iter().any(started) && trace.demand >= WORKING
+    };
+    let hot: Vec<_> = others.iter().flatten().copied().filter(is_hot).collect();
+    let main: Vec<_> = others.iter().flatten().copied().filter(is_parent).collect();
+    let light = others.iter().filter(|members| !members.iter().any(|t| is_hot(t) || is_parent(t)));
+    let responsive: Vec<_> =
+        light.flatten().copied().filter(|trace| trace.runs_per_second >= OFTEN).collect();
+
+    let profile = Fitted {
+        name: name.into(),
+        threads: hot.len().max(1) as u32,
+        placement: None,
+        groups: Vec::new(),
+        thread_variables: Vec::new(),
+    };
+    let mut lesson = Lesson { profile, notes: Vec::new() };
+    if workers.is_empty() {
+        lesson.add("hot", Class::Exclusive, true, &hot, "far busier than the rest");
+    } else {
+        lesson.add(
+            "main",
+            Class::Latency,
+            false,
+            &main,
+            "the workers' parent, which waits on them",
+        );
+        lesson.add(
+            "workers",
+            Class::Yield,
+            false,
+            &workers,
+            "busy child processes of the main one",
+        );
+    }
+    if !lesson.profile.groups.is_empty() {
+        lesson.add("responsive", Class::Latency, false, &responsive, "light, and woken often");
+    }
+    lesson
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Threads are `(name, parent, demand, runs a second)`, numbered from 1.
+    fn groups(threads: &[(&str, Tid, f64, f64)]) -> (u32, Vec<String>) {
+        let trace = |&(name, parent, demand, runs_per_second): &(&str, _, _, _)| Trace {
+            name: name.into(),
+            parent,
+            demand,
+            runs_per_second,
+        };
+        let lesson = learn("a", &(1..).zip(threads.iter().map(trace)).collect());
+        format::parse_one(&lesson.to_yaml(&[])).unwrap();
+        let show = |group: &Group| format!("{} {}", group.class, group.names.join(","));
+        (lesson.profile.threads, lesson.profile.groups.iter().map(show).collect())
+    }
+
+    #[test]
+    fn unnamed_hot_threads_are_counted_under_a_shell() {
+        let (threads, groups) = groups(&[
+            ("sh", 0, 0.0, 0.0),
+            ("serve", 1, 0.9, 5.0),
+            ("serve", 1, 0.7, 5.0),
+            ("serve", 1, 0.05, 90.0),
+            ("io\x1b-1", 1, 0.02, 90.0),
+            ("timer", 1, 0.0, 1.0),
+        ]);
+        assert_eq!((threads, groups), (2, vec!["exclusive serve".into(), "latency io?-*".into()]));
+    }
+
+    #[test]
+    fn workers_are_told_from_ranks_and_from_their_launcher() {
+        let (_, groups) = groups(&[
+            ("launcher", 0, 0.002, 10.0),
+            ("python3", 1, 0.1, 50.0),
+            ("python3", 1, 0.9, 50.0),
+            ("loader0", 2, 0.8, 9.0),
+            ("loader1", 6, 0.8, 9.0),
+            ("forkserver", 3, 0.0, 0.0),
+        ]);
+        assert_eq!(groups, ["latency python*", "yield loader*"]);
+    }
+
+    #[test]
+    fn an_idle_container_teaches_nothing() {
+        assert!(groups(&[("serve", 0, 0.03, 100.0)]).1.is_empty());
+    }
+}
