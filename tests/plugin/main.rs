@@ -3,14 +3,18 @@
 #![cfg(test)]
 
 mod admin;
+mod api_server;
 mod commands;
 mod cost;
 mod docs;
 mod endurance;
+mod fields;
 mod limits;
 mod mock;
+mod released;
 mod run;
 mod spellings;
+mod stored;
 
 use std::process::Command;
 
