@@ -3,7 +3,7 @@
 use std::{
     env, fs,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     sync::Arc,
 };
 
@@ -21,14 +21,24 @@ pub struct Payload {
     folder: Arc<TempDir>,
 }
 
+fn binary_under_test() -> Result<PathBuf> {
+    Ok(match env::var_os("TEMPER_BINARY") {
+        Some(other) => source_file("").join(other),
+        None => profile_folder()?.join("temper"),
+    })
+}
+
 impl Payload {
-    /// With the `temper` that `TEMPER_BINARY` names, or else the one that cargo built.
+    /// Holds the `temper` that `TEMPER_BINARY` names, or else the one that cargo built.
     pub fn of_this_build() -> Result<Self> {
-        let temper = match env::var_os("TEMPER_BINARY") {
-            Some(other) => source_file("").join(other),
-            None => profile_folder()?.join("temper"),
-        };
-        Self::new(&temper, Vec::new())
+        Self::new(&binary_under_test()?, Vec::new())
+    }
+
+    /// Also holds the released binary as `temper-released`, which is built on first use.
+    pub fn with_the_release() -> Result<Self> {
+        let mut build = Command::new(source_file("scripts/build-release.sh"));
+        let released = output_of(build.arg(profile_folder()?.join("..")).stderr(Stdio::inherit()))?;
+        Self::new(&binary_under_test()?, vec![(released.into(), "temper-released")])
     }
 
     /// `extras` are more files, each with its name in the guest's /payload.

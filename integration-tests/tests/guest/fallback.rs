@@ -5,7 +5,8 @@ use temper_rig::{Guest, Pod, eventually};
 
 use crate::support::{WINDOW, expect, expect_cpus, expect_output, mains, owner, pod};
 
-fn await_value(guest: &Guest, pod: &Pod, file: &str, value: u32) -> Result<()> {
+/// Waits until a file in the pod's cgroup holds the value.
+pub fn await_value(guest: &Guest, pod: &Pod, file: &str, value: u32) -> Result<()> {
     eventually(|| guest.sh(&format!("grep -x {value} {}/{file}", pod.cgroup)).map(drop))
 }
 

@@ -15,6 +15,7 @@ mod runtimes;
 mod scale;
 mod soak;
 mod support;
+mod upgrade;
 mod workloads;
 
 use std::{
@@ -46,6 +47,8 @@ enum Start {
     NoPlugin,
     /// With its scheduler loaded, which takes seconds.
     PluginRunning,
+    /// No plugin runs, and the released binary is at /payload/temper-released.
+    ReleaseInstalled,
 }
 
 fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
@@ -53,6 +56,8 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
     let workloads = |cores, threads| Machine { image: "workloads", ..machine(cores, threads) };
     let two_sockets = Machine { sockets: 2, ..machine(2, 1) };
     vec![
+        // This comes first, so that a first build of the release overlaps the other cases.
+        (machine(4, 2), Start::ReleaseInstalled, cases![upgrade::from_the_release_moves_no_core]),
         (
             machine(2, 1),
             Start::PluginRunning,
@@ -116,6 +121,11 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 fallback::cpusets_and_weights_go_on,
                 fallback::idle_is_opt_in
             ],
+        ),
+        (
+            Machine::lockstep("plain", 2, 1),
+            Start::ReleaseInstalled,
+            cases![upgrade::weights_that_the_release_lowered_are_restored],
         ),
         (
             workloads(4, 2),
@@ -185,9 +195,13 @@ struct Suite {
 
 impl Suite {
     fn make_snapshot(&self) -> Result<Snapshot> {
-        let booted = Snapshot::booted(&self.machine, &Payload::of_this_build()?)?;
+        let payload = match self.start {
+            Start::ReleaseInstalled => Payload::with_the_release()?,
+            Start::NoPlugin | Start::PluginRunning => Payload::of_this_build()?,
+        };
+        let booted = Snapshot::booted(&self.machine, &payload)?;
         match self.start {
-            Start::NoPlugin => Ok(booted),
+            Start::NoPlugin | Start::ReleaseInstalled => Ok(booted),
             Start::PluginRunning => {
                 booted.temporarily_after("plugin", |guest| guest.start_plugin("required"))
             }

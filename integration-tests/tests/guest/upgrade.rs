@@ -1,0 +1,122 @@
+//! Upgrading from the released binary while pods run.
+
+#[path = "../../../tests/plugin/fields.rs"]
+mod fields;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use temper_rig::{ContainerSpec, Guest, Pod, eventually};
+
+use self::fields::{json_fields, metric_series};
+use crate::{
+    fallback::await_value,
+    support::{
+        BY_ITS_PROCESS, await_cpus, await_roles, expect_cpus, expect_unloads, note, owner, pod,
+    },
+};
+
+const CONFIG: &str = "metricsAddress: 127.0.0.1:9477";
+const PROFILE: &str =
+    "{version: 1, name: server, groups: [{name: all, names: '*', class: latency}]}";
+
+fn start_release(guest: &Guest, scheduler: &str) -> Result<()> {
+    guest.sh("ln -sf /payload/temper-released /usr/local/bin/temper")?;
+    guest.start_plugin(scheduler)
+}
+
+/// The old process must have ended.
+fn start_this_build(guest: &Guest, scheduler: &str) -> Result<()> {
+    guest.sh("ln -sf /payload/temper /usr/local/bin/temper")?;
+    guest.start_plugin(scheduler)?;
+    eventually(|| {
+        ensure!(guest.status()?["settled"] == true, "the plugin has not settled");
+        Ok(())
+    })?;
+    let set_aside = guest.sh("find /run/temper -name '*.unreadable'")?;
+    ensure!(set_aside.is_empty(), "this build could not read {set_aside}");
+    Ok(())
+}
+
+/// Writes the pods' cpusets to a file each time that they differ, so a change that is undone shows too.
+fn record_cpusets(guest: &Guest, pods: &[&Pod]) -> Result<()> {
+    let folders: Vec<_> = pods.iter().map(|pod| pod.main().cgroup.as_str()).collect();
+    // Only builtins, since starting a process is slow under emulation. Nothing writes to the FIFO.
+    let script = format!(
+        r#"mkfifo /run/pause
+           while :; do
+             now=; for folder in {}; do read -r cpus <$folder/cpuset.cpus.effective; now+="$cpus "; done
+             [ "$now" = "$last" ] || echo $now >>/run/cpusets
+             last=$now; read -rt 0.02 <>/run/pause || true
+           done </dev/null >/dev/null 2>&1 &
+           until [ -s /run/cpusets ]; do sleep 0.1; done"#,
+        folders.join(" ")
+    );
+    guest.sh(&script).map(drop)
+}
+
+/// Each container's tier, profile and cores, as the plugin reports them.
+fn decisions(guest: &Guest) -> Result<BTreeSet<String>> {
+    let status = guest.status()?;
+    let keys = ["pod", "tier", "profile", "placement", "ownedCpus", "cpus"];
+    let containers = status["containers"].as_array().into_iter().flatten();
+    Ok(containers.map(|one| keys.map(|key| one[key].to_string()).join(" ")).collect())
+}
+
+/// The JSON fields and metrics that the plugin offers. Some exist only under a real scheduler, so the
+/// tests against the mock runtime cannot see them.
+fn interface(guest: &Guest) -> Result<BTreeSet<String>> {
+    await_roles(guest, "confined", "latency", 1)?;
+    let page = guest.sh("busybox wget -qO- 127.0.0.1:9477/metrics")?;
+    // Which findings are listed depends on how long the process has run.
+    let metrics = metric_series(&page).into_iter().filter(|line| !line.contains("finding="));
+    let json = [guest.status()?, guest.explain("confined", 1)?];
+    Ok(json.iter().flat_map(json_fields).chain(metrics).collect())
+}
+
+pub fn from_the_release_moves_no_core(guest: &Guest) -> Result<()> {
+    guest.write("/etc/temper/config.yaml", CONFIG)?;
+    guest.write("/etc/temper/profiles/server.yaml", PROFILE)?;
+    start_release(guest, "required")?;
+    // The first owner leaves a hole, so that planning afresh would give another result.
+    let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
+    let grouped = guest.run_pod(&owner("grouped", "idle", 2000))?;
+    let server = owner("confined", "latency 9999 50000 500", 1000).annotate("profile", "server");
+    let confined = guest.run_pod(&server)?;
+    let open = guest.run_pod(&ContainerSpec::new("idle", 100).limit(300).in_pod("open", "low"))?;
+    guest.remove_pod(&gone.id)?;
+    let expected = [(&grouped, "0-5"), (&confined, "6-7"), (&open, "0-3")];
+    await_cpus(guest, &expected)?;
+    let (decided, offered) = (decisions(guest)?, interface(guest)?);
+
+    record_cpusets(guest, &expected.map(|(pod, _)| pod))?;
+    guest.stop_plugin()?;
+    start_this_build(guest, "required")?;
+    let (decided_now, offered_now) = (decisions(guest)?, interface(guest)?);
+    let cpusets = guest.sh("cat /run/cpusets")?;
+    ensure!(cpusets == "0-5 6-7 0-3", "the cpusets changed during the upgrade:\n{cpusets}");
+    ensure!(decided_now == decided, "{decided:?} became {decided_now:?}");
+    let lost: Vec<_> = offered.difference(&offered_now).collect();
+    ensure!(lost.is_empty(), "this build no longer offers {lost:?}");
+    note(format!("fields and series that both versions offer: {}", offered.len()));
+
+    // The new process is in charge, and knows that the core in the hole is free.
+    let later = guest.run_pod(&owner("later", "idle", 1000))?;
+    await_cpus(guest, &[(&later, "2-3"), (&open, "0-1")])?;
+    expect_unloads(guest, &[BY_ITS_PROCESS])
+}
+
+pub fn weights_that_the_release_lowered_are_restored(guest: &Guest) -> Result<()> {
+    start_release(guest, "auto")?;
+    let pods = guest
+        .run_pods(&[pod("noise", "background", "idle", 1000), owner("owner", "idle", 1000)])?;
+    let (noise, owner) = (&pods[0], &pods[1]);
+    await_value(guest, noise, "cpu.weight", 1)?;
+    // After a kill, only fallback.json knows what the weight was.
+    guest.kill_plugin()?;
+    start_this_build(guest, "auto")?;
+    await_value(guest, noise, "cpu.weight", 1)?;
+    expect_cpus(guest, &[(owner, "1"), (noise, "0")])?;
+    guest.stop_plugin()?;
+    await_value(guest, noise, "cpu.weight", 39)
+}
