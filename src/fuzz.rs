@@ -15,7 +15,7 @@ use crate::{
         topology::Topology,
     },
     nri,
-    policy::placement::Tenant,
+    policy::placement::ResolvedContainer,
     sys::{cgroup, hwloc::Source},
 };
 
@@ -80,9 +80,9 @@ fn annotations(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
     let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));
     container.pod.annotations = pairs.map(|(key, value)| (key.into(), value.into())).collect();
-    let treatment = Tenant::new(container, &NODE.0, &NODE.1).treatment;
-    assert!(treatment.tier >= Tier::Normal && !treatment.ignore, "{treatment:?}");
-    for complaint in treatment.complaints {
+    let settings = ResolvedContainer::new(container, &NODE.0, &NODE.1).settings;
+    assert!(settings.tier >= Tier::Normal && !settings.ignore, "{settings:?}");
+    for complaint in settings.complaints {
         assert!(complaint.len() < 1000 && printable(&complaint) == complaint, "{complaint}");
     }
 }

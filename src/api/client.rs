@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::{net::UnixStream, time::timeout};
 
 use super::{Status, server::SOCKET};
-use crate::monitor::{Observation, Question, Trial};
+use crate::monitor::{Observation, ObserveQuery, Trial};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -31,7 +31,7 @@ impl Client {
         self.call(Method::GET, "/status", String::new(), PATIENCE).await
     }
 
-    pub async fn observe(&self, question: &Question) -> Result<Observation> {
+    pub async fn observe(&self, question: &ObserveQuery) -> Result<Observation> {
         let route = format!("/observe?{}", serde_urlencoded::to_string(question)?);
         self.call(
             Method::GET,

@@ -12,10 +12,14 @@ use prometheus_client::{
 use super::NodeStatus;
 use crate::{
     config::{Mode, input::Word},
-    model::{container::Tier, text::printable},
+    model::{
+        container::Tier,
+        counters::{Counters, Throttling},
+        text::printable,
+    },
     monitor::{Snapshot, survey::Findings},
-    scheduler::{State, Tally},
-    sys::cgroup::{self, Throttling},
+    scheduler::State,
+    sys::cgroup,
 };
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -30,7 +34,7 @@ struct Row {
     owned_cpus: usize,
     findings: Vec<&'static str>,
     throttling: Option<Throttling>,
-    tally: Option<Tally>,
+    tally: Option<Counters>,
 }
 
 #[derive(Debug)]
@@ -41,26 +45,26 @@ struct Scrape {
 }
 
 pub fn render(snapshot: &Snapshot, findings: &Findings) -> Result<String, fmt::Error> {
-    let row = |subject: &crate::monitor::Subject| {
-        let container = &subject.tenant.container;
+    let row = |placed: &crate::monitor::PlacedContainer| {
+        let container = &placed.resolved.container;
         let names = [
             ("namespace", &container.pod.namespace),
             ("pod", &container.pod.name),
             ("container", &container.name),
         ];
-        let counters = snapshot.probe.as_ref().and_then(|probe| probe.counters(subject.id()));
-        let from_cgroup = || Some(cgroup::cpu_stat(&cgroup::folder(subject.cgroup.as_ref()?))?.1);
-        let found = findings.get(subject.id()).into_iter().flatten();
+        let counters = snapshot.probe.as_ref().and_then(|probe| probe.counters(placed.id()));
+        let from_cgroup = || Some(cgroup::cpu_stat(&cgroup::folder(placed.cgroup.as_ref()?))?.1);
+        let found = findings.get(placed.id()).into_iter().flatten();
         let row = Row {
-            tier: subject.tenant.treatment.tier,
-            owned_cpus: subject.assignment.owned.len(),
+            tier: placed.resolved.settings.tier,
+            owned_cpus: placed.assignment.owned.len(),
             findings: found.map(|finding| finding.kind.word()).collect(),
             throttling: counters.map(|counters| counters.throttling).or_else(from_cgroup),
             tally: counters.map(|counters| counters.threads),
         };
         (names.map(|(label, name)| (label, printable(name))).into(), row)
     };
-    let rows = snapshot.subjects.iter().map(row).collect();
+    let rows = snapshot.containers.iter().map(row).collect();
     let (mut registry, mut page) = (Registry::default(), String::new());
     registry.register_collector(Box::new(Scrape { node: snapshot.node.clone(), rows }));
     text::encode(&mut page, &registry).map(|()| page)
@@ -115,7 +119,7 @@ impl Scrape {
         {
             let bucket = |(index, counts): (usize, &[u64])| match counts.len() {
                 MERGED_BUCKETS => {
-                    (Tally::wait_bound((index + 1) * MERGED_BUCKETS - 1), counts.iter().sum())
+                    (Counters::wait_bound((index + 1) * MERGED_BUCKETS - 1), counts.iter().sum())
                 }
                 _ => (f64::MAX, counts.iter().sum()),
             };

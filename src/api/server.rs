@@ -33,7 +33,7 @@ use tracing::warn;
 
 use super::{Status, metrics};
 use crate::monitor::{
-    Observation, Query, Question, Snapshot, Trial, observation,
+    Observation, ObserveQuery, Query, Snapshot, Trial, observation,
     survey::{self, Findings},
 };
 
@@ -190,10 +190,13 @@ async fn status(State(api): State<Api>) -> Result<Json<Status>, Refusal> {
 
 async fn observe(
     State(api): State<Api>,
-    extract::Query(question): extract::Query<Question>,
+    extract::Query(question): extract::Query<ObserveQuery>,
 ) -> Result<Json<Observation>, Refusal> {
     let bad = || {
-        (StatusCode::BAD_REQUEST, format!("give seconds from 0.1 to {}\n", Question::MAX_SECONDS))
+        (
+            StatusCode::BAD_REQUEST,
+            format!("give seconds from 0.1 to {}\n", ObserveQuery::MAX_SECONDS),
+        )
     };
     let window = question.window().ok_or_else(bad)?;
     api.compute(move |snapshot| observation::observe(&snapshot, &question, window)).await.map(Json)

@@ -10,7 +10,7 @@ use crate::{
         topology::Topology,
     },
     monitor::Snapshot,
-    policy::placement::{Assignment, Plan, Tenant},
+    policy::placement::{Assignment, Plan, ResolvedContainer},
     scheduler::Health,
 };
 
@@ -87,18 +87,18 @@ pub struct ContainerReport {
 }
 
 impl ContainerReport {
-    pub fn new(tenant: &Tenant, assignment: &Assignment) -> Self {
-        let Tenant { container, treatment, .. } = tenant;
+    pub fn new(resolved: &ResolvedContainer, assignment: &Assignment) -> Self {
+        let ResolvedContainer { container, settings, .. } = resolved;
         Self {
             namespace: container.pod.namespace.clone(),
             pod: container.pod.name.clone(),
             container: container.name.clone(),
-            tier: treatment.tier,
+            tier: settings.tier,
             placement: assignment.placement,
             owned_cpus: assignment.owned.clone(),
             cpus: assignment.cpus.clone(),
-            reason: assignment.reason(tenant),
-            profile: treatment.fitted().map(|profile| profile.name.clone()),
+            reason: assignment.reason(resolved),
+            profile: settings.fitted().map(|profile| profile.name.clone()),
             id: container.id.clone(),
             throttled_seconds: None,
             rescues: None,
@@ -111,18 +111,18 @@ impl ContainerReport {
 }
 
 impl From<Snapshot> for Status {
-    fn from(Snapshot { node, topology, subjects, probe, .. }: Snapshot) -> Self {
-        let report = |subject: &crate::monitor::Subject| {
-            let counters = probe.as_ref().and_then(|probe| probe.counters(subject.id()));
+    fn from(Snapshot { node, topology, containers, probe, .. }: Snapshot) -> Self {
+        let report = |placed: &crate::monitor::PlacedContainer| {
+            let counters = probe.as_ref().and_then(|probe| probe.counters(placed.id()));
             ContainerReport {
                 throttled_seconds: counters.map(|all| all.throttling.throttled_ns as f64 / 1e9),
                 rescues: counters.map(|all| all.rescues),
-                ..ContainerReport::new(&subject.tenant, &subject.assignment)
+                ..ContainerReport::new(&placed.resolved, &placed.assignment)
             }
         };
         Self {
             node,
-            containers: subjects.iter().map(report).collect(),
+            containers: containers.iter().map(report).collect(),
             topology: (*topology).clone(),
         }
     }

@@ -27,7 +27,7 @@ use crate::{
     },
     daemon, kube,
     nri::{self, Endpoint},
-    scheduler::Demand,
+    scheduler::SchedulerMode,
     sys::{host, hwloc::Source},
 };
 
@@ -55,7 +55,7 @@ enum Command {
         machine: MachineArg,
         /// Whether to load the sched_ext scheduler
         #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
-        scheduler: Demand,
+        scheduler: SchedulerMode,
         #[command(flatten)]
         folder: RunDirArg,
     },

@@ -11,7 +11,7 @@ use crate::{
     },
     manifest,
     model::{container::Container, text::warn},
-    policy::placement::{self, Plan, Setting, Tenant},
+    policy::placement::{self, PlacementContext, Plan, ResolvedContainer},
 };
 
 #[derive(clap::Args)]
@@ -38,20 +38,24 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         profiles: arguments.profiles.load()?.into(),
         ..Config::load(Config::locate(arguments.config.config).as_deref(), &topology)?
     };
-    let mut tenants = Vec::new();
+    let mut containers = Vec::new();
     for file in &arguments.files {
         for pod in read_pods(file)? {
             for mut container in replicate(&pod, arguments.replicas) {
-                container.id = tenants.len().to_string();
-                tenants.push(Tenant::new(container, &config, &topology));
+                container.id = containers.len().to_string();
+                containers.push(ResolvedContainer::new(container, &config, &topology));
             }
         }
     }
-    let setting =
-        Setting { topology: &topology, config: &config, mode: config.mode, scheduler_runs: true };
-    let plan = place_in_turn(setting, &tenants.iter().collect::<Vec<_>>());
-    let containers = tenants.iter().zip(&plan.assignments).map(|(tenant, assignment)| {
-        ContainerReport { id: String::new(), ..ContainerReport::new(tenant, assignment) }
+    let setting = PlacementContext {
+        topology: &topology,
+        config: &config,
+        mode: config.mode,
+        scheduler_runs: true,
+    };
+    let plan = place_in_turn(setting, &containers.iter().collect::<Vec<_>>());
+    let containers = containers.iter().zip(&plan.assignments).map(|(resolved, assignment)| {
+        ContainerReport { id: String::new(), ..ContainerReport::new(resolved, assignment) }
     });
     let report = PlanReport { pools: Pools::of(&plan), containers: containers.collect() };
     show(arguments.format.output, &report, |report| {
@@ -60,12 +64,12 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 /// One at a time, as a runtime would create them, since earlier owners keep their cores.
-fn place_in_turn(setting: Setting, tenants: &[&Tenant]) -> Plan {
+fn place_in_turn(setting: PlacementContext, containers: &[&ResolvedContainer]) -> Plan {
     let mut grants = Vec::new();
-    for arrived in 1..tenants.len() {
-        grants = placement::grants(setting, &tenants[..arrived], &grants);
+    for arrived in 1..containers.len() {
+        grants = placement::grants(setting, &containers[..arrived], &grants);
     }
-    placement::plan(setting, tenants, &grants)
+    placement::plan(setting, containers, &grants)
 }
 
 fn read_pods(file: &Path) -> Result<Vec<Vec<Container>>, BadInput> {

@@ -6,7 +6,7 @@ use crate::{
     api::ContainerReport,
     config::input::{BadInput, Fault, nearest},
     model::text::quoted,
-    monitor::Question,
+    monitor::ObserveQuery,
 };
 
 #[derive(clap::Args)]
@@ -75,10 +75,14 @@ impl Target {
         self.fault(format!("choose one of its containers with -c: {}", names.join(", ")))
     }
 
-    pub fn question(&self, all: &[ContainerReport], seconds: f64) -> Result<Question, BadInput> {
+    pub fn question(
+        &self,
+        all: &[ContainerReport],
+        seconds: f64,
+    ) -> Result<ObserveQuery, BadInput> {
         let found = self.containers(all)?;
         let container = (found.len() == 1).then(|| found[0].container.clone());
-        Ok(Question { container, ..about(found[0], seconds) })
+        Ok(ObserveQuery { container, ..about(found[0], seconds) })
     }
 
     pub fn one<'a>(&self, all: &'a [ContainerReport]) -> Result<&'a ContainerReport, BadInput> {
@@ -89,8 +93,8 @@ impl Target {
     }
 }
 
-pub fn about(report: &ContainerReport, seconds: f64) -> Question {
-    Question {
+pub fn about(report: &ContainerReport, seconds: f64) -> ObserveQuery {
+    ObserveQuery {
         namespace: Some(report.namespace.clone()),
         pod: Some(report.pod.clone()),
         container: Some(report.container.clone()),
@@ -99,9 +103,9 @@ pub fn about(report: &ContainerReport, seconds: f64) -> Question {
 }
 
 pub fn parse_window(text: &str) -> Result<f64, String> {
-    let question = Question { seconds: text.parse().ok(), ..Question::default() };
+    let question = ObserveQuery { seconds: text.parse().ok(), ..ObserveQuery::default() };
     question
         .window()
         .and(question.seconds)
-        .ok_or(format!("give seconds from 0.1 to {}", Question::MAX_SECONDS))
+        .ok_or(format!("give seconds from 0.1 to {}", ObserveQuery::MAX_SECONDS))
 }

@@ -20,7 +20,7 @@ use ratatui::{
 use super::{Format, FormatArg, RunDirArg, block_on, explain, render, show, target::parse_window};
 use crate::{
     model::{text::printable, topology::Core},
-    monitor::{ContainerObservation, Observation, Question},
+    monitor::{ContainerObservation, Observation, ObserveQuery},
 };
 
 const LEVELS: [char; 9] = ['_', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -44,7 +44,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (client, question) = (
         arguments.folder.client(),
-        Question { seconds: Some(arguments.seconds), ..Question::default() },
+        ObserveQuery { seconds: Some(arguments.seconds), ..ObserveQuery::default() },
     );
     let observe = move || block_on(client.observe(&question));
     let first = observe()?;

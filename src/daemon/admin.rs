@@ -41,7 +41,7 @@ impl Daemon {
             node,
             topology: self.roster.topology().clone(),
             profiles: self.roster.config().profiles.clone(),
-            subjects: self.roster.subjects(),
+            containers: self.roster.containers(),
             roles: self.arranger.roles(),
             probe: self.scheduler.probe().borrow().clone(),
         }

@@ -13,14 +13,14 @@ use tokio::sync::watch;
 
 use crate::{
     config::profile::Fitted,
-    model::{container::ContainerId, cpuset::CpuSet},
+    model::{
+        container::ContainerId,
+        cpuset::CpuSet,
+        thread::{Thread, Tid},
+    },
     policy::roles::{self, Candidate, Roles},
     scheduler::Probe,
-    sys::{
-        cgroup,
-        pace::Pace,
-        threads::{self, Thread, Tid},
-    },
+    sys::{cgroup, pace::Pace, threads},
 };
 
 /// However many threads tenants start, this takes no more than 1% of a CPU.

@@ -37,8 +37,8 @@ use crate::{
     config::{Config, Mode, profile::Catalog},
     kube::{self, Cluster},
     model::text::printable,
-    nri::{self, Endpoint, Event, NodeLink, Reply, Sighting},
-    scheduler::{Applied, Demand, Scheduler, State},
+    nri::{self, Endpoint, Event, NodeLink, Reply, RuntimeContainer},
+    scheduler::{Applied, Scheduler, SchedulerMode, State},
     state::{
         Roster,
         audit::{self, Readings},
@@ -52,7 +52,7 @@ pub struct Options {
     pub profiles: PathBuf,
     pub endpoint: Endpoint,
     pub topology: Source,
-    pub scheduler: Demand,
+    pub scheduler: SchedulerMode,
     pub run_dir: PathBuf,
     pub cluster: Option<kube::Options>,
     /// Undo what an earlier process left, and end.
@@ -66,7 +66,7 @@ impl Options {
             profiles: PathBuf::new(),
             endpoint: Endpoint::Socket(host::NRI_SOCKET.into()),
             topology: Source::ThisMachine,
-            scheduler: Demand::Auto,
+            scheduler: SchedulerMode::Auto,
             run_dir: host::RUN_DIR.into(),
             cluster: None,
             lets_go: true,
@@ -147,7 +147,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         problems: BTreeMap::new(),
         resync,
         courier: Courier::default(),
-        may_write_cgroups: options.scheduler != Demand::Off,
+        may_write_cgroups: options.scheduler != SchedulerMode::Off,
         writing: JoinSet::new(),
         answered: Instant::now(),
     };
@@ -206,7 +206,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     result
 }
 
-fn read_actual_cpuset(sighting: &mut Sighting) {
+fn read_actual_cpuset(sighting: &mut RuntimeContainer) {
     sighting.actual =
         sighting.cgroup.as_ref().and_then(|path| cgroup::cpuset(&cgroup::folder(path)));
 }
@@ -314,9 +314,9 @@ impl Daemon {
         backlog
     }
 
-    fn follow_scheduler(&mut self, demand: Demand) -> anyhow::Result<()> {
+    fn follow_scheduler(&mut self, demand: SchedulerMode) -> anyhow::Result<()> {
         let health = self.scheduler.health();
-        if demand == Demand::Required && health.never_loaded_and_cannot() {
+        if demand == SchedulerMode::Required && health.never_loaded_and_cannot() {
             bail!("--scheduler is required, but {}", health.reason);
         }
         self.guarded(|roster| roster.set_scheduler_runs(health.is_expected()));

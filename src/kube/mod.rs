@@ -49,7 +49,7 @@ pub type Priorities = BTreeMap<String, Priority>;
 /// What the node's annotations ask for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Wishes {
+pub struct NodeAnnotations {
     pub mode: Option<Mode>,
     pub safe_mode: bool,
 }
@@ -58,7 +58,7 @@ pub struct Wishes {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct View {
     pub priorities: Option<Priorities>,
-    pub wishes: Option<Wishes>,
+    pub wishes: Option<NodeAnnotations>,
     pub outage: Option<String>,
     pub node_problem: Option<String>,
     labels: BTreeMap<String, String>,

@@ -3,7 +3,7 @@
 use crate::{
     config::Mode,
     model::text::printable,
-    monitor::{Finding, FindingKind, Subject},
+    monitor::{Finding, FindingKind, PlacedContainer},
     policy::settings::Basis,
 };
 
@@ -26,12 +26,12 @@ fn notice(reason: &'static str, is_warning: bool, message: &str) -> Notice {
 }
 
 pub fn about<'a>(
-    subject: &Subject,
+    placed: &PlacedContainer,
     mode: Mode,
     lasting: impl Iterator<Item = &'a Finding>,
 ) -> Vec<Notice> {
-    let (treatment, assignment) = (&subject.tenant.treatment, &subject.assignment);
-    let name = &subject.tenant.container.name;
+    let (settings, assignment) = (&placed.resolved.settings, &placed.assignment);
+    let name = &placed.resolved.container.name;
     let prefix = if mode == Mode::Observe {
         format!("{name} (not enforced, in mode observe)")
     } else {
@@ -40,19 +40,19 @@ pub fn about<'a>(
     let mut notices = Vec::new();
 
     // An Event for every ordinary pod in a cluster would be noise.
-    if !matches!(treatment.tier_basis, Basis::Default | Basis::BestEffort)
-        || treatment.profile.is_some()
+    if !matches!(settings.tier_basis, Basis::Default | Basis::BestEffort)
+        || settings.profile.is_some()
     {
         let owning = if assignment.owned.is_empty() {
             String::new()
         } else {
             format!(", owning CPUs {}", assignment.owned)
         };
-        let profile = treatment
+        let profile = settings
             .fitted()
             .map(|profile| format!(", profile {}", profile.name))
             .unwrap_or_default();
-        let (tier, basis, placement) = (treatment.tier, treatment.tier_basis, assignment.placement);
+        let (tier, basis, placement) = (settings.tier, settings.tier_basis, assignment.placement);
         notices.push(notice(
             "CPUPlaced",
             false,
@@ -66,11 +66,11 @@ pub fn about<'a>(
             &format!("{prefix}: {}; {}", demotion.cause, demotion.advice()),
         ));
     }
-    if !treatment.complaints.is_empty() {
+    if !settings.complaints.is_empty() {
         notices.push(notice(
             "CPUSettingRefused",
             true,
-            &format!("{name}: {}", treatment.complaints.join("; ")),
+            &format!("{name}: {}", settings.complaints.join("; ")),
         ));
     }
     let findings = lasting.filter(|finding| {
@@ -86,13 +86,13 @@ pub fn about<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::container::container, monitor::subject_alone};
+    use crate::{model::container::container, monitor::placed_alone};
 
     #[test]
     fn only_what_is_out_of_the_ordinary_is_told() {
         let reasons = |container, kind| {
             let finding = Finding { kind, evidence: "é".repeat(999), fix: String::new() };
-            let notices = about(&subject_alone(container), Mode::Full, [&finding].into_iter());
+            let notices = about(&placed_alone(container), Mode::Full, [&finding].into_iter());
             assert!(notices.iter().all(|notice| notice.message.len() <= MAX_MESSAGE_BYTES));
             notices.iter().map(|notice| notice.reason).collect::<Vec<_>>().join(" ")
         };

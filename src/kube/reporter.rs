@@ -114,8 +114,8 @@ impl Reporter<'_> {
 
         self.last_told.retain(|_, at| at.elapsed() < REPEAT_GAP);
         let mut current = HashSet::new();
-        for subject in snapshot.subjects.iter().filter(|_| snapshot.node.ready) {
-            let container = &subject.tenant.container;
+        for placed in snapshot.containers.iter().filter(|_| snapshot.node.ready) {
+            let container = &placed.resolved.container;
             let [earlier, latest] = self
                 .surveys
                 .each_ref()
@@ -123,7 +123,7 @@ impl Reporter<'_> {
             let lasting = latest
                 .iter()
                 .filter(|finding| earlier.iter().any(|other| other.kind == finding.kind));
-            for notice in notices::about(subject, snapshot.node.mode, lasting) {
+            for notice in notices::about(placed, snapshot.node.mode, lasting) {
                 let name = event_name(container, &notice);
                 let topic = (container.pod.uid.clone(), container.name.clone(), notice.reason);
                 if !self.told.contains(&name) && !self.last_told.contains_key(&topic) {

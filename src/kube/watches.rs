@@ -14,7 +14,7 @@ use kube::{
 };
 use tokio::sync::watch;
 
-use super::{Priorities, View, Wishes};
+use super::{NodeAnnotations, Priorities, View};
 use crate::{
     config::input::Word,
     model::container::{Pod, Priority},
@@ -111,7 +111,7 @@ pub async fn node(client: &Client, node: &str, seen: &watch::Sender<View>) {
     }
 }
 
-fn read_wishes(annotations: &BTreeMap<String, String>) -> (Wishes, Option<String>) {
+fn read_wishes(annotations: &BTreeMap<String, String>) -> (NodeAnnotations, Option<String>) {
     fn read<T: Word>(
         annotations: &BTreeMap<String, String>,
         key: &str,
@@ -122,7 +122,7 @@ fn read_wishes(annotations: &BTreeMap<String, String>) -> (Wishes, Option<String
     let (mode, safe) =
         (read(annotations, MODE_ANNOTATION), read(annotations, SAFE_MODE_ANNOTATION));
     // Whoever mistypes this one is in a hurry to stop enforcement.
-    let wishes = Wishes {
+    let wishes = NodeAnnotations {
         mode: mode.clone().unwrap_or(None),
         safe_mode: safe.clone().unwrap_or(Some(true)) == Some(true),
     };

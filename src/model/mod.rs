@@ -1,8 +1,10 @@
 //! Plain values that every other layer shares.
 
 pub mod container;
+pub mod counters;
 pub mod cpuset;
 pub mod devices;
 pub mod millicores;
 pub mod text;
+pub mod thread;
 pub mod topology;

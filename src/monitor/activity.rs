@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::reading::Reading;
-use crate::{scheduler::Tally, sys::threads::Thread};
+use crate::model::{counters::Counters, thread::Thread};
 
 /// In CPUs: a thread that runs or waits to run this much is hot.
 const HOT: f64 = 0.3;
@@ -28,7 +28,7 @@ fn seconds(nanoseconds: u64) -> f64 {
 }
 
 impl Activity {
-    fn new(ran_ns: u64, waited_ns: u64, tally: Option<Tally>) -> Self {
+    fn new(ran_ns: u64, waited_ns: u64, tally: Option<Counters>) -> Self {
         Self {
             cpu_seconds: seconds(ran_ns),
             wait_seconds: seconds(tally.map_or(waited_ns, |tally| tally.wait_ns)),

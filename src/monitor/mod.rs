@@ -10,7 +10,7 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc};
 use crate::api::NodeStatus;
 pub use crate::policy::findings::{Finding, Kind as FindingKind};
 pub use activity::Activity;
-pub use observation::{ContainerObservation, Observation, Question, ThreadObservation};
+pub use observation::{ContainerObservation, Observation, ObserveQuery, ThreadObservation};
 use serde::{Deserialize, Serialize};
 pub use survey::Findings;
 use tokio::sync::oneshot;
@@ -19,7 +19,7 @@ use crate::{
     config::profile::Catalog,
     model::{container::ContainerId, topology::Topology},
     policy::{
-        placement::{Assignment, Tenant},
+        placement::{Assignment, ResolvedContainer},
         roles::Roles,
     },
     scheduler::Probe,
@@ -30,22 +30,22 @@ pub struct Snapshot {
     pub node: NodeStatus,
     pub topology: Arc<Topology>,
     pub profiles: Arc<Catalog>,
-    pub subjects: Vec<Subject>,
+    pub containers: Vec<PlacedContainer>,
     pub roles: Arc<HashMap<ContainerId, Roles>>,
     /// While the scheduler runs.
     pub probe: Option<Arc<Probe>>,
 }
 
-pub struct Subject {
-    pub tenant: Tenant,
+pub struct PlacedContainer {
+    pub resolved: ResolvedContainer,
     pub assignment: Assignment,
     /// Below the cgroup root.
     pub cgroup: Option<PathBuf>,
 }
 
-impl Subject {
+impl PlacedContainer {
     pub fn id(&self) -> &ContainerId {
-        &self.tenant.container.id
+        &self.resolved.container.id
     }
 }
 
@@ -79,16 +79,17 @@ pub enum Query {
 
 /// On four cores of two threads.
 #[cfg(test)]
-pub fn subject_alone(container: crate::model::container::Container) -> Subject {
+pub fn placed_alone(container: crate::model::container::Container) -> PlacedContainer {
     let (topology, config) =
         (&crate::model::topology::uniform(4, 2), &crate::config::Config::default());
-    let tenant = Tenant::new(container, config, topology);
-    let setting = crate::policy::placement::Setting {
+    let resolved = ResolvedContainer::new(container, config, topology);
+    let setting = crate::policy::placement::PlacementContext {
         topology,
         config,
         mode: config.mode,
         scheduler_runs: true,
     };
-    let assignment = crate::policy::placement::plan(setting, &[&tenant], &[]).assignments.remove(0);
-    Subject { tenant, assignment, cgroup: None }
+    let assignment =
+        crate::policy::placement::plan(setting, &[&resolved], &[]).assignments.remove(0);
+    PlacedContainer { resolved, assignment, cgroup: None }
 }

@@ -5,31 +5,33 @@ use std::{thread::sleep, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Finding, Snapshot, Subject,
+    Activity, Finding, PlacedContainer, Snapshot,
     activity::Window,
     reading::{self, Depth, Reading},
 };
 use crate::{
     api::{ContainerReport, NodeStatus},
     config::profile::{Class, Fitted},
-    model::{cpuset::CpuSet, topology::Topology},
-    policy::findings::{self, Case},
-    sys::{
-        cgroup::Pressure,
-        threads::{self, Thread, Tid},
+    model::{
+        counters::Pressure,
+        cpuset::CpuSet,
+        thread::{Thread, Tid},
+        topology::Topology,
     },
+    policy::findings::{self, Case},
+    sys::threads,
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Question {
+pub struct ObserveQuery {
     pub namespace: Option<String>,
     pub pod: Option<String>,
     pub container: Option<String>,
     pub seconds: Option<f64>,
 }
 
-impl Question {
+impl ObserveQuery {
     pub const MAX_SECONDS: f64 = 60.0;
 
     pub fn window(&self) -> Option<Duration> {
@@ -37,8 +39,8 @@ impl Question {
         (0.1..=Self::MAX_SECONDS).contains(&seconds).then(|| Duration::from_secs_f64(seconds))
     }
 
-    fn covers(&self, subject: &Subject) -> bool {
-        let container = &subject.tenant.container;
+    fn covers(&self, placed: &PlacedContainer) -> bool {
+        let container = &placed.resolved.container;
         [
             (&self.namespace, &container.pod.namespace),
             (&self.pod, &container.pod.name),
@@ -102,7 +104,7 @@ pub struct ThreadObservation {
 
 /// Each subject's findings and stacked share.
 pub fn examine(
-    cases: &[(&Subject, Option<Window>)],
+    cases: &[(&PlacedContainer, Option<Window>)],
     topology: &Topology,
 ) -> Vec<(Vec<Finding>, Option<f64>)> {
     let hot_in = |window: &Window| window.hot_threads().iter().map(|thread| thread.tid).collect();
@@ -112,13 +114,13 @@ pub fn examine(
     let few =
         |set: &Vec<Tid>| if set.len() <= topology.cores().len() { set.clone() } else { Vec::new() };
     let crowding = reading::crowding(&hot.iter().map(few).collect::<Vec<_>>(), topology);
-    let examine = |(index, (subject, window)): (usize, &(&Subject, Option<Window>))| {
+    let examine = |(index, (placed, window)): (usize, &(&PlacedContainer, Option<Window>))| {
         let Some(window) = window else {
-            return (findings::demotion(subject).into_iter().collect(), None);
+            return (findings::demotion(placed).into_iter().collect(), None);
         };
         let affinities: Vec<_> = hot[index].iter().map(|&tid| threads::affinity(tid)).collect();
         let case = Case {
-            subject,
+            placed,
             topology,
             window,
             affinity: CpuSet::union(&affinities),
@@ -131,14 +133,14 @@ pub fn examine(
 }
 
 /// Blocks for the length of the window.
-pub fn observe(snapshot: &Snapshot, question: &Question, window: Duration) -> Observation {
-    let subjects: Vec<_> =
-        snapshot.subjects.iter().filter(|subject| question.covers(subject)).collect();
+pub fn observe(snapshot: &Snapshot, question: &ObserveQuery, window: Duration) -> Observation {
+    let containers: Vec<_> =
+        snapshot.containers.iter().filter(|placed| question.covers(placed)).collect();
     let read = || {
-        let take = |subject: &&Subject| {
-            Reading::take(subject, snapshot.probe.as_deref(), Depth::Everything)
+        let take = |placed: &&PlacedContainer| {
+            Reading::take(placed, snapshot.probe.as_deref(), Depth::Everything)
         };
-        (subjects.iter().map(take).collect::<Vec<_>>(), reading::cpu_times())
+        (containers.iter().map(take).collect::<Vec<_>>(), reading::cpu_times())
     };
     let (before, cpus_before) = read();
     sleep(window);
@@ -148,14 +150,14 @@ pub fn observe(snapshot: &Snapshot, question: &Question, window: Duration) -> Ob
         .iter()
         .zip(&after)
         .map(|(before, after)| Some(Window::between(before.as_ref()?, after.as_ref()?)));
-    let cases: Vec<_> = subjects.into_iter().zip(windows).collect();
+    let cases: Vec<_> = containers.into_iter().zip(windows).collect();
     let results = examine(&cases, &snapshot.topology);
     let containers = cases.into_iter().zip(results).zip(after).map(
-        |(((subject, window), (findings, stacked_share)), reading)| ContainerObservation {
+        |(((placed, window), (findings, stacked_share)), reading)| ContainerObservation {
             findings,
             stacked_share,
             pressure: reading.and_then(|reading| reading.pressure),
-            ..describe(snapshot, subject, window)
+            ..describe(snapshot, placed, window)
         },
     );
     let cpus = cpus_after.into_iter().filter_map(|(cpu, (busy, total))| {
@@ -174,12 +176,12 @@ pub fn observe(snapshot: &Snapshot, question: &Question, window: Duration) -> Ob
 
 fn describe(
     snapshot: &Snapshot,
-    subject: &Subject,
+    placed: &PlacedContainer,
     window: Option<Window>,
 ) -> ContainerObservation {
-    let (container, profile) = (&subject.tenant.container, subject.tenant.treatment.fitted());
+    let (container, profile) = (&placed.resolved.container, placed.resolved.settings.fitted());
     let thread = |(thread, activity): (Thread, Activity)| {
-        let role = snapshot.roles.get(subject.id()).and_then(|roles| roles.get(&thread.tid));
+        let role = snapshot.roles.get(placed.id()).and_then(|roles| roles.get(&thread.tid));
         ThreadObservation {
             tid: thread.tid,
             name: thread.name,
@@ -188,7 +190,7 @@ fn describe(
             runs: thread.runs,
             group: role.map(|role| role.group.clone()),
             class: role.map(|role| role.class),
-            seat: role.and_then(|role| role.seat),
+            seat: role.and_then(|role| role.dedicated_cpu),
             activity,
         }
     };
@@ -198,7 +200,7 @@ fn describe(
     let suggestion =
         snapshot.profiles.suggestion_for(&container.image).filter(|_| profile.is_none());
     ContainerObservation {
-        report: ContainerReport::new(&subject.tenant, &subject.assignment),
+        report: ContainerReport::new(&placed.resolved, &placed.assignment),
         request_millicores: container.request.0,
         limit_millicores: container.limit.map(|limit| limit.rate.0),
         applied_profile: profile.cloned(),

@@ -7,14 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Subject;
+use super::PlacedContainer;
 use crate::{
-    model::topology::Topology,
-    scheduler::{Probe, Tally},
-    sys::{
-        cgroup::{self, Pressure, Throttling},
-        threads::{self, Thread, Tid},
+    model::{
+        counters::{Counters, Pressure, Throttling},
+        thread::{Thread, Tid},
+        topology::Topology,
     },
+    scheduler::Probe,
+    sys::{cgroup, threads},
 };
 
 const GLANCES: u32 = 20;
@@ -33,19 +34,19 @@ pub struct Reading {
     pub ran_ns: u64,
     pub throttling: Throttling,
     pub pressure: Option<Pressure>,
-    pub tally: Option<Tally>,
+    pub tally: Option<Counters>,
     /// In the order of their numbers.
     pub threads: Option<Vec<Thread>>,
-    pub tallies: HashMap<Tid, Tally>,
+    pub tallies: HashMap<Tid, Counters>,
 }
 
 impl Reading {
     /// None where the cgroup is not there, as before the container starts.
-    pub fn take(subject: &Subject, probe: Option<&Probe>, depth: Depth) -> Option<Self> {
-        let folder = cgroup::folder(subject.cgroup.as_ref()?);
+    pub fn take(placed: &PlacedContainer, probe: Option<&Probe>, depth: Depth) -> Option<Self> {
+        let folder = cgroup::folder(placed.cgroup.as_ref()?);
         let (ran_ns, throttling) = cgroup::cpu_stat(&folder)?;
         let at = Instant::now();
-        let counters = probe.and_then(|probe| probe.counters(subject.id()));
+        let counters = probe.and_then(|probe| probe.counters(placed.id()));
         let threads = (depth >= Depth::Threads).then(|| threads::in_cgroup(&folder));
         let everything = depth == Depth::Everything;
         let tally = |thread: &Thread| Some((thread.tid, probe?.tally(thread.tid)?));

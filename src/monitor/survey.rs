@@ -42,27 +42,27 @@ pub fn start(queries: mpsc::WeakSender<Query>) -> io::Result<watch::Receiver<Fin
 fn survey(snapshot: &Snapshot, last: &mut HashMap<ContainerId, Reading>) -> Findings {
     let (mut earlier, probe) = (std::mem::take(last), snapshot.probe.as_deref());
     let mut cases = Vec::new();
-    for subject in &snapshot.subjects {
-        let before = earlier.remove(subject.id());
+    for placed in &snapshot.containers {
+        let before = earlier.remove(placed.id());
         let compare = |now: &Reading| before.as_ref().map(|before| Window::between(before, now));
-        let mut now = Reading::take(subject, probe, Depth::Container);
+        let mut now = Reading::take(placed, probe, Depth::Container);
         let busy = now
             .as_ref()
             .and_then(compare)
             .is_some_and(|window| window.used() + window.waiting() >= BUSY);
-        if busy || before.is_none() || subject.tenant.treatment.profile.is_some() {
-            now = Reading::take(subject, probe, Depth::Threads);
+        if busy || before.is_none() || placed.resolved.settings.profile.is_some() {
+            now = Reading::take(placed, probe, Depth::Threads);
         }
         // A busy container is judged once its threads have been read twice.
         let window =
             now.as_ref().and_then(compare).filter(|window| !busy || window.threads.is_some());
-        cases.push((subject, window));
-        last.extend(now.map(|now| (subject.id().clone(), now)));
+        cases.push((placed, window));
+        last.extend(now.map(|now| (placed.id().clone(), now)));
     }
     let results = examine(&cases, &snapshot.topology);
     let findings = cases
         .iter()
         .zip(results)
-        .map(|((subject, _), (findings, _))| (subject.id().clone(), findings));
+        .map(|((placed, _), (findings, _))| (placed.id().clone(), findings));
     Arc::new(findings.collect())
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use protobuf::{Message as _, MessageField};
 
-use super::{Reply, Resize, Sighting, wire::api};
+use super::{Reply, Resize, RuntimeContainer, wire::api};
 use crate::{
     config::annotations::is_our_annotation,
     model::{
@@ -25,7 +25,7 @@ const MAX_SHARES: u64 = 1 << 18;
 const IMAGE_ANNOTATIONS: [&str; 2] =
     ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
 
-pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<Sighting> {
+pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContainer> {
     let pods: HashMap<&str, &api::PodSandbox> =
         listed.pods.iter().map(|pod| (pod.id.as_str(), pod)).collect();
     listed.containers.retain(|container| container.state != STOPPED && !container.id.is_empty());
@@ -39,7 +39,7 @@ pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<Sighting> {
     listed.containers.iter().map(sight).collect()
 }
 
-pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
+pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
     let cpu = &container.linux.resources.cpu;
     let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
     let pod = Pod {
@@ -67,7 +67,7 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> Sighting {
         cdi_names: container.cdi_devices.iter().map(|device| device.name.as_str()).collect(),
         env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),
     };
-    Sighting {
+    RuntimeContainer {
         actual: None,
         container: Container {
             id: container.id.clone(),

@@ -39,7 +39,7 @@ const SOCKET_VARIABLE: &str = "NRI_PLUGIN_SOCKET";
 
 /// A container as the runtime has it.
 #[derive(Clone, Debug, Default)]
-pub struct Sighting {
+pub struct RuntimeContainer {
     pub container: Container,
     /// Empty when it has no cpuset.
     pub cpus: CpuSet,
@@ -68,14 +68,14 @@ pub enum Event {
         reason: String,
     },
     /// Every live container, oldest first.
-    Synchronize(Vec<Sighting>),
-    Create(Sighting),
-    Created(Sighting),
+    Synchronize(Vec<RuntimeContainer>),
+    Create(RuntimeContainer),
+    Created(RuntimeContainer),
     /// Its entry point is about to run.
-    Starting(Sighting),
-    Started(Sighting),
-    Update(Sighting, Resize),
-    Updated(Sighting),
+    Starting(RuntimeContainer),
+    Started(RuntimeContainer),
+    Update(RuntimeContainer, Resize),
+    Updated(RuntimeContainer),
     Stop(ContainerId),
     Remove(ContainerId),
     RemovePod(String),

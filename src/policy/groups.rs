@@ -45,7 +45,7 @@ pub struct Group {
     pub owned: CpuSet,
     pub near: CpuSet,
     pub has_roles: bool,
-    pub has_seats: bool,
+    pub has_dedicated_cpus: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,7 +70,7 @@ impl Group {
             owned: CpuSet::default(),
             near: CpuSet::default(),
             has_roles: false,
-            has_seats: false,
+            has_dedicated_cpus: false,
         }
     }
 }
@@ -116,7 +116,7 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
             owned: container.owned.clone(),
             near: container.near.clone(),
             has_roles: container.has_profile,
-            has_seats: container.has_exclusive_threads,
+            has_dedicated_cpus: container.has_exclusive_threads,
             ..group
         });
     }

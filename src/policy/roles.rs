@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::{
     config::profile::{Class, Fitted},
-    model::cpuset::CpuSet,
-    sys::threads::Tid,
+    model::{cpuset::CpuSet, thread::Tid},
 };
 
 /// In CPUs: a thread that wants less is not hot, however idle the others are.
@@ -26,7 +25,7 @@ pub struct Role {
     /// `exclusive` only with a seat.
     pub class: Class,
     /// The CPU that is kept for it.
-    pub seat: Option<usize>,
+    pub dedicated_cpu: Option<usize>,
 }
 
 pub type Roles = BTreeMap<Tid, Role>;
@@ -63,7 +62,8 @@ pub fn assign(
             let seat = seats.get(&thread.tid).copied();
             let unseated = group.class == Class::Exclusive && seat.is_none();
             let class = if unseated { Class::Latency } else { group.class };
-            roles.insert(thread.tid, Role { group: group.name.clone(), class, seat });
+            roles
+                .insert(thread.tid, Role { group: group.name.clone(), class, dedicated_cpu: seat });
         }
     }
     roles
@@ -76,7 +76,7 @@ fn seat(
     before: &Roles,
     affinity: impl Fn(Tid) -> CpuSet,
 ) -> BTreeMap<Tid, usize> {
-    let last_seat = |tid: Tid| before.get(&tid)?.seat;
+    let last_seat = |tid: Tid| before.get(&tid)?.dedicated_cpu;
     let held: CpuSet = threads.iter().filter_map(|thread| last_seat(thread.tid)).collect();
     let options = |thread: &&Candidate| {
         let allowed = affinity(thread.tid);
@@ -115,7 +115,7 @@ mod tests {
     }
 
     fn seats(roles: &Roles) -> Vec<(Tid, Option<usize>)> {
-        roles.iter().map(|(&tid, role)| (tid, role.seat)).collect()
+        roles.iter().map(|(&tid, role)| (tid, role.dedicated_cpu)).collect()
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::{
 };
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Treatment {
+pub struct Settings {
     pub tier: Tier,
     pub tier_basis: Basis,
     pub profile: Option<(Fitted, Basis)>,
@@ -46,7 +46,7 @@ pub enum Basis {
     Trial,
 }
 
-impl Treatment {
+impl Settings {
     pub fn of(container: &Container, config: &Config, topology: &Topology) -> Self {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
@@ -191,8 +191,8 @@ mod tests {
     use super::*;
     use crate::model::{container::container, topology::uniform};
 
-    fn treat(container: &Container, config: &str) -> Treatment {
-        Treatment::of(container, &Config::parse(config, &uniform(4, 2)).unwrap(), &uniform(4, 2))
+    fn treat(container: &Container, config: &str) -> Settings {
+        Settings::of(container, &Config::parse(config, &uniform(4, 2)).unwrap(), &uniform(4, 2))
     }
 
     #[test]
@@ -224,10 +224,10 @@ mod tests {
 
     #[test]
     fn bad_annotations_get_the_default_and_a_reason() {
-        let treatment = treat(&container("a", "urgent\n", 0).annotated("teir", "high"), "");
-        assert_eq!(treatment.tier, Tier::Normal);
-        assert!(treatment.complaints[0].contains("did you mean tier.temper.nri.io"));
-        assert!(treatment.complaints[1].contains(r#""urgent\n" is not one of critical"#));
+        let settings = treat(&container("a", "urgent\n", 0).annotated("teir", "high"), "");
+        assert_eq!(settings.tier, Tier::Normal);
+        assert!(settings.complaints[0].contains("did you mean tier.temper.nri.io"));
+        assert!(settings.complaints[1].contains(r#""urgent\n" is not one of critical"#));
     }
 
     #[test]
@@ -256,9 +256,9 @@ mod tests {
         let config = "trustedNamespaces: [infra]";
         let mut c = container("a", "critical", 0).annotated("ignore", "true");
         c.pod.priority.class = Some("temper-high".into());
-        let treatment = treat(&c, config);
+        let settings = treat(&c, config);
         assert_eq!(
-            (treatment.tier, treatment.ignore, treatment.complaints.len()),
+            (settings.tier, settings.ignore, settings.complaints.len()),
             (Tier::Normal, false, 3)
         );
         assert_eq!(treat(&container("a", "low", 0), config).tier, Tier::Low);
@@ -274,8 +274,8 @@ mod tests {
         c.pod.labels.insert("app".into(), "x".into());
         c.image = "example.com/ml/onnx:1".into();
         c.pod.priority.value = Some(10);
-        let treatment = treat(&c, config);
-        assert_eq!((treatment.tier, treatment.lend_idle), (Tier::Critical, true));
+        let settings = treat(&c, config);
+        assert_eq!((settings.tier, settings.lend_idle), (Tier::Critical, true));
 
         let spoilers: [fn(&mut Container); 5] = [
             |c| c.pod.namespace = "other".into(),

@@ -233,7 +233,7 @@ impl<'a> Loaded<'a> {
             owned_domains: touching(&group.owned),
             near_domains: touching(&group.near),
             has_roles: group.has_roles.into(),
-            has_seats: group.has_seats.into(),
+            has_seats: group.has_dedicated_cpus.into(),
             tier: group.tier as u32,
             account: self.slot(&group.account),
             shares: group.shares,

@@ -24,7 +24,7 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::probe::{Probe, Tally};
+pub use self::probe::Probe;
 use self::supervisor::Supervisor;
 use crate::{
     config::{FallbackMethod, input::words},
@@ -40,7 +40,7 @@ use crate::{
 const REGISTRATION_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Demand {
+pub enum SchedulerMode {
     /// Load it where the kernel allows, and otherwise fall back on cgroup weights
     Auto,
     /// Exit if it cannot be loaded
@@ -132,15 +132,15 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn start(
-        demand: Demand,
+        demand: SchedulerMode,
         topology: Arc<Topology>,
         run_dir: Option<PathBuf>,
     ) -> anyhow::Result<Self> {
         let (state, reason) = match demand {
-            Demand::Off => (State::Off, "--scheduler is off".into()),
+            SchedulerMode::Off => (State::Off, "--scheduler is off".into()),
             _ => match kernel::check_support() {
                 Ok(()) => (State::Starting, "waiting for the runtime".into()),
-                Err(reason) if demand == Demand::Required => {
+                Err(reason) if demand == SchedulerMode::Required => {
                     bail!("--scheduler is required, but {reason}")
                 }
                 Err(reason) => (State::Fallback, reason),
@@ -155,7 +155,7 @@ impl Scheduler {
         });
         let (probe_sender, probe) = watch::channel(None);
         let mut worker = None;
-        if demand != Demand::Off {
+        if demand != SchedulerMode::Off {
             let (orders, received) = mpsc::channel();
             let supervise = move || {
                 Supervisor::new(topology, received, run_dir, health_sender, probe_sender).run()

@@ -1,7 +1,6 @@
 //! The scheduler's maps that other threads use: counters to read, and threads' roles to write.
 
 use std::{
-    array,
     collections::HashMap,
     os::fd::{AsRawFd, OwnedFd},
     sync::Arc,
@@ -15,60 +14,18 @@ use rustix::{
 
 use super::bpf::{Slot, types};
 use crate::{
-    config::profile::Class, model::container::ContainerId, policy::roles::Role, sys::threads::Tid,
+    config::profile::Class,
+    model::{
+        container::ContainerId,
+        counters::{ContainerCounters, Counters, Throttling},
+        thread::Tid,
+    },
+    policy::roles::Role,
 };
 
-/// As in bpf/interface.h.
-const WAIT_BUCKETS: usize = 20;
-const FIRST_WAIT_BOUND: f64 = 16e-6;
 const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(OFlags::EXCL.bits());
 
-/// What has happened to a thread, or to a container's, since the scheduler was loaded.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    pub wait_ns: u64,
-    pub throttled_ns: u64,
-    pub beside_own_ns: u64,
-    pub beside_strangers_ns: u64,
-    pub migrations: u64,
-    pub preemptions: u64,
-    pub waits: [u64; WAIT_BUCKETS],
-}
-
-impl Tally {
-    pub fn since(&self, earlier: &Self) -> Self {
-        let gain = |field: fn(&Self) -> u64| field(self).saturating_sub(field(earlier));
-        Self {
-            wait_ns: gain(|tally| tally.wait_ns),
-            throttled_ns: gain(|tally| tally.throttled_ns),
-            beside_own_ns: gain(|tally| tally.beside_own_ns),
-            beside_strangers_ns: gain(|tally| tally.beside_strangers_ns),
-            migrations: gain(|tally| tally.migrations),
-            preemptions: gain(|tally| tally.preemptions),
-            waits: array::from_fn(|index| self.waits[index].saturating_sub(earlier.waits[index])),
-        }
-    }
-
-    /// In seconds. The last bucket also holds every longer wait.
-    pub fn wait_bound(bucket: usize) -> f64 {
-        FIRST_WAIT_BOUND * f64::from(1 << bucket)
-    }
-
-    /// In seconds, interpolated inside a bucket.
-    pub fn wait_quantile(&self, quantile: f64) -> Option<f64> {
-        let mut rank = quantile * self.waits.iter().sum::<u64>() as f64;
-        self.waits.iter().enumerate().filter(|(_, count)| **count > 0).find_map(
-            |(bucket, &count)| {
-                let (part, high) = (rank / count as f64, Self::wait_bound(bucket));
-                let low = if bucket == 0 { 0.0 } else { high / 2.0 };
-                rank -= count as f64;
-                (part <= 1.0).then_some(low + (high - low) * part)
-            },
-        )
-    }
-}
-
-impl From<types::tally> for Tally {
+impl From<types::tally> for Counters {
     fn from(tally: types::tally) -> Self {
         Self {
             wait_ns: tally.wait_ns,
@@ -80,13 +37,6 @@ impl From<types::tally> for Tally {
             waits: tally.waits,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub throttling: crate::sys::cgroup::Throttling,
-    pub rescues: u64,
-    pub threads: Tally,
 }
 
 pub(super) struct Maps {
@@ -126,22 +76,23 @@ impl Probe {
     }
 
     /// A container is throttled when its pod is, so it counts its pod's throttling too.
-    pub fn counters(&self, id: &str) -> Option<Counters> {
+    pub fn counters(&self, id: &str) -> Option<ContainerCounters> {
         let stats =
             |slot: Slot| look_up::<types::group_stats>(&self.maps.group_stats, slot.to_ne_bytes());
         let &(own, pod) = self.slots.get(id)?;
         let (own, pod) = (stats(own)?, pod.and_then(stats).unwrap_or_default());
-        let throttling = crate::sys::cgroup::Throttling {
+        let throttling = Throttling {
             periods: own.periods.max(pod.periods),
             throttled_periods: own.throttled_periods.max(pod.throttled_periods),
             throttled_ns: own.throttled_ns.max(pod.throttled_ns),
         };
-        Some(Counters { throttling, rescues: own.rescues, threads: own.threads.into() })
+        Some(ContainerCounters { throttling, rescues: own.rescues, threads: own.threads.into() })
     }
 
-    pub fn tally(&self, tid: Tid) -> Option<Tally> {
+    pub fn tally(&self, tid: Tid) -> Option<Counters> {
         let thread = handle(tid)?;
-        look_up::<types::tally>(&self.maps.tasks, thread.as_raw_fd().to_ne_bytes()).map(Tally::from)
+        look_up::<types::tally>(&self.maps.tasks, thread.as_raw_fd().to_ne_bytes())
+            .map(Counters::from)
     }
 
     /// False if it did not take, as when the thread has gone.
@@ -151,25 +102,11 @@ impl Probe {
             None => 0,
             Some(Class::Yield) => 1,
         };
-        let seat = role.and_then(|role| role.seat).map_or(0, |cpu| cpu as u32 + 1);
+        let seat = role.and_then(|role| role.dedicated_cpu).map_or(0, |cpu| cpu as u32 + 1);
         let value = [class.to_ne_bytes(), seat.to_ne_bytes()].concat();
         handle(tid).is_some_and(|thread| {
             let key = thread.as_raw_fd().to_ne_bytes();
             self.maps.thread_roles.update(&key, &value, MapFlags::ANY).is_ok()
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn quantiles_come_from_the_buckets() {
-        let mut tally = Tally::default();
-        assert_eq!(tally.wait_quantile(0.5), None);
-        (tally.waits[0], tally.waits[7]) = (98, 2);
-        let micros = |quantile| (tally.wait_quantile(quantile).unwrap() * 1e6).round();
-        assert_eq!([micros(0.49), micros(0.99)], [8.0, 1536.0]);
     }
 }

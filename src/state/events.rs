@@ -9,7 +9,7 @@ use super::{Roster, member::Member, state_file::CpusetOrigin};
 use crate::{
     config::Mode,
     model::container::{Container, ContainerId, Placement},
-    nri::{Event, Reply, Resize, Sighting},
+    nri::{Event, Reply, Resize, RuntimeContainer},
     policy::placement,
 };
 
@@ -24,11 +24,13 @@ impl Roster {
             Event::Create(sighting) => return self.create(sighting, now),
             Event::Update(sighting, resize) => return self.update(sighting, resize),
             Event::Created(sighting) => self.confirm(sighting),
-            Event::Starting(sighting) => self.confirm(Sighting { has_started: true, ..sighting }),
+            Event::Starting(sighting) => {
+                self.confirm(RuntimeContainer { has_started: true, ..sighting })
+            }
             Event::Updated(sighting) => self.confirm_update(&sighting),
             Event::Started(sighting) => self.confirm_start(sighting),
             Event::Remove(id) => self.remove(|member| member.id() == id),
-            Event::RemovePod(id) => self.remove(|member| member.tenant.container.pod.id == id),
+            Event::RemovePod(id) => self.remove(|member| member.resolved.container.pod.id == id),
             Event::Stop(id) => {
                 self.remove(|member| member.id() == id);
                 return self.reply();
@@ -37,13 +39,13 @@ impl Roster {
         Reply::default()
     }
 
-    fn new_member(&self, mut sighting: Sighting, origin: CpusetOrigin) -> Member {
+    fn new_member(&self, mut sighting: RuntimeContainer, origin: CpusetOrigin) -> Member {
         let pod = &mut sighting.container.pod;
         pod.priority = self.priorities.get(&pod.uid).cloned().unwrap_or_default();
         Member::new(sighting, origin, &self.config, &self.topology)
     }
 
-    fn admit(&mut self, sighting: Sighting, origin: CpusetOrigin) -> &mut Member {
+    fn admit(&mut self, sighting: RuntimeContainer, origin: CpusetOrigin) -> &mut Member {
         let index = self.members.len();
         self.members.push(self.new_member(sighting, origin));
         &mut self.members[index]
@@ -61,7 +63,7 @@ impl Roster {
         reply
     }
 
-    fn synchronize(&mut self, mut listed: Vec<Sighting>) -> Reply {
+    fn synchronize(&mut self, mut listed: Vec<RuntimeContainer>) -> Reply {
         let known = self.inherited.take().unwrap_or_else(|| self.saved());
         let ages: HashMap<&str, usize> = known
             .containers
@@ -69,7 +71,7 @@ impl Roster {
             .enumerate()
             .map(|(age, saved)| (saved.id.as_str(), age))
             .collect();
-        let age = |sighting: &Sighting| ages.get(sighting.container.id.as_str()).copied();
+        let age = |sighting: &RuntimeContainer| ages.get(sighting.container.id.as_str()).copied();
         listed.sort_by_key(|sighting| age(sighting).unwrap_or(usize::MAX));
 
         let mut before: HashMap<String, Member> =
@@ -89,25 +91,25 @@ impl Roster {
                 }
                 (member.lease, member.history) = (earlier.lease, earlier.history);
                 if let Some(lease) = &member.lease {
-                    lease.apply(&mut member.tenant, &self.topology);
+                    lease.apply(&mut member.resolved, &self.topology);
                 }
             }
             member.note_actual(actual);
             self.members.push(member);
         }
         let running: Vec<_> =
-            self.members.iter().map(|member| (&member.tenant, &member.applied)).collect();
-        self.plan.grants = placement::reveal(self.setting(), &running, &known.grants);
+            self.members.iter().map(|member| (&member.resolved, &member.applied)).collect();
+        self.plan.grants = placement::recover(self.setting(), &running, &known.grants);
         self.in_doubt = false;
         self.replan();
         self.reply()
     }
 
-    fn create(&mut self, sighting: Sighting, now: Instant) -> Reply {
+    fn create(&mut self, sighting: RuntimeContainer, now: Instant) -> Reply {
         // A retry replaces a creation that never came about.
         let new = &sighting.container;
         self.members.retain(|member| {
-            let old = &member.tenant.container;
+            let old = &member.resolved.container;
             old.id != new.id
                 && !(member.announced.is_some() && old.pod.id == new.pod.id && old.name == new.name)
         });
@@ -124,7 +126,7 @@ impl Roster {
         let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
         let env = match self.regime.mode {
             Mode::Observe => Vec::new(),
-            _ => self.members[index].tenant.variables_to_set(assignment),
+            _ => self.members[index].resolved.variables_to_set(assignment),
         };
         if let Some(cpus) = &cpus {
             self.members[index].give(cpus, &self.regime);
@@ -133,7 +135,7 @@ impl Roster {
     }
 
     /// Also adopts a container that was created while nobody was listening.
-    fn confirm(&mut self, sighting: Sighting) {
+    fn confirm(&mut self, sighting: RuntimeContainer) {
         let Some(index) = self.position(&sighting.container.id) else {
             if self.note_stranger(&sighting.container.id) {
                 self.admit(sighting, CpusetOrigin::Unmanaged);
@@ -148,7 +150,7 @@ impl Roster {
     }
 
     /// An update that comes between a task's creation and its start reaches only the spec.
-    fn confirm_start(&mut self, mut sighting: Sighting) {
+    fn confirm_start(&mut self, mut sighting: RuntimeContainer) {
         let (id, actual) = (sighting.container.id.clone(), sighting.actual.take());
         // Its exit can be reported before its start is, so an unknown one may be gone already.
         let Some(index) = self.position(&id) else {
@@ -161,14 +163,14 @@ impl Roster {
         member.note_actual(actual);
     }
 
-    fn update(&mut self, sighting: Sighting, resize: Resize) -> Reply {
+    fn update(&mut self, sighting: RuntimeContainer, resize: Resize) -> Reply {
         let Some(index) = self.position(&sighting.container.id) else {
             // It has probably stopped; if not, a Synchronize will show it with its new size.
             self.note_stranger(&sighting.container.id);
             return self.reply();
         };
         let member = &mut self.members[index];
-        let container = &mut member.tenant.container;
+        let container = &mut member.resolved.container;
         container.request = resize.request.unwrap_or(container.request);
         container.limit = resize.limit.unwrap_or(container.limit);
         // A runtime may fill in the cpuset that the container has.
@@ -183,12 +185,12 @@ impl Roster {
     }
 
     /// Another plugin may have changed the resize on its way.
-    fn confirm_update(&mut self, sighting: &Sighting) {
+    fn confirm_update(&mut self, sighting: &RuntimeContainer) {
         let now = &sighting.container;
         let differs = |known: &Container| (known.request, known.limit) != (now.request, now.limit);
         self.in_doubt |= self
             .position(&now.id)
-            .is_some_and(|index| differs(&self.members[index].tenant.container));
+            .is_some_and(|index| differs(&self.members[index].resolved.container));
     }
 
     /// An event named no member. Says whether that container may still exist.
@@ -201,7 +203,7 @@ impl Roster {
     fn remove(&mut self, gone: impl Fn(&Member) -> bool) {
         let before = self.members.len();
         let removed = self.members.extract_if(.., |member| gone(member));
-        self.departed.extend(removed.map(|member| member.tenant.container.id));
+        self.departed.extend(removed.map(|member| member.resolved.container.id));
         self.departed.drain(..self.departed.len().saturating_sub(REMEMBERED_DEPARTURES));
         if self.members.len() != before {
             self.replan();

@@ -8,12 +8,12 @@ use super::{audit::History, regime::Regime, state_file::CpusetOrigin, trial::Lea
 use crate::{
     config::{Config, Mode},
     model::{cpuset::CpuSet, text::printable, topology::Topology},
-    nri::Sighting,
-    policy::placement::{Assignment, Tenant},
+    nri::RuntimeContainer,
+    policy::placement::{Assignment, ResolvedContainer},
 };
 
 pub struct Member {
-    pub tenant: Tenant,
+    pub resolved: ResolvedContainer,
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,
     /// The cpuset that it has, as far as we know. Empty for none.
@@ -32,13 +32,13 @@ pub struct Member {
 
 impl Member {
     pub fn new(
-        sighting: Sighting,
+        sighting: RuntimeContainer,
         origin: CpusetOrigin,
         config: &Config,
         topology: &Topology,
     ) -> Self {
         Self {
-            tenant: Tenant::new(sighting.container, config, topology),
+            resolved: ResolvedContainer::new(sighting.container, config, topology),
             cgroup: sighting.cgroup,
             has_started: sighting.has_started,
             applied: sighting.cpus,
@@ -53,19 +53,20 @@ impl Member {
     }
 
     pub fn id(&self) -> &str {
-        &self.tenant.container.id
+        &self.resolved.container.id
     }
 
     pub fn reconsider(&mut self, config: &Config, topology: &Topology) {
-        self.tenant = Tenant::new(mem::take(&mut self.tenant.container), config, topology);
+        self.resolved =
+            ResolvedContainer::new(mem::take(&mut self.resolved.container), config, topology);
         self.last_explained = None;
         if let Some(lease) = &self.lease {
-            lease.apply(&mut self.tenant, topology);
+            lease.apply(&mut self.resolved, topology);
         }
     }
 
     pub fn is_managed(&self, regime: &Regime) -> bool {
-        regime.mode == Mode::Full && !self.tenant.treatment.ignore
+        regime.mode == Mode::Full && !self.resolved.settings.ignore
     }
 
     /// The cpuset that it should have, unless that is not ours to say.
@@ -92,7 +93,7 @@ impl Member {
     ) -> Option<&'a CpuSet> {
         self.wanted(assignment, regime, all)
             .filter(|&wanted| self.astray || !self.has(wanted, all))
-            .filter(|_| !self.tenant.container.has_hooked_gpu)
+            .filter(|_| !self.resolved.container.has_hooked_gpu)
     }
 
     /// The cgroup is believed before the spec, which an earlier process may have gone round.
@@ -115,7 +116,7 @@ impl Member {
     }
 
     pub fn has_rival(&self) -> bool {
-        self.origin == CpusetOrigin::Foreign && !self.tenant.treatment.ignore
+        self.origin == CpusetOrigin::Foreign && !self.resolved.settings.ignore
     }
 
     pub fn give(&mut self, cpus: &CpuSet, regime: &Regime) {
@@ -130,15 +131,15 @@ impl Member {
             return;
         }
         self.last_explained = Some(assignment.clone());
-        let (owned, reason) = (&assignment.owned, assignment.reason(&self.tenant));
+        let (owned, reason) = (&assignment.owned, assignment.reason(&self.resolved));
         let news = if owned.is_empty() { reason } else { format!("CPUs {owned}: {reason}") };
         if news == self.last_logged {
             return;
         }
-        if self.tenant.treatment.complaints.is_empty() {
-            info!("{}: {}", self.tenant.container, printable(&news));
+        if self.resolved.settings.complaints.is_empty() {
+            info!("{}: {}", self.resolved.container, printable(&news));
         } else {
-            warn!("{}: {}", self.tenant.container, printable(&news));
+            warn!("{}: {}", self.resolved.container, printable(&news));
         }
         self.last_logged = news;
     }

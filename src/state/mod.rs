@@ -41,7 +41,7 @@ use crate::{
         topology::Topology,
     },
     monitor::Trial,
-    policy::placement::{self, Assignment, Plan, Setting},
+    policy::placement::{self, Assignment, PlacementContext, Plan},
 };
 
 /// A creation that fails may be followed by no event at all.
@@ -115,7 +115,7 @@ impl Roster {
     pub fn set_priorities(&mut self, mut priorities: Priorities) {
         let mut changed = false;
         for member in &mut self.members {
-            let pod = &mut member.tenant.container.pod;
+            let pod = &mut member.resolved.container.pod;
             match priorities.get(&pod.uid) {
                 Some(priority) if *priority != pod.priority => {
                     pod.priority = priority.clone();
@@ -226,8 +226,8 @@ impl Roster {
         }
     }
 
-    fn setting(&self) -> Setting<'_> {
-        Setting {
+    fn setting(&self) -> PlacementContext<'_> {
+        PlacementContext {
             topology: &self.topology,
             config: &self.config,
             mode: self.regime.mode,
@@ -248,7 +248,7 @@ impl Roster {
         let regime = Regime::decide(
             self.config.mode,
             self.overrides,
-            rival.map(|member| member.tenant.container.to_string()),
+            rival.map(|member| member.resolved.container.to_string()),
         );
         match (regime.mode, regime.reason.as_str()) {
             _ if (regime.mode, regime.safe) == (self.regime.mode, self.regime.safe) => {}
@@ -256,8 +256,8 @@ impl Roster {
             (mode, reason) => warn!("the mode is {mode}: {reason}"),
         }
         self.regime = regime;
-        let tenants: Vec<_> = self.members.iter().map(|member| &member.tenant).collect();
-        self.plan = placement::plan(self.setting(), &tenants, &self.plan.grants);
+        let containers: Vec<_> = self.members.iter().map(|member| &member.resolved).collect();
+        self.plan = placement::plan(self.setting(), &containers, &self.plan.grants);
         for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
             member.adopt(&self.regime);
             member.log_if_changed(assignment);
@@ -280,18 +280,18 @@ impl Roster {
         self.members.retain_mut(|member| {
             let Some(found) = readings.remove(member.id()) else { return true };
             let is_ours =
-                member.is_managed(&self.regime) && !member.tenant.container.has_hooked_gpu;
+                member.is_managed(&self.regime) && !member.resolved.container.has_hooked_gpu;
             let expected = is_ours.then(|| or_all(&member.applied));
             let verdict = member.history.judge(expected.as_ref(), found.as_ref().map(or_all));
             match &verdict {
                 Verdict::Fine => return true,
                 Verdict::Vanished => {
-                    warn!("{}: it has gone without an event", member.tenant.container)
+                    warn!("{}: it has gone without an event", member.resolved.container)
                 }
                 Verdict::Drifted(cpus) => {
                     warn!(
                         "{}: its cpuset is {cpus}, not {}; setting it again",
-                        member.tenant.container, member.applied
+                        member.resolved.container, member.applied
                     );
                     (member.applied, member.astray) = (cpus.clone(), true);
                 }
@@ -314,6 +314,6 @@ impl Roster {
         self.members
             .iter()
             .find(|member| member.history.is_contested())
-            .map(|member| &member.tenant.container)
+            .map(|member| &member.resolved.container)
     }
 }

@@ -15,7 +15,7 @@ use crate::{
         millicores::Millicores,
         topology::Topology,
     },
-    nri::{Event, Reply, Resize, Sighting},
+    nri::{Event, Reply, Resize, RuntimeContainer},
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -33,7 +33,7 @@ pub enum Trouble {
 pub struct Runtime {
     pub roster: Roster,
     /// With the cpusets in their specs.
-    pub containers: Vec<Sighting>,
+    pub containers: Vec<RuntimeContainer>,
     /// Where a cgroup has another cpuset than its spec.
     pub drifted: HashMap<ContainerId, CpuSet>,
     /// Those whose spec the plugin cannot know: it wrote the cgroup, or an update failed.
@@ -98,13 +98,19 @@ impl Runtime {
     }
 
     pub fn create(&mut self, container: Container) {
-        let mut sighting =
-            Sighting { container, cgroup: Some("pod/a".into()), ..Sighting::default() };
+        let mut sighting = RuntimeContainer {
+            container,
+            cgroup: Some("pod/a".into()),
+            ..RuntimeContainer::default()
+        };
         sighting.cpus = self.send(Event::Create(sighting.clone())).cpus.unwrap_or_default();
-        self.containers.push(Sighting { has_started: true, ..sighting.clone() });
+        self.containers.push(RuntimeContainer { has_started: true, ..sighting.clone() });
         self.send(Event::Created(sighting.clone()));
         self.send(Event::Starting(sighting.clone()));
-        self.send(Event::Started(Sighting { actual: Some(sighting.cpus.clone()), ..sighting }));
+        self.send(Event::Started(RuntimeContainer {
+            actual: Some(sighting.cpus.clone()),
+            ..sighting
+        }));
     }
 
     pub fn stop(&mut self, index: usize) {
@@ -123,8 +129,10 @@ impl Runtime {
         if matches!(self.trouble, Trouble::Disconnected | Trouble::LateReply) {
             self.trouble = Trouble::None;
         }
-        let read =
-            |sighting| Sighting { actual: Some(self.actual(sighting).clone()), ..sighting.clone() };
+        let read = |sighting| RuntimeContainer {
+            actual: Some(self.actual(sighting).clone()),
+            ..sighting.clone()
+        };
         self.send(Event::Synchronize(self.containers.iter().map(read).collect()))
     }
 
@@ -133,7 +141,7 @@ impl Runtime {
         self.synchronize()
     }
 
-    pub fn actual<'a>(&'a self, sighting: &'a Sighting) -> &'a CpuSet {
+    pub fn actual<'a>(&'a self, sighting: &'a RuntimeContainer) -> &'a CpuSet {
         self.drifted.get(&sighting.container.id).unwrap_or(&sighting.cpus)
     }
 
@@ -164,10 +172,9 @@ impl Runtime {
 
     /// By the pod's name.
     pub fn owned(&self) -> BTreeMap<String, CpuSet> {
-        let owned = self
-            .roster
-            .pairs()
-            .map(|(member, given)| (member.tenant.container.pod.name.clone(), given.owned.clone()));
+        let owned = self.roster.pairs().map(|(member, given)| {
+            (member.resolved.container.pod.name.clone(), given.owned.clone())
+        });
         owned.collect()
     }
 }

@@ -1,13 +1,13 @@
 //! Which mode is in force, of the several that can be asked for. Pure.
 
-use crate::{config::Mode, kube::Wishes};
+use crate::{config::Mode, kube::NodeAnnotations};
 
 /// What can overrule the config's mode, other than a container.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Overrides {
     /// By `temper safe-mode`, or because the plugin is being removed.
     pub safe_mode: bool,
-    pub annotated: Wishes,
+    pub annotated: NodeAnnotations,
     pub kubelet_is_static: bool,
 }
 

@@ -17,8 +17,8 @@ use crate::{
         millicores::Millicores,
         topology::{Topology, machine},
     },
-    nri::{Event, Reply, Sighting},
-    policy::placement::{Assignment, Tenant},
+    nri::{Event, Reply, RuntimeContainer},
+    policy::placement::{Assignment, ResolvedContainer},
     sys::hwloc::Source,
 };
 
@@ -114,7 +114,7 @@ fn topologies() -> impl Strategy<Value = Topology> {
 struct Simulation<'a> {
     whole: &'a Topology,
     runtime: Runtime,
-    gone: Vec<Sighting>,
+    gone: Vec<RuntimeContainer>,
     state_files: Vec<Saved>,
     /// What each container owned when the rules were last checked, if no fault came since.
     owned: BTreeMap<String, CpuSet>,
@@ -222,7 +222,10 @@ impl Simulation<'_> {
             }
             Fault::FailedCreation(size) => {
                 let container = container(name, "critical", self.request(size).0);
-                self.runtime.send(Event::Create(Sighting { container, ..Sighting::default() }));
+                self.runtime.send(Event::Create(RuntimeContainer {
+                    container,
+                    ..RuntimeContainer::default()
+                }));
             }
             Fault::Hotplug(index) => {
                 // One core at most is offline, and never the last.
@@ -303,26 +306,26 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
             .pairs()
             .find(|(member, _)| member.id() == sighting.container.id)
             .unwrap();
-        all.push((sighting, &member.tenant, given));
+        all.push((sighting, &member.resolved, given));
     }
     let cores_in = |cpus: &CpuSet| {
         topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).collect::<Vec<_>>()
     };
     let capacity = |cpus: &CpuSet| Millicores::of_cpus(cpus.len());
-    let promised = all.iter().filter(|(_, tenant, _)| !tenant.treatment.tier.scavenges());
+    let promised = all.iter().filter(|(_, resolved, _)| !resolved.settings.tier.scavenges());
     let uncovered: Millicores = promised
         .map(|(sighting, _, given)| sighting.container.request.less(capacity(&given.owned)))
         .sum();
     let free = cores_in(&(&pools.shared_cpus - &pools.reserved_cpus));
     let lent = CpuSet::union(
         all.iter()
-            .filter(|(_, tenant, _)| tenant.treatment.lend_idle)
+            .filter(|(_, resolved, _)| resolved.settings.lend_idle)
             .map(|(_, _, given)| &given.owned),
     );
     let equal_cores =
         topology.cores().iter().all(|core| core.cpus.len() == topology.cores()[0].cpus.len());
 
-    for (sighting, Tenant { treatment, .. }, Assignment { placement, owned, .. }) in all {
+    for (sighting, ResolvedContainer { settings, .. }, Assignment { placement, owned, .. }) in all {
         let container = &sighting.container;
         let (cores, held, request) = (cores_in(owned), capacity(owned), container.request);
         let has_profile = container.pod.annotations.contains_key("profile.temper.nri.io");
@@ -335,7 +338,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
             "a soft core should have yielded"
         );
 
-        if treatment.tier != Tier::Critical || request < Millicores::ONE_CPU || treatment.ignore {
+        if settings.tier != Tier::Critical || request < Millicores::ONE_CPU || settings.ignore {
             assert!(owned.is_empty());
         } else if held < request || cores.len() < threads {
             assert!(*placement != Placement::Confined, "confined to too few cores");
@@ -358,7 +361,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
         let expected = match placement {
             _ if is_left_alone(container) => continue,
             Placement::Confined => owned.clone(),
-            _ if treatment.tier.scavenges() => &pools.shared_cpus | &lent,
+            _ if settings.tier.scavenges() => &pools.shared_cpus | &lent,
             _ => &pools.shared_cpus | owned,
         };
         let actual = Some(runtime.actual(sighting)).filter(|cpus| !cpus.is_empty());

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    kube::{Priorities, Wishes},
+    kube::{NodeAnnotations, Priorities},
     model::container::{ContainerId, Tier},
     policy::placement::Grant,
 };
@@ -15,7 +15,7 @@ pub struct Saved {
     pub grants: Vec<Grant>,
     /// What the API last said, for a restart while it is down.
     pub priorities: Priorities,
-    pub annotated: Wishes,
+    pub annotated: NodeAnnotations,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,7 +66,7 @@ mod tests {
                 Priority { class: Some("temper-high".into()), value: Some(7) },
             )]
             .into(),
-            annotated: Wishes { mode: Some(Mode::Tiers), safe_mode: true },
+            annotated: NodeAnnotations { mode: Some(Mode::Tiers), safe_mode: true },
         };
         assert_eq!(Saved::load(folder.path()), expected);
         expected.store(folder.path()).unwrap();

@@ -10,7 +10,7 @@ use crate::{
         cpuset::cpus,
         topology::{machine, uniform},
     },
-    nri::{Event, Reply, Resize, Sighting},
+    nri::{Event, Reply, Resize, RuntimeContainer},
 };
 
 fn web_and_owner() -> Runtime {
@@ -36,7 +36,7 @@ fn a_creation_that_never_comes_about_gives_its_cores_back() {
     let mut runtime = web_and_owner();
     for attempt in ["first", "retry"] {
         let container = Container { id: attempt.into(), ..container("phantom", "critical", 2000) };
-        runtime.send(Event::Create(Sighting { container, ..Sighting::default() }));
+        runtime.send(Event::Create(RuntimeContainer { container, ..RuntimeContainer::default() }));
     }
     assert_eq!(runtime.cpusets()[0], "0-1,6-7");
     assert!(!runtime.roster.needs_sync(runtime.now));
@@ -90,7 +90,8 @@ fn a_start_reported_after_the_exit_raises_no_doubt() {
 fn an_update_that_reached_only_the_spec_is_sent_again() {
     let mut runtime = web_and_owner();
     let listed = runtime.containers.clone();
-    runtime.send(Event::Started(Sighting { actual: Some(cpus("0-7")), ..listed[0].clone() }));
+    runtime
+        .send(Event::Started(RuntimeContainer { actual: Some(cpus("0-7")), ..listed[0].clone() }));
     assert_eq!(
         runtime.roster.handle(Event::Synchronize(listed), runtime.now).updates,
         [("web".into(), cpus("0-1,4-7"))]
@@ -100,10 +101,10 @@ fn an_update_that_reached_only_the_spec_is_sent_again() {
 #[test]
 fn another_manager_of_cpusets_drops_the_node_to_tiers() {
     let mut runtime = web_and_owner();
-    let foreign = Sighting {
+    let foreign = RuntimeContainer {
         container: container("foreign", "critical", 2000),
         cpus: cpus("7"),
-        ..Sighting::default()
+        ..RuntimeContainer::default()
     };
     assert_eq!(runtime.send(Event::Create(foreign.clone())).cpus, None);
     runtime.containers.push(foreign);
@@ -166,7 +167,9 @@ fn memory_is_bound_only_on_request_and_only_when_confined() {
         let mut container = container("a", "critical", 1000);
         container.pod.qos = qos;
         assert_eq!(
-            runtime.send(Event::Create(Sighting { container, ..Sighting::default() })).mems,
+            runtime
+                .send(Event::Create(RuntimeContainer { container, ..RuntimeContainer::default() }))
+                .mems,
             mems
         );
     }

@@ -6,7 +6,7 @@ use crate::{
     config::profile::{Profile, format},
     model::topology::Topology,
     monitor::{Arm, Trial},
-    policy::{placement::Tenant, settings::Basis},
+    policy::{placement::ResolvedContainer, settings::Basis},
 };
 
 const LEASE: Duration = Duration::from_secs(5);
@@ -36,11 +36,11 @@ impl Lease {
     }
 
     /// Here the profile's number of threads wins, as that may be what is on trial.
-    pub fn apply(&self, tenant: &mut Tenant, topology: &Topology) {
+    pub fn apply(&self, resolved: &mut ResolvedContainer, topology: &Topology) {
         let fit = |profile: &Profile| {
-            let threads = profile.own_thread_count(topology).or(tenant.treatment.threads);
-            (profile.fit(topology, threads, tenant.container.request), Basis::Trial)
+            let threads = profile.own_thread_count(topology).or(resolved.settings.threads);
+            (profile.fit(topology, threads, resolved.container.request), Basis::Trial)
         };
-        tenant.treatment.profile = self.profile.as_ref().map(fit);
+        resolved.settings.profile = self.profile.as_ref().map(fit);
     }
 }

@@ -10,8 +10,8 @@ use crate::{
     config::Mode,
     daemon::arranger::Order,
     model::cpuset::CpuSet,
-    monitor::Subject,
-    policy::placement::{Assignment, Tenant},
+    monitor::PlacedContainer,
+    policy::placement::{Assignment, ResolvedContainer},
     scheduler::{ContainerPolicy, Policy},
 };
 
@@ -19,7 +19,7 @@ impl Roster {
     pub fn saved(&self) -> Saved {
         let save = |member: &Member| SavedContainer {
             id: member.id().to_owned(),
-            tier: member.tenant.treatment.tier,
+            tier: member.resolved.settings.tier,
             cpuset: member.origin,
         };
         Saved {
@@ -34,18 +34,18 @@ impl Roster {
         Pools::of(&self.plan)
     }
 
-    pub fn subjects(&self) -> Vec<Subject> {
-        let subject = |(member, assignment): (&Member, &Assignment)| Subject {
-            tenant: member.tenant.clone(),
+    pub fn containers(&self) -> Vec<PlacedContainer> {
+        let placed = |(member, assignment): (&Member, &Assignment)| PlacedContainer {
+            resolved: member.resolved.clone(),
             assignment: assignment.clone(),
             cgroup: member.cgroup.clone(),
         };
-        self.pairs().map(subject).collect()
+        self.pairs().map(placed).collect()
     }
 
     pub fn arrangements(&self) -> Vec<Order> {
         let order = |member: &Member| {
-            let profile = member.tenant.treatment.fitted().filter(|_| member.has_started)?.clone();
+            let profile = member.resolved.settings.fitted().filter(|_| member.has_started)?.clone();
             let grant = self.plan.grants.iter().find(|grant| grant.container == member.id());
             let cores = grant.map(|grant| grant.cores.clone()).unwrap_or_default();
             Some(Order { id: member.id().into(), cgroup: member.cgroup.clone()?, profile, cores })
@@ -55,20 +55,20 @@ impl Roster {
 
     pub fn policy(&self) -> Policy {
         let container = |(member, assignment): (&Member, &Assignment)| {
-            let Tenant { container, treatment, near } = &member.tenant;
+            let ResolvedContainer { container, settings, near } = &member.resolved;
             ContainerPolicy {
                 id: container.id.clone(),
                 cgroup: member.cgroup.clone(),
                 has_started: member.has_started,
-                tier: treatment.tier,
+                tier: settings.tier,
                 request: container.request,
                 pod_request: container.pod.request,
                 limit: container.limit,
                 owned: assignment.owned.clone(),
                 near: CpuSet::union(near),
-                sandboxed: treatment.sandboxed,
-                has_profile: treatment.profile.is_some(),
-                has_exclusive_threads: treatment.exclusive_threads() > 0,
+                sandboxed: settings.sandboxed,
+                has_profile: settings.profile.is_some(),
+                has_exclusive_threads: settings.exclusive_threads() > 0,
             }
         };
         Policy {

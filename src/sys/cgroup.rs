@@ -6,9 +6,12 @@ use std::{
     path::{Component, Path, PathBuf},
 };
 
-use serde::{Deserialize, Serialize};
-
-use crate::model::{container::Qos, cpuset::CpuSet, millicores::Limit};
+use crate::model::{
+    container::Qos,
+    counters::{Pressure, Throttling},
+    cpuset::CpuSet,
+    millicores::Limit,
+};
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 const CPUSET: &str = "cpuset.cpus";
@@ -17,20 +20,6 @@ const CRUN_CHILD: &str = "container";
 
 /// The kernel's number for a cgroup, which is its folder's inode.
 pub type CgroupId = u64;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Throttling {
-    pub periods: u64,
-    pub throttled_periods: u64,
-    pub throttled_ns: u64,
-}
-
-/// Percentages of the last 10 seconds in which some of its threads, or all, waited for a CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pressure {
-    pub some: f64,
-    pub full: Option<f64>,
-}
 
 pub fn folder(path: &Path) -> PathBuf {
     Path::new(ROOT).join(path)

@@ -4,30 +4,15 @@ use std::{fs, io::Read, path::Path};
 
 use rustix::{param::clock_ticks_per_second, process::Pid, thread::sched_getaffinity};
 
-use crate::model::cpuset::CpuSet;
+use crate::model::{
+    cpuset::CpuSet,
+    thread::{Thread, Tid},
+};
 
 /// What a tenant can make the plugin read.
 const MAX_THREADS: usize = 4096;
 const MAX_CGROUPS: usize = 64;
 const MAX_MAPS_BYTES: u64 = 4 << 20;
-
-pub type Tid = i32;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Thread {
-    pub tid: Tid,
-    /// The process that started its own.
-    pub parent: Tid,
-    pub name: String,
-    /// Tells it from an earlier thread with its number.
-    pub started: u64,
-    pub is_runnable: bool,
-    pub last_cpu: usize,
-    pub ran_ns: u64,
-    /// Throttled or not.
-    pub waited_ns: u64,
-    pub runs: u64,
-}
 
 /// Includes child cgroups, which is where crun puts the process.
 pub fn in_cgroup(folder: &Path) -> Vec<Thread> {
@@ -85,22 +70,6 @@ fn parse_stat(tid: Tid, stat: &str) -> Option<Thread> {
     })
 }
 
-impl Thread {
-    /// What it has done since `earlier`, or since it began if it is not among those.
-    pub fn since(&self, earlier: &[Thread]) -> Thread {
-        let found = earlier.binary_search_by_key(&self.tid, |thread| thread.tid);
-        match found.ok().map(|index| &earlier[index]).filter(|old| old.started == self.started) {
-            Some(old) => Thread {
-                ran_ns: self.ran_ns.saturating_sub(old.ran_ns),
-                waited_ns: self.waited_ns.saturating_sub(old.waited_ns),
-                runs: self.runs.saturating_sub(old.runs),
-                ..self.clone()
-            },
-            None => self.clone(),
-        }
-    }
-}
-
 /// Empty once it has gone.
 pub fn affinity(tid: Tid) -> CpuSet {
     let mask = Pid::from_raw(tid).and_then(|pid| sched_getaffinity(Some(pid)).ok());
@@ -148,12 +117,5 @@ mod tests {
             in_cgroup(folder.path()).len()
         };
         assert_eq!([MAX_THREADS - 1, MAX_THREADS, 1_000_000].map(found_after), [1, 0, 0]);
-    }
-
-    #[test]
-    fn a_reused_number_is_a_new_thread() {
-        let thread = |started, ran_ns| Thread { tid: 7, started, ran_ns, ..Thread::default() };
-        assert_eq!(thread(1, 50).since(&[thread(1, 20)]).ran_ns, 30);
-        assert_eq!(thread(2, 50).since(&[thread(1, 20)]).ran_ns, 50);
     }
 }

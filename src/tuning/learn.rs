@@ -7,8 +7,7 @@ use std::{
 
 use crate::{
     config::profile::{Class, Fitted, Group, format},
-    model::text::count,
-    sys::threads::Tid,
+    model::{text::count, thread::Tid},
 };
 
 /// In CPUs, and as a share of the hottest thread.

@@ -12,7 +12,7 @@ use crate::{
         text::count,
         topology::Topology,
     },
-    monitor::{Subject, activity::Window, reading::Crowding},
+    monitor::{PlacedContainer, activity::Window, reading::Crowding},
 };
 
 /// Shares of time, above which each matters.
@@ -47,7 +47,7 @@ pub struct Finding {
 }
 
 pub struct Case<'a> {
-    pub subject: &'a Subject,
+    pub placed: &'a PlacedContainer,
     pub topology: &'a Topology,
     pub window: &'a Window,
     /// Of its hot threads together.
@@ -62,8 +62,8 @@ fn finding(kind: Kind, evidence: String, fix: impl Into<String>) -> Option<Findi
 }
 
 /// What holds without looking at the container.
-pub fn demotion(subject: &Subject) -> Option<Finding> {
-    let demotion = subject.assignment.demotion.as_ref()?;
+pub fn demotion(placed: &PlacedContainer) -> Option<Finding> {
+    let demotion = placed.assignment.demotion.as_ref()?;
     finding(Kind::Demoted, demotion.cause.clone(), demotion.advice())
 }
 
@@ -74,7 +74,7 @@ impl Case<'_> {
         let verdict =
             contention.iter().all(Option::is_none).then(|| self.no_contention()).flatten();
         let others =
-            [self.unmatched_profile(), self.unused_cores(), demotion(self.subject), verdict];
+            [self.unmatched_profile(), self.unused_cores(), demotion(self.placed), verdict];
         contention.into_iter().chain(others).flatten().collect()
     }
 
@@ -94,7 +94,7 @@ impl Case<'_> {
     fn stacked(&self) -> Option<Finding> {
         let share = self.stacked_share().filter(|&share| share >= STACKED)?;
         let hot = self.window.hot_threads().len();
-        let (cpus, treatment) = (&self.subject.assignment.cpus, &self.subject.tenant.treatment);
+        let (cpus, settings) = (&self.placed.assignment.cpus, &self.placed.resolved.settings);
         let fix = if hot > self.topology.cores().len() {
             return None;
         } else if self.cores_in(&self.affinity) < hot.min(self.cores_in(cpus)) {
@@ -102,7 +102,7 @@ impl Case<'_> {
             format!(
                 "they have pinned themselves to CPUs {pinned}; remove taskset, OMP_PROC_BIND or the like"
             )
-        } else if treatment.tier == Tier::Critical && treatment.exclusive_threads() >= hot {
+        } else if settings.tier == Tier::Critical && settings.exclusive_threads() >= hot {
             "it needs more cores than it was granted; its reason says why".into()
         } else {
             format!(
@@ -116,10 +116,10 @@ impl Case<'_> {
 
     /// How many threads can run at full speed, and what says so.
     fn capacity(&self) -> (usize, &'static str) {
-        let Subject { tenant, assignment, .. } = self.subject;
-        let seats = tenant.treatment.exclusive_threads();
+        let PlacedContainer { resolved, assignment, .. } = self.placed;
+        let seats = resolved.settings.exclusive_threads();
         let limit =
-            tenant.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
+            resolved.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
         let bounds = [
             (
                 if assignment.placement == Placement::Confined && seats > 0 {
@@ -144,14 +144,14 @@ impl Case<'_> {
         if hot.len() <= capacity || demand <= capacity as f64 * 0.9 {
             return None;
         }
-        let clues = (self.mappings)() + &self.subject.tenant.container.image.to_lowercase();
+        let clues = (self.mappings)() + &self.placed.resolved.container.image.to_lowercase();
         let evidence = format!("{} hot threads have {}", hot.len(), count(capacity, unit));
         finding(Kind::Oversubscribed, evidence, runtime::setting_for(&clues, capacity))
     }
 
     fn throttled(&self) -> Option<Finding> {
         let share = self.window.container.throttled_seconds? / self.window.seconds;
-        let limit = self.subject.tenant.container.limit;
+        let limit = self.placed.resolved.container.limit;
         let limit =
             limit.map_or("its pod's limit".into(), |limit| format!("its limit of {}", limit.rate));
         let evidence = format!("{limit} held it back {:.0}% of the time", share.min(1.0) * 100.0);
@@ -160,17 +160,17 @@ impl Case<'_> {
     }
 
     fn request(&self) -> f64 {
-        f64::from(self.subject.tenant.container.request.0) / 1000.0
+        f64::from(self.placed.resolved.container.request.0) / 1000.0
     }
 
     fn exceeds_request(&self, cpus: f64) -> bool {
-        let assured = self.request().max(self.subject.assignment.owned.len() as f64);
+        let assured = self.request().max(self.placed.assignment.owned.len() as f64);
         cpus > assured * OVER_REQUEST.0 + OVER_REQUEST.1
     }
 
     fn over_request(&self) -> Option<Finding> {
         let (container, tier) =
-            (&self.subject.tenant.container, self.subject.tenant.treatment.tier);
+            (&self.placed.resolved.container, self.placed.resolved.settings.tier);
         let used = self.window.used();
         let ceiling = container.limit.map_or(f64::MAX, |limit| f64::from(limit.rate.0) / 1000.0);
         let wanted = (used + self.window.waiting())
@@ -192,7 +192,7 @@ impl Case<'_> {
 
     fn unmatched_profile(&self) -> Option<Finding> {
         let profile =
-            self.subject.tenant.treatment.fitted().filter(|profile| !profile.groups.is_empty())?;
+            self.placed.resolved.settings.fitted().filter(|profile| !profile.groups.is_empty())?;
         let threads = self.window.threads.as_ref().filter(|threads| !threads.is_empty())?;
         let mut admits = profile.groups.iter().map(|group| group.admits());
         if admits.any(|admits| threads.iter().any(|(thread, _)| admits(&thread.name))) {
@@ -211,21 +211,21 @@ impl Case<'_> {
     }
 
     fn unused_cores(&self) -> Option<Finding> {
-        let (cores, used) = (self.cores_in(&self.subject.assignment.owned), self.window.used());
+        let (cores, used) = (self.cores_in(&self.placed.assignment.owned), self.window.used());
         let evidence = format!("it owns {} and uses {used:.2} CPUs", count(cores, "core"));
         let fix = "lower its request or its threads, or set lend-idle.temper.nri.io: \"true\"";
         finding(Kind::UnusedCores, evidence, fix)
-            .filter(|_| used < cores as f64 * UNUSED && !self.subject.tenant.treatment.lend_idle)
+            .filter(|_| used < cores as f64 * UNUSED && !self.placed.resolved.settings.lend_idle)
     }
 
     /// An owner with hot threads may be free of contention only because it is an owner.
     fn no_contention(&self) -> Option<Finding> {
         let (used, waiting) = (self.window.used(), self.window.waiting());
-        let owns = !self.subject.assignment.owned.is_empty();
+        let owns = !self.placed.assignment.owned.is_empty();
         let knows_waits =
             self.window.threads.is_some() || self.window.container.migrations.is_some();
         let calm = waiting <= WAIT_ANYWAY.max(used * WAITING) && !self.exceeds_request(used);
-        let request = self.subject.tenant.container.request;
+        let request = self.placed.resolved.container.request;
         let evidence =
             format!("it uses {used:.2} CPUs of a request of {request}, and waits for {waiting:.2}");
         finding(Kind::NoContention, evidence, "no CPU contention here, enforcement will not help")

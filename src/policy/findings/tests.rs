@@ -6,10 +6,10 @@ use crate::{
         container::{Container, container},
         cpuset::cpus,
         millicores::Limit,
+        thread::Thread,
         topology::uniform,
     },
-    monitor::{Activity, subject_alone},
-    sys::threads::Thread,
+    monitor::{Activity, placed_alone},
 };
 
 #[derive(Default)]
@@ -29,7 +29,7 @@ fn threads(count: usize, ran: f64, waited: f64) -> Scene {
 
 fn examine(container: Container, scene: Scene) -> Vec<Finding> {
     let topology = uniform(4, 2);
-    let subject = subject_alone(container);
+    let placed = placed_alone(container);
     let thread = |&(ran, waited): &(f64, f64)| {
         let (ran_ns, waited_ns) = ((ran * 1e9) as u64, (waited * 1e9) as u64);
         (
@@ -45,7 +45,7 @@ fn examine(container: Container, scene: Scene) -> Vec<Finding> {
         ..Activity::default()
     };
     let case = Case {
-        subject: &subject,
+        placed: &placed,
         topology: &topology,
         window: &Window {
             seconds: 1.0,

@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use super::Tenant;
+use super::ResolvedContainer;
 use crate::model::{
     cpuset::CpuSet,
     millicores::Millicores,
@@ -27,11 +27,11 @@ pub struct Need {
 }
 
 impl Need {
-    pub fn of(tenant: &Tenant, topology: &Topology, held: &[CoreIndex]) -> Self {
+    pub fn of(resolved: &ResolvedContainer, topology: &Topology, held: &[CoreIndex]) -> Self {
         let width = held.iter().map(|&core| topology.cores()[core].cpus.len()).sum();
         Self {
-            cpus: tenant.container.request.less(Millicores::of_cpus(width)).whole_cpus() as usize,
-            cores: tenant.treatment.exclusive_threads().saturating_sub(held.len()),
+            cpus: resolved.container.request.less(Millicores::of_cpus(width)).whole_cpus() as usize,
+            cores: resolved.settings.exclusive_threads().saturating_sub(held.len()),
         }
     }
 
@@ -44,15 +44,15 @@ impl Need {
 pub fn choose(
     topology: &Topology,
     free: &BTreeSet<CoreIndex>,
-    tenant: &Tenant,
+    resolved: &ResolvedContainer,
     held: &[CoreIndex],
 ) -> Vec<CoreIndex> {
     let (mut free, mut all): (Vec<_>, _) = (free.iter().copied().collect(), held.to_vec());
-    while let Some(core) = next_near_devices(topology, &free, tenant, &all) {
+    while let Some(core) = next_near_devices(topology, &free, resolved, &all) {
         free.retain(|&other| other != core);
         all.push(core);
     }
-    all.extend(nearest_together(topology, &free, &all, Need::of(tenant, topology, &all)));
+    all.extend(nearest_together(topology, &free, &all, Need::of(resolved, topology, &all)));
     all.split_off(held.len())
 }
 
@@ -60,18 +60,18 @@ pub fn choose(
 fn next_near_devices(
     topology: &Topology,
     free: &[CoreIndex],
-    tenant: &Tenant,
+    resolved: &ResolvedContainer,
     held: &[CoreIndex],
 ) -> Option<CoreIndex> {
     let within = |cores: &[CoreIndex], near: &CpuSet| -> Vec<CoreIndex> {
         cores.iter().copied().filter(|&core| topology.cores()[core].cpus.overlaps(near)).collect()
     };
-    let need = Some(Need::of(tenant, topology, held)).filter(|need| !need.is_met())?;
-    let devices = |near: &CpuSet| tenant.near.iter().filter(|&other| other == near).count();
+    let need = Some(Need::of(resolved, topology, held)).filter(|need| !need.is_met())?;
+    let devices = |near: &CpuSet| resolved.near.iter().filter(|&other| other == near).count();
     let fullness = |near: &CpuSet| (within(held, near).len() as f64 + 0.5) / devices(near) as f64;
-    let open = tenant.near.iter().filter(|near| !within(free, near).is_empty());
+    let open = resolved.near.iter().filter(|near| !within(free, near).is_empty());
     let near = open.min_by(|a, b| fullness(a).total_cmp(&fullness(b)))?;
-    let share = |whole: usize| (whole * devices(near)).div_ceil(tenant.near.len());
+    let share = |whole: usize| (whole * devices(near)).div_ceil(resolved.near.len());
     let need = Need { cpus: share(need.cpus), cores: share(need.cores) };
     nearest_together(topology, &within(free, near), &within(held, near), need).first().copied()
 }

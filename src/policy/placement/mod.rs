@@ -1,23 +1,23 @@
 //! Who gets which CPUs. Pure: the same inputs give the same plan. docs/placement.md has the rules.
 
+mod allocator;
 mod choose;
-mod ledger;
 mod reason;
-mod reveal;
+mod recover;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 
 pub use reason::Demotion;
-pub use reveal::reveal;
+pub use recover::recover;
 use serde::{Deserialize, Serialize};
 
 use self::{
-    ledger::{Claim, Ledger},
+    allocator::{Allocator, Claim},
     reason::Grounds,
 };
-use super::settings::Treatment;
+use super::settings::Settings;
 use crate::{
     config::{Config, Mode, profile::Fitted},
     model::{
@@ -30,17 +30,17 @@ use crate::{
 
 /// A container with its settings decided.
 #[derive(Clone, Debug)]
-pub struct Tenant {
+pub struct ResolvedContainer {
     pub container: Container,
-    pub treatment: Treatment,
+    pub settings: Settings,
     /// The CPUs next to each of its devices.
     pub near: Vec<CpuSet>,
 }
 
-impl Tenant {
+impl ResolvedContainer {
     pub fn new(container: Container, config: &Config, topology: &Topology) -> Self {
         Self {
-            treatment: Treatment::of(&container, config, topology),
+            settings: Settings::of(&container, config, topology),
             near: topology.cpus_near(&container.devices),
             container,
         }
@@ -49,7 +49,7 @@ impl Tenant {
     /// The profile's variables that the container leaves unset. A demoted one gets no more threads
     /// than it has CPUs for, as threads that spin at a barrier then wait on each other.
     pub fn variables_to_set(&self, assignment: &Assignment) -> Vec<(String, String)> {
-        let Some(profile) = self.treatment.fitted() else {
+        let Some(profile) = self.settings.fitted() else {
             return Vec::new();
         };
         let limit = self.container.limit.map_or(u32::MAX, |limit| limit.rate.whole_cpus());
@@ -66,17 +66,17 @@ impl Tenant {
 
     /// Why it gets no cores of its own, unless it does.
     fn bar_to_owning(&self, mode: Mode) -> Option<&'static str> {
-        if self.treatment.sandboxed {
+        if self.settings.sandboxed {
             Some(
                 "its runtime is a sandbox, so its cpuset is left alone and its pod is scheduled as one",
             )
-        } else if self.treatment.ignore {
+        } else if self.settings.ignore {
             Some("its cpuset is left alone")
-        } else if self.treatment.tier != Tier::Critical {
+        } else if self.settings.tier != Tier::Critical {
             Some("")
         } else if mode == Mode::Tiers {
             Some("nothing is owned in mode tiers")
-        } else if self.treatment.placement == Some(Placement::Open) {
+        } else if self.settings.placement == Some(Placement::Open) {
             Some("it asks for open placement")
         } else if self.container.request < Millicores::ONE_CPU {
             Some("owning a core takes a request of 1 CPU or more")
@@ -115,7 +115,7 @@ pub struct Plan {
 }
 
 #[derive(Clone, Copy)]
-pub struct Setting<'a> {
+pub struct PlacementContext<'a> {
     pub topology: &'a Topology,
     pub config: &'a Config,
     /// The one in force, which need not be the config's.
@@ -124,93 +124,107 @@ pub struct Setting<'a> {
     pub scheduler_runs: bool,
 }
 
-fn settle<'a>(setting: Setting<'a>, tenants: &[&'a Tenant], previous: &[Grant]) -> Ledger<'a> {
-    let Setting { topology, config, .. } = setting;
-    let (claimants, others): (Vec<&Tenant>, Vec<&Tenant>) =
-        tenants.iter().partition(|tenant| tenant.bar_to_owning(setting.mode).is_none());
-    let promised = others.iter().filter(|tenant| !tenant.treatment.tier.scavenges());
-    let promised = promised.map(|tenant| tenant.container.request).sum();
-    let mut ledger =
-        Ledger::open(topology, &config.reserved_on(topology), promised, &claimants, previous);
-    ledger.settle();
-    ledger
+fn settle<'a>(
+    context: PlacementContext<'a>,
+    containers: &[&'a ResolvedContainer],
+    previous: &[Grant],
+) -> Allocator<'a> {
+    let PlacementContext { topology, config, .. } = context;
+    let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
+        containers.iter().partition(|resolved| resolved.bar_to_owning(context.mode).is_none());
+    let promised = others.iter().filter(|resolved| !resolved.settings.tier.scavenges());
+    let promised = promised.map(|resolved| resolved.container.request).sum();
+    let mut allocator =
+        Allocator::open(topology, &config.reserved_on(topology), promised, &claimants, previous);
+    allocator.settle();
+    allocator
 }
 
 /// The grants of [`plan`] alone.
-pub fn grants(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Vec<Grant> {
-    settle(setting, tenants, previous).grants()
+pub fn grants(
+    context: PlacementContext,
+    containers: &[&ResolvedContainer],
+    previous: &[Grant],
+) -> Vec<Grant> {
+    settle(context, containers, previous).grants()
 }
 
 /// `tenants` are in order of creation.
-pub fn plan(setting: Setting, tenants: &[&Tenant], previous: &[Grant]) -> Plan {
-    let Setting { topology, config, scheduler_runs, .. } = setting;
-    let ledger = settle(setting, tenants, previous);
+pub fn plan(
+    context: PlacementContext,
+    containers: &[&ResolvedContainer],
+    previous: &[Grant],
+) -> Plan {
+    let PlacementContext { topology, config, scheduler_runs, .. } = context;
+    let allocator = settle(context, containers, previous);
     let claims: HashMap<&str, &Claim> =
-        ledger.claims.iter().map(|claim| (claim.id(), claim)).collect();
+        allocator.claims.iter().map(|claim| (claim.id(), claim)).collect();
     let cpus_held = |lenders_only: bool| {
-        let claims =
-            ledger.claims.iter().filter(|claim| !lenders_only || claim.tenant.treatment.lend_idle);
+        let claims = allocator
+            .claims
+            .iter()
+            .filter(|claim| !lenders_only || claim.resolved.settings.lend_idle);
         topology.cpus_of(&claims.flat_map(|claim| claim.cores.clone()).collect::<Vec<_>>())
     };
     let mut plan = Plan {
         reserved: config.reserved_on(topology),
         shared: topology.cpus() - &cpus_held(false),
         lent: if scheduler_runs { cpus_held(true) } else { CpuSet::default() },
-        grants: ledger.grants(),
+        grants: allocator.grants(),
         assignments: Vec::new(),
     };
     let borrowable = &plan.shared | &plan.lent;
-    let assign = |tenant: &&Tenant| {
+    let assign = |resolved: &&ResolvedContainer| {
         // Hashing every id would be a large part of a reply's time.
-        let claim = match tenant.bar_to_owning(setting.mode) {
-            None => claims.get(tenant.container.id.as_str()).copied(),
+        let claim = match resolved.bar_to_owning(context.mode) {
+            None => claims.get(resolved.container.id.as_str()).copied(),
             Some(_) => None,
         };
-        assign(setting, &plan, &borrowable, &ledger, tenant, claim)
+        assign(context, &plan, &borrowable, &allocator, resolved, claim)
     };
-    plan.assignments = tenants.iter().map(assign).collect();
+    plan.assignments = containers.iter().map(assign).collect();
     plan
 }
 
 fn assign(
-    setting: Setting,
+    context: PlacementContext,
     plan: &Plan,
     borrowable: &CpuSet,
-    ledger: &Ledger,
-    tenant: &Tenant,
+    allocator: &Allocator,
+    resolved: &ResolvedContainer,
     claim: Option<&Claim>,
 ) -> Assignment {
-    let Tenant { container, treatment, .. } = tenant;
-    let owned = claim.map(|claim| setting.topology.cpus_of(&claim.cores)).unwrap_or_default();
-    let placement = claim.map_or(Placement::Open, |claim| placement_of(ledger, claim));
-    let borrows = treatment.tier.scavenges() && !plan.lent.is_empty();
+    let ResolvedContainer { container, settings, .. } = resolved;
+    let owned = claim.map(|claim| context.topology.cpus_of(&claim.cores)).unwrap_or_default();
+    let placement = claim.map_or(Placement::Open, |claim| placement_of(allocator, claim));
+    let borrows = settings.tier.scavenges() && !plan.lent.is_empty();
     let cpus = match placement {
-        _ if container.has_hooked_gpu || treatment.ignore => setting.topology.cpus().clone(),
+        _ if container.has_hooked_gpu || settings.ignore => context.topology.cpus().clone(),
         Placement::Confined => owned.clone(),
         Placement::Grouped => &plan.shared | &owned,
         Placement::Open if borrows => borrowable.clone(),
         Placement::Open => plan.shared.clone(),
     };
 
-    let demotion = claim.and_then(|claim| Demotion::of(ledger, claim));
+    let demotion = claim.and_then(|claim| Demotion::of(allocator, claim));
     let grounds = Grounds {
-        bar: tenant.bar_to_owning(setting.mode).filter(|bar| !bar.is_empty()),
-        cores: claim.map(|claim| (claim.cores.len(), ledger.firm_count(claim))),
+        bar: resolved.bar_to_owning(context.mode).filter(|bar| !bar.is_empty()),
+        cores: claim.map(|claim| (claim.cores.len(), allocator.firm_count(claim))),
         lends: owned.overlaps(&plan.lent),
-        borrowed: (borrows && !treatment.ignore).then(|| plan.lent.clone()),
+        borrowed: (borrows && !settings.ignore).then(|| plan.lent.clone()),
     };
     Assignment { placement, owned, cpus, demotion, grounds }
 }
 
-fn placement_of(ledger: &Ledger, claim: &Claim) -> Placement {
-    let Tenant { container, treatment, .. } = claim.tenant;
+fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {
+    let ResolvedContainer { container, settings, .. } = claim.resolved;
     let core_per_cpu = container.pod.qos == Qos::Guaranteed
         && Millicores::of_cpus(claim.cores.len()) >= container.request;
-    let asked = treatment.placement.or(treatment.fitted().and_then(Fitted::asks_for));
+    let asked = settings.placement.or(settings.fitted().and_then(Fitted::asks_for));
     let wants_confining = asked.map_or(core_per_cpu, |asked| asked == Placement::Confined);
     if claim.cores.is_empty() {
         Placement::Open
-    } else if ledger.need(claim).is_met() && wants_confining && !container.has_hooked_gpu {
+    } else if allocator.need(claim).is_met() && wants_confining && !container.has_hooked_gpu {
         Placement::Confined
     } else {
         Placement::Grouped

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use super::{
-    Assignment, Tenant,
-    ledger::{Claim, Ledger},
+    Assignment, ResolvedContainer,
+    allocator::{Allocator, Claim},
 };
 use crate::model::{cpuset::CpuSet, text::count, topology::CoreIndex};
 
@@ -29,19 +29,19 @@ impl fmt::Display for Size {
 }
 
 impl Demotion {
-    pub(super) fn of(ledger: &Ledger, claim: &Claim) -> Option<Self> {
-        if ledger.need(claim).is_met() {
+    pub(super) fn of(allocator: &Allocator, claim: &Claim) -> Option<Self> {
+        if allocator.need(claim).is_met() {
             return None;
         }
-        let size = |cores: &[CoreIndex]| Size { cpu: ledger.width(cores), threads: cores.len() };
-        let mut fixes = vec![size(&ledger.obtainable(claim)), size(&claim.cores)];
+        let size = |cores: &[CoreIndex]| Size { cpu: allocator.width(cores), threads: cores.len() };
+        let mut fixes = vec![size(&allocator.obtainable(claim)), size(&claim.cores)];
         fixes.dedup();
         fixes.retain(|size| size.threads > 0);
-        let why = match ledger.next_core(claim) {
+        let why = match allocator.next_core(claim) {
             Some(_) => "the shared pool needs the next one for other requests",
             None => "no other core can be owned",
         };
-        let (held, wish) = (count(claim.cores.len(), "core"), wish(claim.tenant));
+        let (held, wish) = (count(claim.cores.len(), "core"), wish(claim.resolved));
         Some(Self { cause: format!("demoted to {held} for {wish}: {why}"), fixes })
     }
 
@@ -54,9 +54,9 @@ impl Demotion {
     }
 }
 
-fn wish(tenant: &Tenant) -> String {
-    let request = tenant.container.request;
-    match tenant.treatment.exclusive_threads() {
+fn wish(resolved: &ResolvedContainer) -> String {
+    let request = resolved.container.request;
+    match resolved.settings.exclusive_threads() {
         0 => format!("a request of {request}"),
         threads => format!("a request of {request} and {}", count(threads, "exclusive thread")),
     }
@@ -80,12 +80,12 @@ impl Assignment {
             == (other.placement, &other.owned, &other.demotion, &other.grounds)
     }
 
-    pub fn reason(&self, tenant: &Tenant) -> String {
-        let Tenant { container, treatment, near } = tenant;
+    pub fn reason(&self, resolved: &ResolvedContainer) -> String {
+        let ResolvedContainer { container, settings, near } = resolved;
         let Assignment { placement, owned, demotion, grounds, .. } = self;
-        let mut reasons = vec![format!("{} {}", treatment.tier, treatment.tier_basis)];
+        let mut reasons = vec![format!("{} {}", settings.tier, settings.tier_basis)];
         reasons.extend(
-            treatment
+            settings
                 .profile
                 .as_ref()
                 .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
@@ -96,9 +96,9 @@ impl Assignment {
             (None, Some((held, firm))) => {
                 let soft =
                     if held > firm { format!(", {} soft", held - firm) } else { String::new() };
-                reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(tenant)));
+                reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(resolved)));
             }
-            (None, None) if treatment.exclusive_threads() > 0 => {
+            (None, None) if settings.exclusive_threads() > 0 => {
                 reasons.push(
                 "without cores, which take the tier critical, its exclusive threads are latency"
                     .into(),
@@ -106,7 +106,7 @@ impl Assignment {
             }
             (None, None) => {}
         }
-        if treatment.placement.is_some_and(|asked| asked != *placement) {
+        if settings.placement.is_some_and(|asked| asked != *placement) {
             reasons.push(format!("{placement}, not the placement that it asked for"));
         }
         if !near.is_empty() {
@@ -122,7 +122,7 @@ impl Assignment {
         } else if let Some(lent) = &grounds.borrowed {
             reasons.push(format!("may borrow CPUs {lent}"));
         }
-        reasons.extend(treatment.complaints.iter().cloned());
+        reasons.extend(settings.complaints.iter().cloned());
         reasons.join("; ")
     }
 }

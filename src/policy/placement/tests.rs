@@ -12,28 +12,28 @@ use crate::model::{
 struct Node {
     topology: Topology,
     config: Config,
-    tenants: Vec<Tenant>,
+    containers: Vec<ResolvedContainer>,
     plan: Plan,
 }
 
 impl Node {
     fn new(topology: Topology) -> Self {
-        Self { topology, config: Config::default(), tenants: Vec::new(), plan: Plan::default() }
+        Self { topology, config: Config::default(), containers: Vec::new(), plan: Plan::default() }
     }
 
     fn replan(&mut self) -> &mut Self {
-        let setting = Setting {
+        let context = PlacementContext {
             topology: &self.topology,
             config: &self.config,
             mode: Mode::Full,
             scheduler_runs: true,
         };
-        self.plan = plan(setting, &self.tenants.iter().collect::<Vec<_>>(), &self.plan.grants);
+        self.plan = plan(context, &self.containers.iter().collect::<Vec<_>>(), &self.plan.grants);
         self
     }
 
     fn add(&mut self, container: Container) -> &mut Self {
-        self.tenants.push(Tenant::new(container, &self.config, &self.topology));
+        self.containers.push(ResolvedContainer::new(container, &self.config, &self.topology));
         self.replan()
     }
 
@@ -42,17 +42,17 @@ impl Node {
     }
 
     fn remove(&mut self, name: &str) -> &mut Self {
-        self.tenants.retain(|tenant| tenant.container.id != name);
+        self.containers.retain(|resolved| resolved.container.id != name);
         self.replan()
     }
 
     fn of(&self, name: &str) -> &Assignment {
         &self.plan.assignments
-            [self.tenants.iter().position(|tenant| tenant.container.id == name).unwrap()]
+            [self.containers.iter().position(|resolved| resolved.container.id == name).unwrap()]
     }
 
     fn reason(&self, name: &str) -> String {
-        self.of(name).reason(self.tenants.iter().find(|it| it.container.id == name).unwrap())
+        self.of(name).reason(self.containers.iter().find(|it| it.container.id == name).unwrap())
     }
 
     fn owned(&self) -> Vec<String> {
@@ -165,9 +165,9 @@ fn cores_come_from_one_cache_then_one_node() {
 fn growing_keeps_the_cores_held_and_stays_near_them() {
     let mut node = Node::new(two_sockets());
     node.critical("filler", 14_000).critical("a", 2000).remove("filler");
-    node.tenants[0].container.request = Millicores(6000);
+    node.containers[0].container.request = Millicores(6000);
     assert_eq!(node.replan().owned(), ["8-10,24-26"]);
-    node.tenants[0].container.request = Millicores(2000);
+    node.containers[0].container.request = Millicores(2000);
     assert_eq!(node.replan().owned(), ["8,24"]);
 }
 
@@ -228,7 +228,7 @@ fn thread_variables_fill_gaps_and_never_exceed_the_cpus() {
     let variables = |cores, container: Container| {
         let mut node = Node::new(uniform(cores, 1));
         let assignment = node.add(container).of("a").clone();
-        let set = node.tenants[0].variables_to_set(&assignment);
+        let set = node.containers[0].variables_to_set(&assignment);
         set.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(" ")
     };
     let mut chosen = onnx("a", 3000, 3);
@@ -274,7 +274,7 @@ fn an_exported_machines_gpus_and_nics_are_found() {
         let mut nodes: Vec<_> = cores.map(|core| core.numa_node).collect();
         nodes.sort_unstable();
         assert_eq!(
-            (nodes, node.tenants[0].near.len()),
+            (nodes, node.containers[0].near.len()),
             (expected, devices.split(' ').count()),
             "{devices}"
         );
@@ -301,7 +301,7 @@ proptest! {
             for fix in assignment.demotion.iter().flat_map(|demotion| &demotion.fixes) {
                 let (mut node, name) = (build(), index.to_string());
                 let resized = onnx(&name, fix.cpu as u32 * 1000, fix.threads);
-                node.tenants[index] = Tenant::new(resized, &node.config, &node.topology);
+                node.containers[index] = ResolvedContainer::new(resized, &node.config, &node.topology);
                 // A firm grant also survives any pressure on the pool.
                 let after = node.replan().add(container("crowd", "high", 999_000)).of(&name);
                 prop_assert!(after.demotion.is_none() && after.owned.len() == fix.cpu, "{fix}: {after:?}");
@@ -332,7 +332,7 @@ fn without_smt_each_granted_core_counts_as_a_thread() {
     let mut node = Node::new(machine((0..20).map(core)));
     node.add(container("llama", "critical", 7000).annotated("profile", "llama-cpp"));
     assert_eq!(node.owned(), ["1-7"]);
-    let variables = node.tenants[0].variables_to_set(node.of("llama"));
+    let variables = node.containers[0].variables_to_set(node.of("llama"));
     assert!(variables.contains(&("LLAMA_ARG_THREADS".into(), "7".into())), "{variables:?}");
 }
 

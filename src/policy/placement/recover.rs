@@ -1,28 +1,34 @@
 //! Recovering grants from the cpusets that running containers already have.
 
-use super::{Grant, Setting, Tenant, choose::choose};
+use super::{Grant, PlacementContext, ResolvedContainer, choose::choose};
 use crate::model::cpuset::CpuSet;
 
 /// Adds a grant for each owner that `known` lacks: the cores in its cpuset and in nobody else's.
-pub fn reveal(setting: Setting, running: &[(&Tenant, &CpuSet)], known: &[Grant]) -> Vec<Grant> {
-    let Setting { topology, config, .. } = setting;
+pub fn recover(
+    context: PlacementContext,
+    running: &[(&ResolvedContainer, &CpuSet)],
+    known: &[Grant],
+) -> Vec<Grant> {
+    let PlacementContext { topology, config, .. } = context;
     let reserved = config.reserved_on(topology);
     let cores = topology.cores();
     let mut grants = known.to_vec();
-    grants.retain(|grant| running.iter().any(|(tenant, _)| tenant.container.id == grant.container));
+    grants.retain(|grant| {
+        running.iter().any(|(resolved, _)| resolved.container.id == grant.container)
+    });
 
     for &(owner, cpus) in running {
         let id = &owner.container.id;
-        if owner.bar_to_owning(setting.mode).is_some()
+        if owner.bar_to_owning(context.mode).is_some()
             || grants.iter().any(|grant| grant.container == *id)
         {
             continue;
         }
         // A cpuset that was never narrowed, or that may hold borrowed cores, is no evidence.
         let witnesses = running.iter().filter(|(other, cpus)| {
-            let borrows = owner.treatment.lend_idle && other.treatment.tier.scavenges();
+            let borrows = owner.settings.lend_idle && other.settings.tier.scavenges();
             other.container.id != *id
-                && !other.treatment.ignore
+                && !other.settings.ignore
                 && !borrows
                 && *cpus != topology.cpus()
         });

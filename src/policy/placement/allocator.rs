@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::{
-    Grant, Tenant,
+    Grant, ResolvedContainer,
     choose::{Need, choose},
 };
 use crate::model::{
@@ -13,7 +13,7 @@ use crate::model::{
 };
 
 pub struct Claim<'a> {
-    pub tenant: &'a Tenant,
+    pub resolved: &'a ResolvedContainer,
     /// Firm cores first.
     pub cores: Vec<CoreIndex>,
     /// What it gave up in this round, and would rather have back than any other.
@@ -22,15 +22,15 @@ pub struct Claim<'a> {
 
 impl<'a> Claim<'a> {
     pub fn id(&self) -> &'a str {
-        &self.tenant.container.id
+        &self.resolved.container.id
     }
 
     fn request(&self) -> Millicores {
-        self.tenant.container.request
+        self.resolved.container.request
     }
 }
 
-pub struct Ledger<'a> {
+pub struct Allocator<'a> {
     topology: &'a Topology,
     free: BTreeSet<CoreIndex>,
     /// The requests of `normal` and higher containers that claim no core.
@@ -39,13 +39,13 @@ pub struct Ledger<'a> {
     pub claims: Vec<Claim<'a>>,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> Allocator<'a> {
     /// Carries over whatever part of `previous` is still possible.
     pub fn open(
         topology: &'a Topology,
         reserved: &CpuSet,
         promised: Millicores,
-        claimants: &[&'a Tenant],
+        claimants: &[&'a ResolvedContainer],
         previous: &[Grant],
     ) -> Self {
         let cores = topology.cores();
@@ -56,17 +56,17 @@ impl<'a> Ledger<'a> {
             .enumerate()
             .map(|(age, grant)| (grant.container.as_str(), age))
             .collect();
-        let age = |tenant: &Tenant| ages.get(tenant.container.id.as_str()).copied();
+        let age = |resolved: &ResolvedContainer| ages.get(resolved.container.id.as_str()).copied();
 
         let mut claimants = claimants.to_vec();
-        claimants.sort_by_key(|tenant| age(tenant).unwrap_or(usize::MAX));
+        claimants.sort_by_key(|resolved| age(resolved).unwrap_or(usize::MAX));
         let mut claims = Vec::new();
-        for tenant in claimants {
-            let held = age(tenant).map(|age| previous[age].cores.as_slice()).unwrap_or_default();
+        for resolved in claimants {
+            let held = age(resolved).map(|age| previous[age].cores.as_slice()).unwrap_or_default();
             // Matching by overlap lets a core outlive one of its CPUs going offline.
             let held = held.iter().filter_map(|cpus| topology.core_overlapping(cpus));
             claims.push(Claim {
-                tenant,
+                resolved,
                 cores: held.filter(|core| free.remove(core)).collect(),
                 yielded: Vec::new(),
             });
@@ -109,11 +109,11 @@ impl<'a> Ledger<'a> {
     }
 
     fn wanted(&self, claim: &Claim) -> Vec<CoreIndex> {
-        choose(self.topology, &self.free, claim.tenant, &claim.cores)
+        choose(self.topology, &self.free, claim.resolved, &claim.cores)
     }
 
     pub fn need(&self, claim: &Claim) -> Need {
-        Need::of(claim.tenant, self.topology, &claim.cores)
+        Need::of(claim.resolved, self.topology, &claim.cores)
     }
 
     /// The cores that it would hold if all that it wants were firm.
@@ -121,7 +121,7 @@ impl<'a> Ledger<'a> {
         let mut cores = [claim.cores.as_slice(), &self.wanted(claim)].concat();
         let others = self.claims.iter().rev().filter(|other| other.id() != claim.id());
         for &soft in others.flat_map(|other| other.cores[self.firm_count(other)..].iter().rev()) {
-            if !Need::of(claim.tenant, self.topology, &cores).is_met() {
+            if !Need::of(claim.resolved, self.topology, &cores).is_met() {
                 cores.push(soft);
             }
         }
@@ -175,7 +175,7 @@ impl<'a> Ledger<'a> {
         for position in (0..self.claims[index].cores.len()).rev() {
             let mut rest = self.claims[index].cores.clone();
             rest.remove(position);
-            if Need::of(self.claims[index].tenant, self.topology, &rest).is_met() {
+            if Need::of(self.claims[index].resolved, self.topology, &rest).is_met() {
                 self.free.insert(self.claims[index].cores.remove(position));
             }
         }

@@ -1,0 +1,51 @@
+//! A thread, as /proc describes it.
+
+/// The kernel's number for a thread, in the plugin's PID namespace.
+pub type Tid = i32;
+
+/// One reading of a thread. Its counters run from the thread's start.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Thread {
+    pub tid: Tid,
+    /// The parent of the thread's process.
+    pub parent: Tid,
+    pub name: String,
+    /// Its start time in ticks, which tells it from an earlier thread with the same number.
+    pub started: u64,
+    pub is_runnable: bool,
+    pub last_cpu: usize,
+    pub ran_ns: u64,
+    /// Time spent runnable but not running, which includes throttling.
+    pub waited_ns: u64,
+    /// How many times it was put on a CPU.
+    pub runs: u64,
+}
+
+impl Thread {
+    /// Returns the thread with only what its counters gained since the `earlier` readings, which are
+    /// sorted by number. A thread that is not among them keeps its whole counts.
+    pub fn since(&self, earlier: &[Thread]) -> Thread {
+        let found = earlier.binary_search_by_key(&self.tid, |thread| thread.tid);
+        match found.ok().map(|index| &earlier[index]).filter(|old| old.started == self.started) {
+            Some(old) => Thread {
+                ran_ns: self.ran_ns.saturating_sub(old.ran_ns),
+                waited_ns: self.waited_ns.saturating_sub(old.waited_ns),
+                runs: self.runs.saturating_sub(old.runs),
+                ..self.clone()
+            },
+            None => self.clone(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_number_is_a_new_thread() {
+        let thread = |started, ran_ns| Thread { tid: 7, started, ran_ns, ..Thread::default() };
+        assert_eq!(thread(1, 50).since(&[thread(1, 20)]).ran_ns, 30);
+        assert_eq!(thread(2, 50).since(&[thread(1, 20)]).ran_ns, 50);
+    }
+}
