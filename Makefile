@@ -4,8 +4,8 @@ SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh inte
 	integration-tests/guest/payload/runc
 WORKLOADS = integration-tests/guest/payload/workloads
 
-.PHONY: build demo dist manifests test test-kernels test-faults test-workloads test-runtimes test-kubernetes \
-	simulate fuzz soak bench bench-quick bench-cost lint format
+.PHONY: build demo dist manifests test test-chart test-kernels test-faults test-workloads test-runtimes \
+	test-kubernetes simulate fuzz soak bench bench-quick bench-cost lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -18,13 +18,17 @@ dist:
 	@scripts/install-packages.sh build dist
 	scripts/dist.sh
 
-# After a change to the chart. `make test-kubernetes` checks that the two agree.
+# After a change to the chart. `make test-chart` checks that the two agree.
 manifests:
-	$$(integration-tests/guest/build.sh kubernetes)/env/bin/helm template temper packaging/chart \
+	helm=$$(scripts/find-helm.sh) && "$$helm" template temper packaging/chart \
 		--namespace kube-system --kube-version 1.30.0 >packaging/temper.yaml
 
 test: build
 	cargo test --locked
+
+test-chart:
+	@scripts/install-packages.sh build
+	cargo test --locked --test plugin -- --ignored chart::
 
 test-kernels: build
 	@scripts/install-packages.sh kernel

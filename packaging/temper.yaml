@@ -4,7 +4,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-background
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: -10
@@ -16,7 +16,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-critical
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: 2000
@@ -28,7 +28,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-high
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: 1000
@@ -40,7 +40,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-low
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: -5
@@ -52,7 +52,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-normal
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: 0
@@ -64,17 +64,17 @@ description: The CPU tier normal.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: temper
+  name: "temper"
   namespace: kube-system
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
 ---
 # Source: temper-nri/templates/config.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: temper
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   namespace: kube-system
-  labels: {app.kubernetes.io/name: temper-nri}
 data:
   config.yaml: |
     metricsAddress: :9477
@@ -87,12 +87,12 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: temper
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # To tell an uninstall from an upgrade.
+  # The plugin looks for its own DaemonSet to tell an uninstall from an upgrade.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [temper], verbs: [get]}
 ---
 # Source: temper-nri/templates/rbac.yaml
@@ -100,42 +100,46 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: temper
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: temper}
 subjects:
-  - {kind: ServiceAccount, name: temper, namespace: kube-system}
+  - {kind: ServiceAccount, name: "temper", namespace: kube-system}
 ---
 # Source: temper-nri/templates/daemonset.yaml
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: temper
+  labels: {"app.kubernetes.io/name":"temper-nri"}
   namespace: kube-system
-  labels: {app.kubernetes.io/name: temper-nri}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   updateStrategy:
-    rollingUpdate: {maxUnavailable: "10%"}
+    rollingUpdate:
+      maxUnavailable: 10%
   minReadySeconds: 10
   template:
     metadata:
-      labels: {app.kubernetes.io/name: temper-nri}
+      labels: {"app.kubernetes.io/name":"temper-nri"}
+      annotations: {"tolerate-missing-nri-plugins.noderesource.dev":"true"}
     spec:
-      serviceAccountName: temper
-      priorityClassName: system-node-critical
-      tolerations:
-        - operator: Exists
-      nodeSelector:
-        kubernetes.io/os: linux
-      # To read other containers' threads, and to name them to the scheduler.
+      serviceAccountName: "temper"
+      priorityClassName: "system-node-critical"
+      tolerations: [{"operator":"Exists"}]
+      nodeSelector: {"kubernetes.io/os":"linux"}
+      # The plugin reads other containers' threads, and gives the scheduler their ids.
       hostPID: true
       hostNetwork: false
       containers:
         - name: temper
           image: "localhost/temper-nri:0.1.0"
           imagePullPolicy: IfNotPresent
-          args: [run, --scheduler=auto, --node-name=$(NODE_NAME), --daemon-set=temper]
+          args:
+            - run
+            - --scheduler=auto
+            - --node-name=$(NODE_NAME)
+            - --daemon-set=temper
           env:
             - name: NODE_NAME
               valueFrom:
@@ -158,15 +162,23 @@ spec:
             timeoutSeconds: 5
           resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           securityContext:
-            runAsUser: 0
             allowPrivilegeEscalation: false
+            capabilities:
+              add:
+              - BPF
+              - PERFMON
+              drop:
+              - ALL
             readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
-            capabilities: {drop: [ALL], add: [BPF, PERFMON]}
+            runAsUser: 0
+            seLinuxOptions:
+              type: spc_t
+            seccompProfile:
+              type: RuntimeDefault
           volumeMounts:
             - {name: config, mountPath: /etc/temper, readOnly: true}
             - {name: nri, mountPath: /var/run/nri, readOnly: true}
-            # For the fallback's weights, and for cpusets that no reply carries.
+            # The plugin writes containers' cpusets here, and pods' weights in the fallback.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: run, mountPath: /run/temper}
             - {name: safe-mode, mountPath: /var/lib/temper}
@@ -196,7 +208,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
   name: temper
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
 spec:
   matchConstraints:
     resourceRules:
@@ -225,7 +237,7 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: temper
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {"app.kubernetes.io/name":"temper-nri"}
 spec:
   policyName: temper
   validationActions: [Deny]

@@ -1,6 +1,27 @@
 groups:
   - name: temper
     rules:
+      - alert: TemperAbsent
+        expr: absent(temper_ready)
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "No node reports temper's metrics; check the DaemonSet and the PodMonitor"}
+      - alert: TemperDown
+        # The Prometheus Operator names a PodMonitor's job NAMESPACE/NAME.
+        expr: up{job=~"(.+/)?temper"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "temper on {{ $labels.node }} does not answer, so tiers may not be enforced there"}
+      - alert: TemperNotReady
+        expr: temper_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "temper on {{ $labels.node }} is not synchronized with the runtime; see its log"}
+      - alert: TemperInSafeMode
+        expr: temper_safe_mode == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.node }} is in safe mode, and enforces nothing"}
       - alert: TemperInFallback
         expr: temper_scheduler_state{state="fallback"} == 1
         for: 5m

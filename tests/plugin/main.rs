@@ -4,6 +4,7 @@
 
 mod admin;
 mod api_server;
+mod chart;
 mod commands;
 mod cost;
 mod docs;

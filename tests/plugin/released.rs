@@ -237,7 +237,7 @@ fn events_keep_their_reasons() {
     }
 }
 
-/// This reads the schema, so that it needs no Helm.
+/// This reads the schema, so that it needs no Helm. chart.rs shows that each value takes effect.
 #[test]
 fn the_charts_schema_has_every_value() {
     let schema = include_str!("../../packaging/chart/values.schema.json");

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use temper_rig::{Cluster, Guest, artifact, eventually, source_file};
+use temper_rig::{Cluster, Guest, artifact, eventually};
 
 use crate::support::{BY_ITS_PROCESS, expect, expect_output, expect_unloads_only, note};
 
@@ -22,8 +22,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
     let values = json!({"hostNetwork": true, "config": {"trustedNamespaces": ["default"]}});
     let mut stage = Stage { guest, cluster: Cluster::start(guest)?, values };
     type Step<'a> = fn(&mut Stage<'a>) -> Result<()>;
-    let steps: [(&str, Step); 12] = [
-        ("manifests", Stage::manifests_match_the_chart),
+    let steps: [(&str, Step); 11] = [
         ("observe", Stage::observe_changes_no_cgroup),
         ("classes", Stage::a_class_is_enough),
         ("rights", Stage::its_account_can_only_label_its_node),
@@ -119,29 +118,6 @@ impl Stage<'_> {
         let ids =
             r#"ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.namespace"==default'"#;
         self.guest.sh(&format!("grep ' update ' /var/log/runc.log | grep -cFf <({ids}) || true"))
-    }
-
-    fn manifests_match_the_chart(&mut self) -> Result<()> {
-        let render = |more: &str| {
-            self.cluster.helm(&format!(
-                "template temper packaging/chart -n kube-system --kube-version 1.30.0 {more}"
-            ))
-        };
-        let committed = std::fs::read_to_string(source_file("packaging/temper.yaml"))?;
-        ensure!(render("")? == committed.trim_end(), "run `make manifests`");
-        let monitored = render(
-            "--set monitoring.podMonitor=true,monitoring.alerts=true,monitoring.dashboard=true",
-        )?;
-        ensure!(
-            ["PodMonitor", "TemperInFallback", "grafana_dashboard"]
-                .iter()
-                .all(|part| monitored.contains(part))
-        );
-        ensure!(
-            render("--set config.mdoe=full").is_err()
-                && render("--set priorityClasses.values.low=-11").is_err()
-        );
-        Ok(())
     }
 
     fn observe_changes_no_cgroup(&mut self) -> Result<()> {

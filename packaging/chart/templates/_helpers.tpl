@@ -1,17 +1,62 @@
-{{/* Names are fixed: a node takes one plugin, so a cluster takes one release. */}}
-{{- define "temper.metadata" -}}
-name: temper
-namespace: {{ .Release.Namespace }}
-labels: {app.kubernetes.io/name: temper-nri}
+{{/*
+`helm upgrade --reuse-values` renders this chart with the previous version's values.yaml. So every
+template must give the right result when a value that was added later is missing.
+*/}}
+
+{{/*
+Merges a list of maps, of which the last wins. Kubernetes takes only strings in labels and annotations,
+but people leave true and 1000000 unquoted.
+*/}}
+{{- define "temper.strings" -}}
+{{- $merged := dict }}
+{{- range . }}
+{{- range $key, $value := . }}
+{{- $_ := set $merged $key (kindIs "string" $value | ternary $value (toJson $value)) }}
+{{- end }}
+{{- end }}
+{{- toJson $merged }}
 {{- end }}
 
+{{/* Merges a list of labels. None can replace the name, because selectors depend on it. */}}
+{{- define "temper.labels" -}}
+{{ include "temper.strings" (append . (dict "app.kubernetes.io/name" "temper-nri")) }}
+{{- end }}
+
+{{/* Names are fixed: a node takes one plugin, so a cluster takes one release. */}}
 {{- define "temper.clusterMetadata" -}}
 name: temper
-labels: {app.kubernetes.io/name: temper-nri}
+labels: {{ include "temper.labels" (list .Values.commonLabels) }}
+{{- end }}
+
+{{- define "temper.metadata" -}}
+{{ include "temper.clusterMetadata" . }}
+namespace: {{ .Release.Namespace }}
 {{- end }}
 
 {{- define "temper.monitoringMetadata" -}}
 name: temper
 namespace: {{ .Release.Namespace }}
-labels: {{ merge (dict "app.kubernetes.io/name" "temper-nri") .Values.monitoring.labels | toJson }}
+labels: {{ include "temper.labels" (list .Values.commonLabels .Values.monitoring.labels) }}
+{{- end }}
+
+{{- define "temper.serviceAccountName" -}}
+{{ (.Values.serviceAccount).name | default "temper" }}
+{{- end }}
+
+{{- define "temper.defaultSecurityContext" -}}
+runAsUser: 0
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+seccompProfile: {type: RuntimeDefault}
+capabilities: {drop: [ALL], add: [BPF, PERFMON]}
+# SELinux keeps an ordinary container away from the host's folders. A node without it ignores this.
+seLinuxOptions: {type: spc_t}
+{{- end }}
+
+{{- define "temper.securityContext" -}}
+{{- $context := include "temper.defaultSecurityContext" . | fromYaml }}
+{{- range $key, $value := .Values.securityContext }}
+{{- $_ := set $context $key $value }}
+{{- end }}
+{{- toYaml $context }}
 {{- end }}

@@ -4,7 +4,8 @@ metadata:
   {{- include "temper.metadata" . | nindent 2 }}
 data:
   config.yaml: |
-    {{- merge (dict "metricsAddress" (printf ":%d" (int .Values.metricsPort))) .Values.config | toYaml | nindent 4 }}
+    {{- $address := printf "%s:%d" (.Values.metricsIPv6 | default false | ternary "[::]" "") (int .Values.metricsPort) }}
+    {{- merge (dict "metricsAddress" $address) .Values.config | toYaml | nindent 4 }}
   profiles.yaml: |
     # One document each.
     {{- range $name, $profile := .Values.profiles }}

@@ -6,22 +6,23 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   updateStrategy:
-    rollingUpdate: {maxUnavailable: {{ toJson .Values.maxUnavailable }}}
+    {{- .Values.updateStrategy | default (dict "rollingUpdate" (pick .Values "maxUnavailable")) | toYaml | nindent 4 }}
   minReadySeconds: 10
   template:
     metadata:
-      labels: {app.kubernetes.io/name: temper-nri}
+      labels: {{ include "temper.labels" (list .Values.commonLabels .Values.podLabels) }}
+      {{- /* A runtime that requires this plugin must still let the plugin's own container start. */}}
+      {{- $tolerance := dict "tolerate-missing-nri-plugins.noderesource.dev" "true" }}
+      annotations: {{ include "temper.strings" (list $tolerance .Values.podAnnotations) }}
     spec:
-      serviceAccountName: temper
-      priorityClassName: system-node-critical
-      tolerations:
-        - operator: Exists
-      nodeSelector:
-        kubernetes.io/os: linux
-        {{- range $key, $value := omit .Values.nodeSelector "kubernetes.io/os" }}
-        {{ $key | quote }}: {{ $value | quote }}
-        {{- end }}
-      # To read other containers' threads, and to name them to the scheduler.
+      serviceAccountName: {{ include "temper.serviceAccountName" . | quote }}
+      priorityClassName: {{ hasKey .Values "priorityClassName" | ternary .Values.priorityClassName "system-node-critical" | quote }}
+      tolerations: {{ hasKey .Values "tolerations" | ternary .Values.tolerations (list (dict "operator" "Exists")) | toJson }}
+      {{- with .Values.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
+      nodeSelector: {{ include "temper.strings" (list .Values.nodeSelector (dict "kubernetes.io/os" "linux")) }}
+      # The plugin reads other containers' threads, and gives the scheduler their ids.
       hostPID: true
       hostNetwork: {{ .Values.hostNetwork }}
       {{- with .Values.image.pullSecrets }}
@@ -29,13 +30,24 @@ spec:
       {{- end }}
       containers:
         - name: temper
-          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [run, --scheduler={{ .Values.scheduler }}, --node-name=$(NODE_NAME), --daemon-set=temper]
+          args:
+            - run
+            {{- /* Helm reads an unquoted off as false. */}}
+            - --scheduler={{ kindIs "bool" .Values.scheduler | ternary "off" (.Values.scheduler | default "auto") }}
+            - --node-name=$(NODE_NAME)
+            - --daemon-set=temper
+            {{- range .Values.extraArgs }}
+            - {{ toJson . }}
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
+            {{- range .Values.extraEnv }}
+            - {{ toJson . }}
+            {{- end }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metricsPort }}}
           lifecycle:
@@ -54,15 +66,11 @@ spec:
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
           securityContext:
-            runAsUser: 0
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            seccompProfile: {type: RuntimeDefault}
-            capabilities: {drop: [ALL], add: [BPF, PERFMON]}
+            {{- include "temper.securityContext" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/temper, readOnly: true}
             - {name: nri, mountPath: /var/run/nri, readOnly: true}
-            # For the fallback's weights, and for cpusets that no reply carries.
+            # The plugin writes containers' cpusets here, and pods' weights in the fallback.
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             - {name: run, mountPath: /run/temper}
             - {name: safe-mode, mountPath: /var/lib/temper}

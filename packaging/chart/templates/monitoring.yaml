@@ -9,6 +9,9 @@ spec:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   podMetricsEndpoints:
     - port: metrics
+      {{- with .Values.monitoring.interval }}
+      interval: {{ . }}
+      {{- end }}
       # namespace, pod and container are the measured container's, not the plugin's.
       honorLabels: true
       relabelings:
@@ -30,7 +33,7 @@ kind: ConfigMap
 metadata:
   name: temper-dashboard
   namespace: {{ .Release.Namespace }}
-  labels: {app.kubernetes.io/name: temper-nri, grafana_dashboard: "1"}
+  labels: {{ include "temper.labels" (list .Values.commonLabels (dict "grafana_dashboard" "1")) }}
 data:
   temper.json: {{ .Files.Get "dashboard.json" | toJson }}
 {{- end }}

@@ -5,7 +5,7 @@ apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
 metadata:
   name: temper-{{ $tier }}
-  labels: {app.kubernetes.io/name: temper-nri}
+  labels: {{ include "temper.labels" (list $.Values.commonLabels) }}
   # A pod that names a missing class cannot be created.
   annotations: {helm.sh/resource-policy: keep}
 value: {{ int $value }}

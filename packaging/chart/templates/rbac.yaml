@@ -1,7 +1,15 @@
+{{- $account := include "temper.serviceAccountName" . }}
+{{- if dig "create" true (.Values.serviceAccount | default dict) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "temper.metadata" . | nindent 2 }}
+  name: {{ quote $account }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{ include "temper.labels" (list .Values.commonLabels) }}
+  {{- with (.Values.serviceAccount).annotations }}
+  annotations: {{ include "temper.strings" (list .) }}
+  {{- end }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -11,7 +19,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
-  # To tell an uninstall from an upgrade.
+  # The plugin looks for its own DaemonSet to tell an uninstall from an upgrade.
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [temper], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -20,7 +28,7 @@ metadata:
   {{- include "temper.clusterMetadata" . | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: temper}
 subjects:
-  - {kind: ServiceAccount, name: temper, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: {{ quote $account }}, namespace: {{ .Release.Namespace }}}
 {{- if and .Values.admissionPolicy (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
 ---
 # RBAC cannot say "these labels, on its own node".
@@ -34,7 +42,7 @@ spec:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
   matchConditions:
     - name: is-temper
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:temper"
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:{{ $account }}"
   variables:
     - {name: old, expression: "oldObject.metadata.?labels.orValue({})"}
     - {name: new, expression: "object.metadata.?labels.orValue({})"}
