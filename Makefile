@@ -1,7 +1,7 @@
 GUEST_TESTS = cargo test --locked --test guest --
 BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c)
 SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
-	integration-tests/guest/payload/runc
+	integration-tests/guest/payload/runc tests/plugin/*.sh
 WORKLOADS = integration-tests/guest/payload/workloads
 
 .PHONY: build demo dist manifests test test-chart test-kernels test-faults test-workloads test-runtimes \

@@ -71,6 +71,8 @@ impl Objects {
 #[ignore = "needs Helm: make test-chart"]
 fn it_passes_lint_and_matches_the_plain_manifests() {
     run(helm().args(["lint", "--strict", CHART])).unwrap();
+    run(helm().args(["lint", "--strict", CHART, "-f", "nri-config/kind-crio-values.yaml"]))
+        .unwrap();
     let committed = Objects::parse(include_str!("../../packaging/temper.yaml"));
     assert!(Objects::render("").unwrap() == committed, "run `make manifests`");
 }

@@ -11,6 +11,7 @@ mod docs;
 mod endurance;
 mod fields;
 mod limits;
+mod local_clusters;
 mod mock;
 mod released;
 mod run;
