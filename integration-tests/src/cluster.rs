@@ -14,21 +14,22 @@ use tempfile::TempDir;
 
 use crate::{
     Guest, eventually,
-    parts::cached,
-    process::{Tethered, output_of},
+    paths::cached,
+    process::{KillOnDrop, output_of},
     source_file,
 };
 
-/// Where pods look for the API. With no kube-proxy, the guest takes the address itself.
+/// Pods look for the API here. There is no kube-proxy, so the guest takes the address itself.
 const SERVICE_ADDRESS: &str = "10.96.0.1";
 
+/// A Kubernetes cluster whose only node is a guest. Dropping it ends the control plane.
 pub struct Cluster<'a> {
     guest: &'a Guest,
     programs: PathBuf,
-    /// etcd's two, and the API server's.
+    /// These are etcd's client and peer ports, and then the API server's.
     ports: [u16; 3],
-    api_server: Option<Tethered>,
-    others: Vec<Tethered>,
+    api_server: Option<KillOnDrop>,
+    others: Vec<KillOnDrop>,
     scratch: TempDir,
 }
 
@@ -43,6 +44,7 @@ fn kubeconfig(server: &str, token: &str) -> String {
 }
 
 impl<'a> Cluster<'a> {
+    /// Starts the control plane and the kubelet, and waits until the node is ready.
     pub fn start(guest: &'a Guest) -> Result<Self> {
         let free = [
             TcpListener::bind("127.0.0.1:0")?,
@@ -103,22 +105,23 @@ impl<'a> Cluster<'a> {
              printf '%s\\n' \"[plugins.'io.containerd.cri.v1.runtime'.containerd]\" 'default_runtime_name = \"runc-systemd\"' >>/etc/containerd/config.toml"
         ))?;
         guest.restart_containerd()?;
-        guest.lend_port(ports[2], &format!("{SERVICE_ADDRESS}:443"))?;
+        guest.forward_port(ports[2], &format!("{SERVICE_ADDRESS}:443"))?;
         cluster.restart_kubelet("none")?;
         Ok(cluster)
     }
 
-    fn spawn(&self, program: &str, arguments: &str) -> Result<Tethered> {
+    fn spawn(&self, program: &str, arguments: &str) -> Result<KillOnDrop> {
         let log = File::options()
             .create(true)
             .append(true)
             .open(self.guest.logs.join(format!("{program}.log")))?;
-        let mut command = Tethered::command(self.programs.join(program));
-        Tethered::spawn(
+        let mut command = KillOnDrop::command(self.programs.join(program));
+        KillOnDrop::spawn(
             command.args(arguments.split_whitespace()).current_dir(&self.scratch).stderr(log),
         )
     }
 
+    /// Starts the API server on the existing etcd data, and waits until it is ready.
     pub fn start_api_server(&mut self) -> Result<()> {
         let [etcd, _, port] = self.ports;
         let arguments = format!(
@@ -131,10 +134,12 @@ impl<'a> Cluster<'a> {
         eventually(|| self.kubectl("get --raw /readyz")).map(drop)
     }
 
+    /// Kills only the API server, to cause an outage.
     pub fn stop_api_server(&mut self) {
         self.api_server = None;
     }
 
+    /// Restarts the kubelet with a CPU manager policy, and waits until the node is ready.
     pub fn restart_kubelet(&self, cpu_policy: &str) -> Result<()> {
         let config = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
@@ -162,22 +167,25 @@ impl<'a> Cluster<'a> {
         command
     }
 
-    /// Arguments are split at spaces.
+    /// Runs kubectl as an administrator, from the repository's root. Arguments are split at spaces.
     pub fn kubectl(&self, arguments: &str) -> Result<String> {
         output_of(&mut self.client("kubectl", arguments))
     }
 
+    /// Runs Helm in the same way as [`Self::kubectl`].
     pub fn helm(&self, arguments: &str) -> Result<String> {
         output_of(&mut self.client("helm", arguments))
     }
 
+    /// Writes JSON for `-f`, and gives its path. The next call overwrites it.
     pub fn file(&self, content: &Value) -> Result<String> {
         let file = self.scratch.path().join("input.json");
         fs::write(&file, content.to_string())?;
         Ok(file.display().to_string())
     }
 
-    /// A dry run, for its HTTP status. kubectl would first read the node, which takes another right.
+    /// Gives the HTTP status of a dry-run patch. It uses curl because kubectl would first read the
+    /// node, which needs another permission.
     pub fn try_patching_node(&self, token: &str, patch: &Value) -> Result<String> {
         let url = format!("https://127.0.0.1:{}/api/v1/nodes/guest?dryRun=All", self.ports[2]);
         let mut curl = Command::new("curl");
@@ -203,6 +211,7 @@ impl<'a> Cluster<'a> {
         ]))
     }
 
+    /// Repeats a kubectl command until its output contains `wanted`.
     pub fn await_output(&self, arguments: &str, wanted: &str) -> Result<()> {
         eventually(|| {
             let output = self.kubectl(arguments)?;

@@ -10,12 +10,14 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
+/// Calls CRI through a socket that ssh forwards from the guest.
 pub struct Cri {
     runtime: Runtime,
     endpoint: Endpoint,
 }
 
 impl Cri {
+    /// Does not connect yet, so the socket need not exist.
     pub fn new(socket: &Path) -> Result<Self> {
         let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?
             .timeout(Duration::from_secs(240));
@@ -33,12 +35,14 @@ impl Cri {
         })
     }
 
+    /// Lists every sandbox, including stopped ones.
     pub fn pod_ids(&self) -> Result<Vec<String>> {
         let listed =
             self.call(async |cri| cri.list_pod_sandbox(ListPodSandboxRequest::default()).await)?;
         Ok(listed.items.into_iter().map(|pod| pod.id).collect())
     }
 
+    /// Fails until containerd answers CRI calls.
     pub fn check_ready(&self) -> Result<()> {
         self.pod_ids().map(drop)
     }

@@ -15,17 +15,18 @@ use tempfile::{NamedTempFile, TempDir};
 use crate::{
     Emulator, Machine, Payload,
     cri::Cri,
-    eventually, parts,
-    process::{Tethered, output_of},
+    eventually, paths,
+    process::{KillOnDrop, output_of},
     qemu::Qemu,
 };
 
-/// Time-outs are by the host's clock, and only bound a failure.
+/// Time-outs are by the host's clock, and only limit how long a failure takes.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(900);
 const PROBE_TIMEOUT_SECONDS: u32 = 60;
-const KERNEL_ALARMS: [&str; 5] =
+const KERNEL_ERRORS: [&str; 5] =
     ["Oops:", "BUG:", "WARNING: ", "Kernel panic", "self-detected stall"];
 
+/// QEMU has exited, so waiting for the guest any longer is pointless.
 #[derive(Debug, thiserror::Error)]
 #[error("the guest has died")]
 pub struct Died;
@@ -35,11 +36,13 @@ pub struct Died;
 #[error("the emulator crashed the guest (Oops: int3)")]
 pub struct EmulatorRace;
 
+/// A node that tests run commands and pods on. Dropping it ends its emulator.
 pub struct Guest {
+    /// The shape that the guest was started with.
     pub machine: Machine,
     pub(crate) logs: PathBuf,
     pub(crate) cri: Cri,
-    ssh: Mutex<Option<Tethered>>,
+    ssh: Mutex<Option<KillOnDrop>>,
     host: Host,
     scratch: TempDir,
 }
@@ -51,7 +54,7 @@ enum Host {
         key: PathBuf,
         is_booting: bool,
     },
-    /// As ssh names it.
+    /// A real machine, by the destination that ssh is given.
     Real(String),
 }
 
@@ -81,14 +84,14 @@ impl Guest {
         payload: &Payload,
     ) -> Result<Self> {
         Self::new(machine, |scratch, logs| {
-            let key = parts::cached(&["ssh-key"])?.join("key");
+            let key = paths::cached(&["ssh-key"])?.join("key");
             let qemu = Qemu::start(machine, saved, &payload.disk(), scratch, logs)?;
             let (ssh_port, is_booting) = (qemu.ssh_port, saved.is_none());
             Ok(Host::Qemu { qemu: qemu.into(), ssh_port, key, is_booting })
         })
     }
 
-    /// Takes over a spare machine. Its `machine` says nothing of its shape.
+    /// Sets up a spare real machine as a node, over ssh. Its `machine` field is a placeholder.
     pub fn adopt(destination: &str, payload: &Payload) -> Result<Self> {
         let machine = Machine::multi_threaded("real", 0, 0);
         let mut node = Self::new(&machine, |_, _| Ok(Host::Real(destination.into())))?;
@@ -106,20 +109,21 @@ impl Guest {
         Ok(node)
     }
 
-    /// Writes the guest to the folder. It is of no use afterwards.
+    /// Writes the guest's memory and disk to the folder. The guest cannot be used afterwards.
     pub(crate) fn save(&self, folder: &Path) -> Result<()> {
         let Host::Qemu { qemu, .. } = &self.host else { bail!("a real machine cannot be saved") };
-        // Otherwise it would be written back during some measurement.
+        // Otherwise dirty pages would be written back during some measurement.
         self.sh("sync")?;
         *locked(&self.ssh) = None;
         locked(qemu).save(folder)
     }
 
+    /// Is false only for a machine from [`Self::adopt`].
     pub fn is_virtual(&self) -> bool {
         matches!(self.host, Host::Qemu { .. })
     }
 
-    /// The label that every figure from it needs.
+    /// Describes the machine and its kernel, to be printed beside every figure measured on it.
     pub fn provenance(&self) -> Result<String> {
         let kind = match self.is_virtual() {
             true => self.machine.provenance(),
@@ -146,17 +150,18 @@ impl Guest {
         eventually(|| {
             self.check_alive()?;
             let mut ssh = locked(&self.ssh);
-            // It ends at once if QEMU is not listening yet.
-            if ssh.as_mut().is_none_or(Tethered::has_ended) {
-                let mut master = Tethered::command("ssh");
-                self.aim(master.args(["-MN", "-L", &forward]).stderr(Stdio::null()));
-                *ssh = Some(Tethered::spawn(&mut master)?);
+            // ssh exits at once if QEMU is not listening yet.
+            if ssh.as_mut().is_none_or(KillOnDrop::has_ended) {
+                let mut master = KillOnDrop::command("ssh");
+                self.add_destination(master.args(["-MN", "-L", &forward]).stderr(Stdio::null()));
+                *ssh = Some(KillOnDrop::spawn(&mut master)?);
             }
             self.cri.check_ready()
         })
     }
 
-    fn aim(&self, ssh: &mut Command) {
+    /// Adds the arguments with which ssh reaches this guest through the shared connection.
+    fn add_destination(&self, ssh: &mut Command) {
         ssh.arg("-oBatchMode=yes").arg("-S").arg(self.scratch.path().join("ssh"));
         match &self.host {
             Host::Real(destination) => ssh.args(["--", destination]),
@@ -176,7 +181,7 @@ impl Guest {
         };
     }
 
-    /// A command line that logs in.
+    /// Gives a command line with which a person can log in.
     pub fn ssh_command(&self) -> String {
         format!("ssh -S {} root@127.0.0.1", self.scratch.path().join("ssh").display())
     }
@@ -195,10 +200,12 @@ impl Guest {
     }
 
     fn sh_within(&self, seconds: u32, script: &str) -> Result<String> {
-        // A file, because ssh's master would hold a pipe open past the timeout.
+        // The output goes to files, because ssh's master would hold a pipe open past the timeout.
         let [stdout, stderr] = [NamedTempFile::new()?, NamedTempFile::new()?];
         let mut ssh = Command::new("timeout");
-        self.aim(ssh.args(["--foreground", &seconds.to_string(), "ssh"]).stdin(Stdio::null()));
+        self.add_destination(
+            ssh.args(["--foreground", &seconds.to_string(), "ssh"]).stdin(Stdio::null()),
+        );
         ssh.arg(format!("set -e\n{script}")).stdout(stdout.reopen()?).stderr(stderr.reopen()?);
         let status = ssh.status()?;
         self.check_alive()?;
@@ -212,13 +219,15 @@ impl Guest {
         Ok(read(&stdout)?)
     }
 
+    /// Writes a text file in the guest, with a final newline, and creates its folder.
     pub fn write(&self, path: &str, text: &str) -> Result<()> {
         self.sh(&format!("mkdir -p $(dirname {path}); cat >{path} <<'END'\n{text}\nEND")).map(drop)
     }
 
+    /// Copies a file from the host into the guest, and makes it executable.
     pub fn upload(&self, file: &Path, path: &str) -> Result<()> {
         let mut ssh = Command::new("ssh");
-        self.aim(ssh.stdin(
+        self.add_destination(ssh.stdin(
             fs::File::open(file).with_context(|| format!("cannot open {}", file.display()))?,
         ));
         let (status, script) =
@@ -228,9 +237,14 @@ impl Guest {
     }
 
     /// Makes a port on the host's loopback answer at `address` in the guest.
-    pub(crate) fn lend_port(&self, port: u16, address: &str) -> Result<()> {
+    pub(crate) fn forward_port(&self, port: u16, address: &str) -> Result<()> {
         let mut ssh = Command::new("ssh");
-        self.aim(ssh.args(["-O", "forward", "-R", &format!("{address}:127.0.0.1:{port}")]));
+        self.add_destination(ssh.args([
+            "-O",
+            "forward",
+            "-R",
+            &format!("{address}:127.0.0.1:{port}"),
+        ]));
         output_of(&mut ssh).map(drop)
     }
 
@@ -246,20 +260,22 @@ impl Guest {
             .into_owned()
     }
 
-    /// Complaints at boot are about the emulated hardware, so they do not count.
+    /// Fails if the kernel has logged an error. Those during boot are about the emulated hardware,
+    /// so they do not count.
     pub(crate) fn check_kernel(&self) -> Result<()> {
         let console = self.console();
         let can_race = self.machine.emulator == Emulator::MultiThreaded && !self.machine.uses_kvm();
         ensure!(!(can_race && console.contains("Oops: int3")), EmulatorRace);
         let mut lines = console.rsplit("rig: ready").take(1).flat_map(str::lines);
-        match lines.find(|line| KERNEL_ALARMS.iter().any(|alarm| line.contains(alarm))) {
+        match lines.find(|line| KERNEL_ERRORS.iter().any(|error| line.contains(error))) {
             Some(line) => bail!("the kernel complained: {line}"),
             None => Ok(()),
         }
     }
 
+    /// Saves the guest's logs under cargo's target folder, and gives their path.
     pub(crate) fn keep_logs(&self, name: &str) -> Result<PathBuf> {
-        let kept = parts::profile_folder()?.join("guest-logs").join(name.replace("::", "-"));
+        let kept = paths::profile_folder()?.join("guest-logs").join(name.replace("::", "-"));
         let is_connected = locked(&self.ssh).as_mut().is_some_and(|ssh| !ssh.has_ended());
         let sources = [
             ("containerd.log", "journalctl -u containerd --no-pager"),

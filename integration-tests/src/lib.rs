@@ -1,13 +1,15 @@
 //! Boots a Debian guest with real containerd and sched_ext, and drives it as a kubelet would.
 //! docs/testing.md explains how to use it.
 
+#![warn(missing_docs)]
+
 mod cluster;
 mod cri;
 mod guest;
 mod machine;
 mod measure;
 mod neighbours;
-mod parts;
+mod paths;
 mod payload;
 mod plugin;
 mod pod;
@@ -26,14 +28,14 @@ pub use cluster::Cluster;
 pub use guest::Guest;
 pub use machine::{CALIBRATED_SMT_PERCENT, Emulator, Machine};
 pub use measure::Latency;
-pub use parts::{artifact, cached, source_file};
+pub use paths::{artifact, cached, source_file};
 pub use payload::Payload;
 pub use pod::{Container, ContainerSpec, Pod, PodSpec, weight};
 pub use snapshot::Snapshot;
 pub use workloads::python;
 
-/// In the host's time. It is generous, since it only bounds a failure.
-const PATIENCE: Duration = Duration::from_secs(240);
+/// This is by the host's clock. It is generous, since it only limits how long a failure takes.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
 /// Waits for a state that the guest reaches by itself. Never wrap a measurement in this, which would
 /// repeat it until it passes.
@@ -43,8 +45,8 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         match attempt() {
             Ok(value) => return Ok(value),
             Err(error) if error.is::<guest::Died>() => return Err(error),
-            Err(error) if began.elapsed() > PATIENCE => {
-                bail!("still, after {PATIENCE:?}: {error:#}")
+            Err(error) if began.elapsed() > WAIT_TIMEOUT => {
+                bail!("still, after {WAIT_TIMEOUT:?}: {error:#}")
             }
             // Each attempt takes CPU time from what it is waiting for.
             Err(_) => sleep(

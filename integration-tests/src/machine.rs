@@ -5,42 +5,52 @@ use std::{
     fs::{self, File},
 };
 
-/// The speed of a vCPU beside a busy sibling. docs/benchmarks.md says how it was calibrated.
+/// A vCPU beside a busy sibling runs at this percentage of its speed. docs/benchmarks.md says how
+/// it was calibrated.
 pub const CALIBRATED_SMT_PERCENT: u8 = 52;
 
+/// The way in which QEMU runs the vCPUs, which decides what a guest is good for.
 #[derive(Clone, Copy, Debug, Hash, PartialEq)]
 pub enum Emulator {
     /// All vCPUs follow one clock that counts instructions, so the host's load changes no figure.
-    Lockstep { smt_percent: u8 },
+    Lockstep {
+        /// A vCPU beside a busy sibling runs at this percentage of its speed.
+        smt_percent: u8,
+    },
     /// Each vCPU has a thread of the host. Only this finds races between CPUs.
     MultiThreaded,
 }
 
+/// A kind of guest. Each kind is booted once and saved.
 #[derive(Clone, Debug, Hash, PartialEq)]
 pub struct Machine {
+    /// Lockstep is for measuring, and multi-threaded is for finding races.
     pub emulator: Emulator,
-    /// A name from guest/kernel.sh.
+    /// One of the kernels that guest/kernel.sh lists.
     pub kernel: String,
-    /// A name from guest/build.sh.
+    /// One of the root file systems that guest/build.sh lists.
     pub image: &'static str,
-    /// Each is a NUMA node with a cache of its own.
+    /// Each socket is a NUMA node with a cache of its own.
     pub sockets: usize,
-    /// In each socket.
+    /// How many cores each socket has.
     pub cores: usize,
-    /// In each core.
+    /// How many SMT threads each core has.
     pub threads: usize,
 }
 
 impl Machine {
+    /// Gives a machine of one socket with the calibrated SMT model.
     pub fn lockstep(kernel: &str, cores: usize, threads: usize) -> Self {
         let emulator = Emulator::Lockstep { smt_percent: CALIBRATED_SMT_PERCENT };
         Self { emulator, kernel: kernel.into(), image: "rootfs", sockets: 1, cores, threads }
     }
 
+    /// Gives a machine of one socket that runs by the host's clock.
     pub fn multi_threaded(kernel: &str, cores: usize, threads: usize) -> Self {
         Self { emulator: Emulator::MultiThreaded, ..Self::lockstep(kernel, cores, threads) }
     }
 
+    /// Counts the vCPUs of all sockets.
     pub fn cpus(&self) -> usize {
         self.sockets * self.cores * self.threads
     }
@@ -53,7 +63,7 @@ impl Machine {
             && File::options().write(true).open("/dev/kvm").is_ok()
     }
 
-    /// The label that every figure from this guest needs.
+    /// Describes the emulation, to be printed beside every figure from this guest.
     pub fn provenance(&self) -> String {
         let cpus = self.cpus();
         match self.emulator {
@@ -67,7 +77,8 @@ impl Machine {
     }
 }
 
-/// It leaves out the SMT setting, which a snapshot does not depend on.
+/// Names the folder of the machine's snapshots. It leaves out the SMT setting, which they do not
+/// depend on.
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kernel, image, sockets, cores, threads, .. } = self;

@@ -9,7 +9,9 @@ use crate::{Container, Guest};
 /// How late a sleeping thread woke, in microseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Latency {
+    /// Half of the wake-ups were no later than this.
     pub p50: f64,
+    /// One wake-up in a hundred was later than this.
     pub p99: f64,
 }
 
@@ -20,22 +22,24 @@ fn numbers(text: &str) -> Result<Vec<f64>> {
 }
 
 impl Container {
-    /// A script that runs `load` inside the container's cgroup.
+    /// Gives a script that runs `load` inside the container's cgroup.
     pub fn command(&self, load: &str) -> String {
         format!("(echo $BASHPID >{}/cgroup.procs; exec load {load})", self.cgroup)
     }
 
+    /// Is like [`Self::command`], but the script returns at once and leaves the load running.
     pub fn background_command(&self, load: &str) -> String {
         format!("{} </dev/null >/dev/null 2>&1 &", self.command(load))
     }
 }
 
 impl Guest {
-    /// Each cgroup's CPU time over the same seconds, from `cpu.stat`, in millicores.
+    /// Measures each cgroup's CPU use over the same seconds, from `cpu.stat`, in millicores.
     pub fn usage(&self, cgroups: &[&str], seconds: u32) -> Result<Vec<f64>> {
         numbers(&self.sh(&format!("load usage {seconds} {}", cgroups.join(" ")))?)
     }
 
+    /// Is [`Self::usage`] for containers.
     pub fn usage_of(&self, containers: &[&Container], seconds: u32) -> Result<Vec<f64>> {
         self.usage(
             &containers.iter().map(|container| container.cgroup.as_str()).collect::<Vec<_>>(),
@@ -43,6 +47,7 @@ impl Guest {
         )
     }
 
+    /// Reads the CPUs that the kernel lets each container use, whatever the plugin believes.
     pub fn effective_cpus(&self, containers: &[&Container]) -> Result<Vec<String>> {
         let files: Vec<_> = containers
             .iter()
@@ -56,7 +61,7 @@ impl Guest {
         numbers(&self.sh(&container.command(load))?)
     }
 
-    /// A thread in the container wakes every `period_us` and works for `busy_us`.
+    /// Measures a thread in the container that wakes every `period_us` and works for `busy_us`.
     pub fn latency(
         &self,
         container: &Container,
@@ -70,8 +75,8 @@ impl Guest {
         }
     }
 
-    /// The share of samples that pass `test`, given how many of the container's threads are
-    /// runnable, and on which cores.
+    /// Gives the share of samples that pass `test`, which is told how many of the container's
+    /// threads are runnable, and on which cores.
     fn share_of_samples(
         &self,
         container: &Container,
@@ -87,12 +92,13 @@ impl Guest {
         Ok(samples.iter().filter(passes).count() as f64 / samples.len() as f64)
     }
 
-    /// Of samples in which the container's `threads` busy threads are on as many cores.
+    /// Gives the share of samples in which each of the container's `threads` busy threads is on a
+    /// different core.
     pub fn share_spread(&self, container: &Container, threads: usize, seconds: u32) -> Result<f64> {
         self.share_of_samples(container, threads, seconds, |_, cores| cores.len() == threads)
     }
 
-    /// Of samples in which any of them is on the first core, which is reserved.
+    /// Gives the share of samples in which any busy thread is on the first core, which is reserved.
     pub fn share_on_reserved(
         &self,
         container: &Container,
@@ -102,7 +108,7 @@ impl Guest {
         self.share_of_samples(container, threads, seconds, |_, cores| cores.contains(&0))
     }
 
-    /// Of samples in which any two of them are runnable on one core.
+    /// Gives the share of samples in which two busy threads are runnable on one core.
     pub fn share_stacked(
         &self,
         container: &Container,

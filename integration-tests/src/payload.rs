@@ -11,10 +11,12 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::{
-    parts::{cached, digest, profile_folder, source_file},
+    paths::{cached, digest, profile_folder, source_file},
     process::output_of,
 };
 
+/// The files that a guest sees in /payload. They are kept off its image, so a new build needs no
+/// new boot.
 #[derive(Clone)]
 pub struct Payload {
     /// It holds `payload/`, and the same files as `payload.ext4`.
@@ -41,7 +43,7 @@ impl Payload {
         Self::new(&binary_under_test()?, vec![(released.into(), "temper-released")])
     }
 
-    /// `extras` are more files, each with its name in the guest's /payload.
+    /// Builds the disk. `extras` are more files, each with its name in the guest's /payload.
     pub fn new(temper: &Path, extras: Vec<(PathBuf, &str)>) -> Result<Self> {
         let payload =
             Self { folder: tempfile::Builder::new().prefix("temper-rig").tempdir()?.into() };
@@ -69,7 +71,7 @@ impl Payload {
         Ok(payload)
     }
 
-    /// Of the files that have these names in the guest's /payload.
+    /// Hashes the files that have these names in the guest's /payload.
     pub fn digest(&self, names: &[&str]) -> Result<String> {
         digest(&names.iter().map(|name| self.file(name)).collect::<Vec<_>>())
     }

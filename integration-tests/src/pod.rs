@@ -14,72 +14,91 @@ use crate::Guest;
 const IMAGE: &str = "localhost/rig:1";
 const PERIOD: i64 = 100_000;
 
+/// The parts of a Kubernetes container that tests vary.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct ContainerSpec {
-    /// Arguments of the `load` program, or a command with its full path.
+    /// This holds arguments for the `load` program, or a command with its full path.
     pub load: String,
+    /// The CPU request is in millicores, and 0 means none.
     pub request: i64,
+    /// The CPU limit is in millicores.
     pub limit: Option<i64>,
+    /// Each variable is a name and a value.
     pub env: Vec<(String, String)>,
-    /// Paths of device nodes.
+    /// These device nodes of the guest appear at the same paths in the container.
     pub devices: Vec<String>,
 }
 
+/// The parts of a Kubernetes pod that tests vary, and the runtime that it uses.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct PodSpec {
+    /// `temper explain` finds the pod by this name.
     pub name: String,
-    /// For a pod that must be found again in a snapshot. Others are numbered from 0.
+    /// Set this for a pod that must be found again in a snapshot. Others are numbered from 0.
     pub uid: Option<u32>,
     /// The default is `test`.
     pub namespace: Option<&'static str>,
-    /// By setting: `tier` stands for `tier.temper.nri.io`, and `tier/pod` keeps its suffix.
+    /// Keys are short: `tier` stands for `tier.temper.nri.io`, and `tier/pod` keeps its suffix.
     pub annotations: Vec<(String, String)>,
-    /// Named `c0`, `c1` and so on.
+    /// They are named `c0`, `c1` and so on.
     pub containers: Vec<ContainerSpec>,
     /// A pod-level limit. The default is the sum of the containers', if all have one.
     pub limit: Option<i64>,
+    /// Uses systemd's slices and scopes in place of plain cgroup folders.
     pub systemd_driver: bool,
-    /// In place of crun, which is several times faster under emulation. Its calls are logged.
+    /// Uses runc, whose calls the guest logs, in place of crun, which is several times faster under
+    /// emulation.
     pub runc: bool,
-    /// For the node that nested-node.sh runs.
+    /// Puts the pod on the node that nested-node.sh runs.
     pub nested: bool,
 }
 
+/// A container that the runtime has created.
 #[derive(Clone, Debug)]
 pub struct Container {
+    /// The runtime knows the container by this id.
     pub id: String,
+    /// Its processes are in this folder, which exists once it has started.
     pub cgroup: String,
 }
 
+/// A sandbox that the runtime has created, with its containers.
 #[derive(Clone, Debug)]
 pub struct Pod {
+    /// The runtime knows the sandbox by this id.
     pub id: String,
+    /// This folder holds the cgroups of all its containers.
     pub cgroup: String,
+    /// They are in the order of their creation.
     pub containers: Vec<Container>,
     config: cri::PodSandboxConfig,
     crun: bool,
 }
 
 impl Pod {
+    /// Gives the first container, which is the only one in most tests.
     pub fn main(&self) -> &Container {
         &self.containers[0]
     }
 }
 
 impl ContainerSpec {
-    /// Amounts are in millicores.
+    /// Gives a container with no limit. The request is in millicores.
     pub fn new(load: &str, request: i64) -> Self {
         Self { load: load.into(), request, ..Self::default() }
     }
 
+    /// Adds a CPU limit, in millicores.
     pub fn limit(self, limit: i64) -> Self {
         Self { limit: Some(limit), ..self }
     }
 
+    /// Sets the limit to the request, which makes its pod Guaranteed.
     pub fn guaranteed(self) -> Self {
         Self { limit: Some(self.request), ..self }
     }
 
+    /// Wraps the container in a pod that is annotated with the tier.
     pub fn in_pod(self, name: &str, tier: &str) -> PodSpec {
         PodSpec { name: name.into(), containers: vec![self], ..PodSpec::default() }
             .annotate("tier", tier)
@@ -99,12 +118,13 @@ fn shares(request: i64) -> i64 {
     (request * 1024 / 1000).max(2)
 }
 
-/// The kubelet's conversion.
+/// Converts a request in millicores to `cpu.weight`, as the kubelet does.
 pub fn weight(request: i64) -> i64 {
     1 + (shares(request) - 2) * 9999 / 262_142
 }
 
 impl PodSpec {
+    /// Adds an annotation by its short key, such as `profile`.
     pub fn annotate(mut self, setting: &str, value: &str) -> Self {
         self.annotations.push((setting.into(), value.into()));
         self
@@ -118,13 +138,13 @@ impl PodSpec {
         self.limit.or(self.containers.iter().map(|container| container.limit).sum())
     }
 
-    /// The cgroup of a pod that has a `uid`.
+    /// Gives the cgroup of a pod that has a `uid`.
     pub fn cgroup(&self) -> String {
         let uid = format!("{:04x}", self.uid.unwrap_or_default());
         format!("/sys/fs/cgroup{}", self.cgroup_parent(&uid))
     }
 
-    /// As a path for the cgroupfs driver.
+    /// Gives the path that the cgroupfs driver would use.
     fn cgroup_parent(&self, uid: &str) -> String {
         if self.containers.iter().all(|container| container.limit == Some(container.request)) {
             format!("/kubepods/pod{uid}")
@@ -170,7 +190,7 @@ impl PodSpec {
     }
 }
 
-/// The node's network needs no CNI.
+/// Pods use the node's network, so that the guest needs no CNI plugin.
 fn namespaces() -> cri::NamespaceOption {
     cri::NamespaceOption {
         network: cri::NamespaceMode::Node.into(),
@@ -196,6 +216,7 @@ fn in_parallel<T: Sync, R: Send>(
 }
 
 impl Guest {
+    /// Creates the pod and starts its containers in order.
     pub fn run_pod(&self, spec: &PodSpec) -> Result<Pod> {
         let mut pod = self.create_sandbox(spec)?;
         for container in &spec.containers {
@@ -205,10 +226,12 @@ impl Guest {
         Ok(pod)
     }
 
+    /// Starts pods four at a time, so the order in which they get cores is not fixed.
     pub fn run_pods(&self, specs: &[PodSpec]) -> Result<Vec<Pod>> {
         in_parallel(specs, |spec| self.run_pod(spec))
     }
 
+    /// Creates the pod's cgroup as a kubelet would, and its sandbox with no containers.
     pub fn create_sandbox(&self, spec: &PodSpec) -> Result<Pod> {
         static NEXT_UID: AtomicU32 = AtomicU32::new(0);
         let uid = spec.uid.unwrap_or_else(|| NEXT_UID.fetch_add(1, Ordering::Relaxed));
@@ -241,6 +264,7 @@ impl Guest {
         Ok(Pod { id, cgroup, containers: Vec::new(), config, crun: !spec.runc })
     }
 
+    /// Adds a container to the pod, and does not start it.
     pub fn create_container(&self, pod: &mut Pod, spec: &ContainerSpec) -> Result<Container> {
         let mount = |path: &str, readonly| cri::Mount {
             container_path: path.into(),
@@ -310,6 +334,7 @@ impl Guest {
         Ok(container)
     }
 
+    /// Returns once the container's process runs.
     pub fn start_container(&self, container: &Container) -> Result<()> {
         let request = cri::StartContainerRequest { container_id: container.id.clone() };
         self.cri
@@ -318,6 +343,7 @@ impl Guest {
             .map(drop)
     }
 
+    /// Kills the container with no grace period.
     pub fn stop_container(&self, container: &Container) -> Result<()> {
         let request = cri::StopContainerRequest { container_id: container.id.clone(), timeout: 0 };
         self.cri
@@ -326,6 +352,7 @@ impl Guest {
             .map(drop)
     }
 
+    /// Removes the container, and kills it first if it still runs.
     pub fn remove_container(&self, container: &Container) -> Result<()> {
         let request = cri::RemoveContainerRequest { container_id: container.id.clone() };
         self.cri
@@ -354,6 +381,7 @@ impl Guest {
             .map(drop)
     }
 
+    /// Removes the pod's containers and keeps its sandbox.
     pub fn empty_pod(&self, id: &str) -> Result<()> {
         let filter = cri::ContainerFilter { pod_sandbox_id: id.into(), ..Default::default() };
         let request = cri::ListContainersRequest { filter: Some(filter) };
@@ -363,8 +391,8 @@ impl Guest {
         })
     }
 
-    /// Containers go first, as they do under a kubelet. Removing a sandbox that still has some can
-    /// deadlock containerd 2, if a plugin connects at that moment.
+    /// Removes the containers and then the sandbox, as a kubelet does. Removing a sandbox that
+    /// still has containers can deadlock containerd 2, if a plugin connects at that moment.
     pub fn remove_pod(&self, id: &str) -> Result<()> {
         let request = cri::StopPodSandboxRequest { pod_sandbox_id: id.into() };
         self.cri.call(async |cri| cri.stop_pod_sandbox(request).await).context("StopPodSandbox")?;
@@ -376,12 +404,14 @@ impl Guest {
             .map(drop)
     }
 
-    /// With its cgroup, which the scheduler would go on holding to its limit.
+    /// Removes the pod and also its cgroup, whose limit the scheduler would otherwise keep
+    /// tracking.
     pub fn discard(&self, pod: &Pod) -> Result<()> {
         self.remove_pod(&pod.id)?;
         self.sh(&format!("find {} -type d -delete || true", pod.cgroup)).map(drop)
     }
 
+    /// Kills every load, and removes every pod with its cgroup.
     pub fn remove_all_pods(&self) -> Result<()> {
         let pods = self.cri.pod_ids()?;
         if !pods.is_empty() {
@@ -395,6 +425,7 @@ impl Guest {
         self.sh("rmdir /sys/fs/cgroup/kubepods/{,*/}pod* 2>/dev/null || true").map(drop)
     }
 
+    /// Restarts containerd, and waits until it answers again. Containers keep running.
     pub fn restart_containerd(&self) -> Result<()> {
         self.sh("systemctl restart containerd")?;
         crate::eventually(|| self.cri.check_ready())

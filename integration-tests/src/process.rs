@@ -23,25 +23,28 @@ pub fn output_of(command: &mut Command) -> Result<String> {
 }
 
 /// A child that dies when it is dropped, and when the thread that started it does, even by SIGKILL.
-pub struct Tethered(Child);
+pub struct KillOnDrop(Child);
 
-impl Tethered {
+impl KillOnDrop {
+    /// Prepares a command that the kernel kills when the calling thread ends.
     pub fn command(program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "KILL"]).arg(program).stdin(Stdio::null());
         command
     }
 
+    /// Starts a command from [`Self::command`].
     pub fn spawn(command: &mut Command) -> Result<Self> {
         command.spawn().map(Self).context("cannot run setpriv, from util-linux")
     }
 
+    /// Checks without waiting.
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.0.try_wait(), Ok(None))
     }
 }
 
-impl Drop for Tethered {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();

@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Emulator, Machine,
-    parts::cached,
-    process::{Tethered, output_of},
+    paths::cached,
+    process::{KillOnDrop, output_of},
 };
 
 const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 oops=panic loglevel=5 \
@@ -28,14 +28,15 @@ const MEMORY_MB: usize = 3072;
 const DISK: &str = "disk.qcow2";
 const MEMORY: &str = "memory";
 
+/// A running emulator, whose guest's sshd is forwarded to a port on the host's loopback.
 pub struct Qemu {
-    pub process: Tethered,
+    pub process: KillOnDrop,
     pub ssh_port: u16,
     scratch: PathBuf,
 }
 
-/// The folders of everything that a saved guest depends on.
-pub fn parts_of(machine: &Machine) -> Result<[PathBuf; 3]> {
+/// Gives the folders of the emulator, image and kernel, on which a saved guest depends.
+pub fn dependencies_of(machine: &Machine) -> Result<[PathBuf; 3]> {
     let emulator = match machine.emulator {
         Emulator::Lockstep { .. } => "lockstep",
         Emulator::MultiThreaded => "qemu",
@@ -47,12 +48,12 @@ fn emulator(machine: &Machine, folder: &Path) -> Result<Command> {
     let tree = cached(&["qemu"])?.join("tree/usr");
     let mut qemu;
     if let Emulator::Lockstep { smt_percent } = machine.emulator {
-        qemu = Tethered::command(folder.join("qemu-system-x86_64"));
+        qemu = KillOnDrop::command(folder.join("qemu-system-x86_64"));
         qemu.env("LOCKSTEP_SMT", smt_percent.to_string());
         qemu.args(["-accel", "tcg,thread=single", "-icount", "shift=0", "-rtc", "clock=vm"]);
     } else {
         let libraries = tree.join("lib/x86_64-linux-gnu");
-        qemu = Tethered::command(libraries.join("ld-linux-x86-64.so.2"));
+        qemu = KillOnDrop::command(libraries.join("ld-linux-x86-64.so.2"));
         qemu.arg("--library-path").arg(&libraries).arg(tree.join("bin/qemu-system-x86_64"));
         qemu.env("QEMU_MODULE_DIR", libraries.join("qemu"));
         qemu.args(["-accel", if machine.uses_kvm() { "kvm" } else { "tcg,thread=multi" }]);
@@ -61,10 +62,10 @@ fn emulator(machine: &Machine, folder: &Path) -> Result<Command> {
     Ok(qemu)
 }
 
-/// The options that a saved guest must be resumed with.
+/// Gives the options that must be the same when a saved guest is resumed.
 pub fn hardware(machine: &Machine) -> Vec<String> {
     let Machine { sockets, cores, threads, .. } = machine;
-    // An old model, because emulating AVX is slower than doing without.
+    // The emulated CPU is an old model, because emulating AVX is slower than doing without.
     let cpu = if machine.uses_kvm() { "host,topoext=on" } else { "Westmere" };
     let mut options = format!(
         "-nodefaults -no-user-config -no-reboot -display none -cpu {cpu} -m {MEMORY_MB} \
@@ -80,7 +81,7 @@ pub fn hardware(machine: &Machine) -> Vec<String> {
     options.split(' ').chain(["-append", KERNEL_ARGUMENTS]).map(String::from).collect()
 }
 
-/// QEMU separates options by commas.
+/// Doubles commas, because QEMU separates options by them.
 fn escaped(path: &Path) -> String {
     path.to_string_lossy().replace(',', ",,")
 }
@@ -94,7 +95,7 @@ impl Qemu {
         scratch: &Path,
         logs: &Path,
     ) -> Result<Self> {
-        let [emulator_folder, image, kernel] = parts_of(machine)?;
+        let [emulator_folder, image, kernel] = dependencies_of(machine)?;
         let mut qemu = emulator(machine, &emulator_folder)?;
         qemu.args(hardware(machine));
         qemu.arg("-kernel").arg(kernel.join("vmlinuz"));
@@ -122,7 +123,7 @@ impl Qemu {
         qemu.args(["-netdev", &network, "-device", "virtio-net-pci,netdev=net,romfile="]);
         qemu.args(["-qmp", &format!("unix:{},server,wait=off", escaped(&scratch.join("qmp")))]);
         qemu.args(["-serial", "stdio"]).stdout(File::create(logs.join("console.log"))?);
-        let process = Tethered::spawn(qemu.stderr(File::create(logs.join("qemu.log"))?))?;
+        let process = KillOnDrop::spawn(qemu.stderr(File::create(logs.join("qemu.log"))?))?;
         Ok(Self { process, ssh_port, scratch: scratch.into() })
     }
 

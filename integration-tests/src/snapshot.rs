@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use crate::{Guest, Machine, Payload, guest::EmulatorRace, parts::cached, qemu};
+use crate::{Guest, Machine, Payload, guest::EmulatorRace, paths::cached, qemu};
 
 /// The files of the payload that act during a boot. The others can change under a saved guest.
 const BOOT_FILES: [&str; 10] = [
@@ -28,6 +28,7 @@ const BOOT_FILES: [&str; 10] = [
 const MOUNTED: &str = "mounted";
 const MAX_EMULATOR_CRASHES: usize = 4;
 
+/// A saved guest, of which each test gets a fresh copy.
 pub struct Snapshot {
     machine: Machine,
     payload: Payload,
@@ -38,10 +39,13 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The machine with containerd running, and no plugin.
+    /// Gives the machine with containerd running and no plugin. It boots only if it is not cached.
     pub fn booted(machine: &Machine, payload: &Payload) -> Result<Self> {
-        let inputs =
-            (qemu::parts_of(machine)?, qemu::hardware(machine), payload.digest(&BOOT_FILES)?);
+        let inputs = (
+            qemu::dependencies_of(machine)?,
+            qemu::hardware(machine),
+            payload.digest(&BOOT_FILES)?,
+        );
         let switched_off = Self {
             machine: machine.clone(),
             payload: payload.clone(),
@@ -51,8 +55,8 @@ impl Snapshot {
         switched_off.after("boot", inputs, |_| Ok(()))
     }
 
-    /// This guest after `prepare`. It is cached under `name` for as long as `inputs` stay the same,
-    /// so they must cover everything that `prepare` depends on.
+    /// Gives this guest as it is after `prepare`. The result is cached under `name` for as long as
+    /// `inputs` stay the same, so they must cover everything that `prepare` depends on.
     pub fn after(
         &self,
         name: &str,
@@ -77,7 +81,7 @@ impl Snapshot {
         Ok(self.in_folder(folder, None))
     }
 
-    /// The same, but it lasts only as long as the value.
+    /// Is like [`Self::after`], but the saved guest is deleted when the value is dropped.
     pub fn temporarily_after(
         &self,
         name: &str,

@@ -6,13 +6,13 @@ use crate::Guest;
 
 const SCRIPTS: &str = "/usr/local/share/workloads";
 
-/// The command that runs a script from guest/payload/workloads.
+/// Gives the command that runs a script from guest/payload/workloads.
 pub fn python(script_and_arguments: &str) -> String {
     format!("/usr/bin/python3 {SCRIPTS}/{script_and_arguments}")
 }
 
 impl Guest {
-    /// The path of a model for llama.cpp.
+    /// Generates a small model for llama.cpp unless it exists, and gives its path.
     pub fn tiny_llama(&self) -> Result<String> {
         let model = String::from("/usr/local/share/tiny.gguf");
         self.sh(&format!("[ -e {model} ] || {} {model}", python("tiny_llama.py")))?;

@@ -1,4 +1,4 @@
-//! Losing the scheduler, and getting it back.
+//! The plugin recovers when its scheduler is unloaded or a cpuset is changed behind its back.
 
 use anyhow::{Result, ensure};
 use temper_rig::{Guest, eventually};
@@ -10,11 +10,12 @@ use crate::support::{
 
 const EJECT: &str = "echo S >/proc/sysrq-trigger";
 
-/// Seconds from the end of `upset` until the kernel runs our scheduler again.
-fn time_to_heal(guest: &Guest, upset: &str) -> Result<f64> {
+/// Measures the seconds from the end of the `disruption` script until the kernel runs our scheduler
+/// again.
+fn time_to_heal(guest: &Guest, disruption: &str) -> Result<f64> {
     let state = "read -r state </sys/kernel/sched_ext/state";
     let microseconds = guest.sh(&format!(
-        "{upset}; began=${{EPOCHREALTIME/./}}
+        "{disruption}; began=${{EPOCHREALTIME/./}}
          while {state}; [ $state = enabled ]; do sleep 0.02; done
          until {state}; [ $state = enabled ]; do sleep 0.2; done
          echo $((${{EPOCHREALTIME/./}} - began))"

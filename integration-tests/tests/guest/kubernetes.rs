@@ -8,7 +8,8 @@ use crate::support::{BY_ITS_PROCESS, expect, expect_output, expect_unloads_only,
 
 const ALL: &str = "0-7";
 
-struct Stage<'a> {
+/// The steps share one cluster, and each depends on the state that the one before left.
+struct Scenario<'a> {
     guest: &'a Guest,
     cluster: Cluster<'a>,
     values: Value,
@@ -20,24 +21,24 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
         "ctr -n k8s.io images import /tmp/image.tar; rm -r /tmp/image.tar; rm -rf /run/temper",
     )?;
     let values = json!({"hostNetwork": true, "config": {"trustedNamespaces": ["default"]}});
-    let mut stage = Stage { guest, cluster: Cluster::start(guest)?, values };
-    type Step<'a> = fn(&mut Stage<'a>) -> Result<()>;
+    let mut scenario = Scenario { guest, cluster: Cluster::start(guest)?, values };
+    type Step<'a> = fn(&mut Scenario<'a>) -> Result<()>;
     let steps: [(&str, Step); 11] = [
-        ("observe", Stage::observe_changes_no_cgroup),
-        ("classes", Stage::a_class_is_enough),
-        ("rights", Stage::its_account_can_only_label_its_node),
-        ("lifecycles", Stage::lifecycles_end_with_the_right_cpusets),
-        ("upgrade", Stage::an_upgrade_changes_no_cpuset),
-        ("outage", Stage::tiers_outlast_the_api),
-        ("safe mode", Stage::safe_mode_follows_the_annotation),
-        ("fallback", Stage::the_kubelet_restarts_in_the_fallback),
-        ("finding", Stage::a_lasting_finding_is_an_event),
-        ("uninstall", Stage::an_uninstall_leaves_nothing),
-        ("static policy", Stage::the_static_policy_drops_it_to_tiers),
+        ("observe", Scenario::observe_changes_no_cgroup),
+        ("classes", Scenario::a_class_is_enough),
+        ("rights", Scenario::its_account_can_only_label_its_node),
+        ("lifecycles", Scenario::lifecycles_end_with_the_right_cpusets),
+        ("upgrade", Scenario::an_upgrade_changes_no_cpuset),
+        ("outage", Scenario::tiers_outlast_the_api),
+        ("safe mode", Scenario::safe_mode_follows_the_annotation),
+        ("fallback", Scenario::the_kubelet_restarts_in_the_fallback),
+        ("finding", Scenario::a_lasting_finding_is_an_event),
+        ("uninstall", Scenario::an_uninstall_leaves_nothing),
+        ("static policy", Scenario::the_static_policy_drops_it_to_tiers),
     ];
     for (name, step) in steps {
         note(name);
-        step(&mut stage).context(name)?;
+        step(&mut scenario).context(name)?;
     }
     expect_unloads_only(guest, BY_ITS_PROCESS)
 }
@@ -56,7 +57,7 @@ fn critical(mut spec: Value) -> Value {
     spec
 }
 
-impl Stage<'_> {
+impl Scenario<'_> {
     fn deploy(&self) -> Result<()> {
         let values = self.cluster.file(&self.values)?;
         self.cluster.helm(&format!(
@@ -77,7 +78,7 @@ impl Stage<'_> {
         eventually(|| self.cluster.kubectl(&format!("create -f {pod}"))).map(drop)
     }
 
-    /// From the kernel, for `POD/CONTAINER`.
+    /// Waits until the kernel shows these CPUs for each `POD/CONTAINER`.
     fn await_cpus(&self, expected: &[(&str, &str)]) -> Result<()> {
         for (path, cpus) in expected {
             let (pod, container) = path.split_once('/').context("no container")?;
@@ -113,7 +114,8 @@ impl Stage<'_> {
         ])
     }
 
-    /// Not of the plugin's own container, which each new process adopts.
+    /// Counts the runtime's updates of the test's containers. It leaves out the plugin's own
+    /// container, which each new process updates.
     fn updates(&self) -> Result<String> {
         let ids =
             r#"ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.namespace"==default'"#;
@@ -285,7 +287,8 @@ impl Stage<'_> {
         })
     }
 
-    /// That takes three surveys since the plugin last started, which can be two minutes.
+    /// The Event needs three checks for findings since the plugin last started, which can take two
+    /// minutes.
     fn a_lasting_finding_is_an_event(&mut self) -> Result<()> {
         let told =
             || self.cluster.await_output("describe pod noise", "throttled: its limit of 500m");

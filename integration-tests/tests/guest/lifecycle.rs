@@ -7,7 +7,7 @@ use crate::support::{
     self, BY_ITS_PROCESS, await_cpus, expect_cpus, expect_output, expect_unloads,
 };
 
-/// These cases count and hold runc's calls.
+/// These cases use runc, because they count its calls and delay them.
 fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {
     PodSpec { runc: true, ..support::pod(name, tier, load, request) }
 }
@@ -68,7 +68,7 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
 }
 
 pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
-    // The first leaves a hole, so that planning afresh would give another result.
+    // The first owner leaves a free core behind, so that planning afresh would give another result.
     let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
     let grouped = guest.run_pod(&owner("grouped", "idle", 2000))?;
     let confined = guest.run_pod(&owner("confined", "idle", 1000))?;
@@ -104,7 +104,7 @@ pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
 pub fn an_update_before_the_start_is_not_lost(guest: &Guest) -> Result<()> {
     let mut late = guest.create_sandbox(&pod("late", "normal", "idle", 100))?;
     let container = guest.create_container(&mut late, &ContainerSpec::new("idle", 100))?;
-    // Holds the start between the task's creation and its running, where updates reach only the spec.
+    // This pauses the start after the task is created. An update at that point reaches only the spec.
     guest.sh(&format!("touch /run/hold-{}", container.id))?;
     std::thread::scope(|scope| {
         let starting = scope.spawn(|| guest.start_container(&container));

@@ -30,7 +30,7 @@ use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
-/// Too slow for every change. Each has a target in the Makefile.
+/// These modules are too slow for every change. Each has a target in the Makefile.
 const ON_REQUEST: [&str; 5] = ["faults", "scale", "workloads", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
@@ -45,7 +45,7 @@ macro_rules! cases {
 #[derive(Clone, Copy)]
 enum Start {
     NoPlugin,
-    /// With its scheduler loaded, which takes seconds.
+    /// The scheduler is already loaded, which saves each case some seconds.
     PluginRunning,
     /// No plugin runs, and the released binary is at /payload/temper-released.
     ReleaseInstalled,
@@ -230,7 +230,7 @@ impl Suite {
 
 fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
-    // One more than the host has CPUs, since a guest that waits for something uses none.
+    // Run one more case than the host has CPUs, since a guest that waits for something uses none.
     arguments.test_threads.get_or_insert(thread::available_parallelism()?.get().min(8) + 1);
     let kernel = env::var("TEMPER_KERNEL").unwrap_or("newest".into());
     let mut trials = Vec::new();

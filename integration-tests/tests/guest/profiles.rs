@@ -29,7 +29,8 @@ pub fn stacking_is_found_and_idleness_too(guest: &Guest) -> Result<()> {
     check_stacking(guest, &guest.run_pod(&pod("stacked", "normal", "spin 2", 2000))?)
 }
 
-/// The pod is named `stacked`, and has two hot threads.
+/// Compares the plugin's count of threads that share a core with /proc's. The pod must be named
+/// `stacked`, and have two hot threads.
 pub fn check_stacking(guest: &Guest, stacked: &Pod) -> Result<()> {
     guest.run_pod(&pod("sleepy", "normal", "latency 9999 50000 500", 500))?;
     let compare = |what: &str| {

@@ -8,8 +8,9 @@ use crate::support::{
     expect_unloads_only, note, owner, pod,
 };
 
-/// On two cores of two threads: cores, a limit, a profile and a resize.
-fn main_job(guest: &Guest, shape: impl Fn(PodSpec) -> PodSpec) -> Result<()> {
+/// Checks owned cores, a limit, a profile and a resize, on two cores of two threads. `shape`
+/// chooses the pods' runtime and cgroup driver.
+fn check_main_features(guest: &Guest, shape: impl Fn(PodSpec) -> PodSpec) -> Result<()> {
     let limited = guest
         .run_pod(&shape(ContainerSpec::new("spin 2", 100).limit(300).in_pod("limited", "low")))?;
     let owner =
@@ -35,11 +36,11 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
     guest.start_plugin("required")?;
     note(&guest.status()?["runtime"]);
     for (runc, systemd_driver) in [(false, false), (false, true), (true, false), (true, true)] {
-        main_job(guest, |spec| PodSpec { runc, systemd_driver, ..spec })
+        check_main_features(guest, |spec| PodSpec { runc, systemd_driver, ..spec })
             .with_context(|| format!("runc {runc}, systemd {systemd_driver}"))?;
     }
 
-    ensure!(guest.status()?["repairs"] == 0, "the audit misreads one of them");
+    ensure!(guest.status()?["repairs"] == 0, "the plugin repaired a cpuset that was right");
 
     guest.stop_plugin()?;
     guest.sh("mkdir -p /opt/nri/plugins; cp /payload/temper /opt/nri/plugins/90-temper")?;
@@ -66,7 +67,7 @@ pub fn the_artifacts_install_and_uninstall(guest: &Guest) -> Result<()> {
         guest.await_scheduler("running")?;
         expect_output(guest, "temper install --yes", "Nothing to do")?;
         guest.sh("temper doctor; cmp /payload/containerd-1.toml /etc/containerd/config.toml.before-temper")?;
-        main_job(guest, |spec| spec)?;
+        check_main_features(guest, |spec| spec)?;
 
         let pods =
             guest.run_pods(&[owner("owner", "idle", 1000), pod("open", "normal", "idle", 100)])?;
@@ -82,7 +83,7 @@ pub fn a_nested_node_works(guest: &Guest) -> Result<()> {
     guest.sh("systemctl stop containerd; systemd-run -q -u node sh /payload/nested-node.sh")?;
     guest.await_scheduler("running")?;
     let nested = |spec| PodSpec { nested: true, runc: true, ..spec };
-    main_job(guest, nested)?;
+    check_main_features(guest, nested)?;
 
     // To this node, the others are work outside its cgroups.
     let hog = guest.run_pod(&nested(pod("hog", "high", "spin 4", 100)))?;

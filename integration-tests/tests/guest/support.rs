@@ -39,12 +39,12 @@ pub fn expect(what: &str, value: f64, bounds: impl RangeBounds<f64> + Debug) -> 
     Ok(())
 }
 
-/// Within 3% of the target.
+/// Is like [`expect`], with bounds of 3% around the target.
 pub fn expect_near(what: &str, value: f64, target: f64) -> Result<()> {
     expect(what, value, target * 0.97..target * 1.03)
 }
 
-/// The reason for each time that a scheduler was unloaded since the last call.
+/// Gives the reason for each time that a scheduler was unloaded since the last call.
 fn take_unloads(guest: &Guest) -> Result<Vec<String>> {
     let script = r#"dmesg -c | sed -n 's/.*sched_ext: .* disabled (\(.*\))$/\1/p'"#;
     Ok(guest.sh(script)?.lines().map(String::from).collect())
@@ -56,7 +56,8 @@ pub fn expect_unloads(guest: &Guest, reasons: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// For a case that cannot know how often the scheduler had time to load.
+/// Allows any number of unloads for one reason, for a case that cannot know how often the scheduler
+/// had time to load.
 pub fn expect_unloads_only(guest: &Guest, reason: &str) -> Result<()> {
     let unloads = take_unloads(guest)?;
     ensure!(unloads.iter().all(|it| it == reason), "the scheduler's unloads were {unloads:?}");
@@ -67,7 +68,7 @@ pub fn pod(name: &str, tier: &str, load: &str, request: i64) -> PodSpec {
     ContainerSpec::new(load, request).in_pod(name, tier)
 }
 
-/// Guaranteed and critical.
+/// Gives a Guaranteed `critical` pod, which will own cores.
 pub fn owner(name: &str, load: &str, request: i64) -> PodSpec {
     ContainerSpec::new(load, request).guaranteed().in_pod(name, "critical")
 }
@@ -98,7 +99,7 @@ pub fn number(value: &Value) -> Result<f64> {
     value.as_f64().with_context(|| format!("{value} is not a number"))
 }
 
-/// Gives its fix.
+/// Fails unless the container has the finding, and gives the finding's fix.
 pub fn expect_finding(observed: &Value, kind: &str) -> Result<String> {
     let mut findings = observed["findings"].as_array().into_iter().flatten();
     let fix = findings
@@ -107,7 +108,7 @@ pub fn expect_finding(observed: &Value, kind: &str) -> Result<String> {
     fix.map(String::from).with_context(|| format!("no {kind} in {observed}"))
 }
 
-/// Until that many of the pod's busy threads have the class.
+/// Waits until exactly `count` of the pod's busy threads have the class.
 pub fn await_roles(guest: &Guest, pod: &str, class: &str, count: usize) -> Result<()> {
     eventually(|| {
         let observed = guest.explain(pod, 1)?;

@@ -25,7 +25,7 @@ fn start_release(guest: &Guest, scheduler: &str) -> Result<()> {
     guest.start_plugin(scheduler)
 }
 
-/// The old process must have ended.
+/// Starts this build after the release has ended, and checks that it read every stored file.
 fn start_this_build(guest: &Guest, scheduler: &str) -> Result<()> {
     guest.sh("ln -sf /payload/temper /usr/local/bin/temper")?;
     guest.start_plugin(scheduler)?;
@@ -41,7 +41,7 @@ fn start_this_build(guest: &Guest, scheduler: &str) -> Result<()> {
 /// Writes the pods' cpusets to a file each time that they differ, so a change that is undone shows too.
 fn record_cpusets(guest: &Guest, pods: &[&Pod]) -> Result<()> {
     let folders: Vec<_> = pods.iter().map(|pod| pod.main().cgroup.as_str()).collect();
-    // Only builtins, since starting a process is slow under emulation. Nothing writes to the FIFO.
+    // The loop uses only builtins, since starting a process is slow under emulation. Nothing writes to the FIFO.
     let script = format!(
         r#"mkfifo /run/pause
            while :; do
@@ -55,7 +55,7 @@ fn record_cpusets(guest: &Guest, pods: &[&Pod]) -> Result<()> {
     guest.sh(&script).map(drop)
 }
 
-/// Each container's tier, profile and cores, as the plugin reports them.
+/// Gives each container's tier, profile and cores, as the plugin reports them.
 fn decisions(guest: &Guest) -> Result<BTreeSet<String>> {
     let status = guest.status()?;
     let keys = ["pod", "tier", "profile", "placement", "ownedCpus", "cpus"];
@@ -63,8 +63,8 @@ fn decisions(guest: &Guest) -> Result<BTreeSet<String>> {
     Ok(containers.map(|one| keys.map(|key| one[key].to_string()).join(" ")).collect())
 }
 
-/// The JSON fields and metrics that the plugin offers. Some exist only under a real scheduler, so the
-/// tests against the mock runtime cannot see them.
+/// Lists the JSON fields and metrics that the plugin offers. Some exist only under a real
+/// scheduler, so the tests against the mock runtime cannot see them.
 fn interface(guest: &Guest) -> Result<BTreeSet<String>> {
     await_roles(guest, "confined", "latency", 1)?;
     let page = guest.sh("busybox wget -qO- 127.0.0.1:9477/metrics")?;
@@ -78,7 +78,7 @@ pub fn from_the_release_moves_no_core(guest: &Guest) -> Result<()> {
     guest.write("/etc/temper/config.yaml", CONFIG)?;
     guest.write("/etc/temper/profiles/server.yaml", PROFILE)?;
     start_release(guest, "required")?;
-    // The first owner leaves a hole, so that planning afresh would give another result.
+    // The first owner leaves a free core behind, so that planning afresh would give another result.
     let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
     let grouped = guest.run_pod(&owner("grouped", "idle", 2000))?;
     let server = owner("confined", "latency 9999 50000 500", 1000).annotate("profile", "server");
@@ -100,7 +100,7 @@ pub fn from_the_release_moves_no_core(guest: &Guest) -> Result<()> {
     ensure!(lost.is_empty(), "this build no longer offers {lost:?}");
     note(format!("fields and series that both versions offer: {}", offered.len()));
 
-    // The new process is in charge, and knows that the core in the hole is free.
+    // The new process is in charge, and knows that the first owner's core is free.
     let later = guest.run_pod(&owner("later", "idle", 1000))?;
     await_cpus(guest, &[(&later, "2-3"), (&open, "0-1")])?;
     expect_unloads(guest, &[BY_ITS_PROCESS])

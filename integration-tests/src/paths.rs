@@ -10,17 +10,18 @@ use anyhow::{Context, Result};
 
 use crate::process::output_of;
 
-/// The folder of one part that guest/build.sh makes.
+/// Gives the folder of an image or tool from guest/build.sh, which builds it on first use.
 pub fn cached(part: &[&str]) -> Result<PathBuf> {
     let mut build = Command::new(source_file("integration-tests/guest/build.sh"));
     Ok(output_of(build.args(part).stderr(Stdio::inherit()))?.into())
 }
 
+/// Resolves a path that is relative to the repository's root.
 pub fn source_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name(path)
 }
 
-/// The file from `make dist` whose name ends so.
+/// Finds the file from `make dist` whose name has this ending.
 pub fn artifact(ending: &str) -> Result<PathBuf> {
     let mut files =
         fs::read_dir(source_file("dist")).into_iter().flatten().flatten().map(|entry| entry.path());
@@ -29,14 +30,14 @@ pub fn artifact(ending: &str) -> Result<PathBuf> {
         .context("build the artifacts first, with `make dist`")
 }
 
-/// Such as `target/debug`. Cargo puts programs there, and tests in `deps` below it.
+/// Gives a folder such as `target/debug`. Cargo puts programs there, and tests in `deps` below it.
 pub fn profile_folder() -> Result<PathBuf> {
     let program = env::current_exe()?;
     let folder = program.ancestors().skip(1).find(|folder| !folder.ends_with("deps"));
     Ok(folder.context("not run from cargo's target folder")?.into())
 }
 
-/// A SHA-256 of the files' contents, and of every file below those that are folders.
+/// Hashes the files' contents with SHA-256, and every file below the paths that are folders.
 pub fn digest(paths: &[PathBuf]) -> Result<String> {
     let script =
         r#"find "$@" -type f ! -name '*.pyc' | LC_ALL=C sort | xargs -d '\n' cat | sha256sum"#;
