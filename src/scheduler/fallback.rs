@@ -138,6 +138,24 @@ mod tests {
     };
 
     #[test]
+    fn the_released_record_opens_whole() {
+        let by_weight = include_str!("../../tests/released/fallback.json");
+        let by_idle = include_str!("../../tests/released/fallback-idle.json");
+        for (record, was_idle) in [(by_weight, "0"), (by_idle, "1")] {
+            let root = tempfile::tempdir().unwrap();
+            let pod = root.path().join("kubepods/burstable/pod0003");
+            fs::create_dir_all(&pod).unwrap();
+            fs::write(pod.join(WEIGHT), "1").unwrap();
+            fs::write(pod.join(IDLE), was_idle).unwrap();
+            fs::write(root.path().join("fallback.json"), record).unwrap();
+
+            Fallback::new(root.path(), Some(root.path().into())).undo();
+            let restored = [WEIGHT, IDLE].map(|file| fs::read_to_string(pod.join(file)).unwrap());
+            assert_eq!(restored, ["39", "0"]);
+        }
+    }
+
+    #[test]
     fn weights_come_back_after_a_resize_and_a_kill() {
         let root = tempfile::tempdir().unwrap();
         let pod = |name: &str| root.path().join("kubepods").join(name);
