@@ -1,6 +1,12 @@
-//! The manual's claims name the tests that show them.
+//! The manual stays true: its tests exist, and its plans are real output.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use crate::temper;
 
 fn sources(folder: &Path) -> String {
     let read = |entry: std::io::Result<fs::DirEntry>| match entry.unwrap().path() {
@@ -25,4 +31,32 @@ fn every_test_that_the_manual_names_exists() {
             assert!(code.iter().any(|code| code.contains(&definition)), "{page} names {name}");
         }
     }
+}
+
+/// Gives each page's path and text.
+fn pages() -> Vec<(PathBuf, String)> {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let folders = ["", "docs", "examples", "nri-config", "tests/released"];
+    let entries = folders.iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let files = entries.map(|entry| entry.unwrap().path());
+    let pages = files.filter(|file| file.extension().is_some_and(|ending| ending == "md"));
+    pages.map(|file| (file.clone(), fs::read_to_string(file).unwrap())).collect()
+}
+
+#[test]
+fn every_plan_in_the_manual_is_what_the_command_prints() {
+    let mut checked = 0;
+    for (page, text) in pages() {
+        for example in text.split("```console\n$ temper plan ").skip(1) {
+            let (arguments, rest) = example.split_once('\n').unwrap();
+            let mut shell = Command::new("sh");
+            shell.arg("-c").arg(format!("\"$0\" plan {arguments}")).arg(temper().get_program());
+            let output = shell.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+            let printed = String::from_utf8(output.stdout).unwrap();
+            let shown = rest.split_once("```").unwrap().0;
+            assert!(printed == shown, "in {}, the plan should read:\n{printed}", page.display());
+            checked += 1;
+        }
+    }
+    assert!(checked > 0, "the manual shows no plan");
 }
