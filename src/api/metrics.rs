@@ -11,11 +11,12 @@ use prometheus_client::{
 
 use super::NodeStatus;
 use crate::{
-    config::{Mode, input::Word},
+    config::Mode,
     model::{
         container::Tier,
         counters::{Counters, Throttling},
         text::printable,
+        word::Word,
     },
     monitor::{Snapshot, survey::Findings},
     scheduler::State,

@@ -26,6 +26,7 @@ use crate::{
         profile::{Catalog, DEFAULT_FOLDER},
     },
     daemon, kube,
+    model::text::warn,
     nri::{self, Endpoint},
     scheduler::SchedulerMode,
     sys::{host, hwloc::Source},

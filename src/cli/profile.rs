@@ -113,7 +113,7 @@ pub fn run(command: Command) -> Result<()> {
             let found = catalog.entries().filter(|entry| entry.file.is_some()).count();
             print(&format!("{}, with no fault", count(found, "profile")))
         }
-        Command::Schema => print(format::SCHEMA.trim_end()),
+        Command::Schema => print(&crate::config::profile::schema()),
         Command::Refine(arguments) => block_on(refine::run(arguments)),
         Command::Learn { target, seconds, name, save, folder } => block_on(async {
             save.as_deref().map(check_new).transpose()?;

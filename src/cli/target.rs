@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::{
     api::ContainerReport,
-    config::input::{BadInput, Fault, nearest},
-    model::text::quoted,
+    config::input::{BadInput, Fault},
+    model::{text::quoted, word::nearest},
     monitor::ObserveQuery,
 };
 

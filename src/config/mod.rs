@@ -1,9 +1,12 @@
-//! The operator's configuration file. docs/configuration.md lists its keys.
+//! What the operator and the pods ask for: the config file, its rules, annotations and profiles.
+//!
+//! The doc comments on the types that files are read into are also the JSON Schemas' descriptions.
 
 pub mod annotations;
 pub mod input;
 pub mod profile;
 pub mod rule;
+pub mod values;
 
 use std::{
     net::SocketAddr,
@@ -11,75 +14,92 @@ use std::{
     sync::Arc,
 };
 
-use wildmatch::WildMatch;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, de::Error as _};
 
 use self::{
-    input::{
-        BadInput, Fault, words,
-        yaml::{self, Node},
-    },
+    input::{BadInput, Fault, Number, yaml},
     profile::Catalog,
     rule::Rule,
+    values::{Globs, Version, parse_number},
 };
-use crate::model::{cpuset::CpuSet, millicores::Millicores, text::quoted, topology::Topology};
+use crate::model::{
+    cpuset::CpuSet, millicores::Millicores, text::quoted, topology::Topology, word::words,
+};
 
 const DEFAULT_PATH: &str = "/etc/temper/config.yaml";
-const VERSION: i64 = 1;
-const KEYS: &[&str] = &[
-    "version",
-    "mode",
-    "reservedCpus",
-    "systemRequest",
-    "trustedNamespaces",
-    "rules",
-    "bindMemory",
-    "fallback",
-    "metricsAddress",
-    "sandboxedRuntimes",
-];
 
 words! {
+    /// How much the plugin enforces.
+    #[derive(JsonSchema)]
     pub enum Mode {
+        /// It sets cpusets and runs the scheduler.
         Full = "full",
+        /// It runs the scheduler, but leaves cpusets alone, so no container owns a core.
         Tiers = "tiers",
+        /// It changes nothing, and reports what it would do.
         Observe = "observe",
     }
 }
 
 words! {
     /// How `low` and `background` pods are held back without sched_ext.
+    #[derive(JsonSchema)]
     pub enum FallbackMethod {
+        /// Their cgroups get `cpu.weight` 1.
         Weight = "weight",
+        /// Their cgroups get `cpu.idle`, which protects better but makes weight writes fail.
         Idle = "idle",
     }
 }
 
-#[derive(Clone, Debug)]
+/// The operator's config file. Every key is optional.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(title = "temper config")]
 pub struct Config {
+    /// A file from a newer release is refused by its version, not by its unknown keys.
+    pub version: Version,
+    /// The node's annotation and safe mode can overrule this mode.
     pub mode: Mode,
+    /// A core that holds one of these CPUs is never owned. The default is the first core.
+    #[serde(deserialize_with = "read_cpus")]
+    #[schemars(with = "String", extend("type" = ["string", "integer", "array"]))]
     pub reserved_cpus: Option<CpuSet>,
+    /// The CPU request of everything outside pods: the kubelet, the runtime, sshd.
+    #[serde(deserialize_with = "read_millicores")]
+    #[schemars(with = "String", extend("type" = ["string", "number"]))]
     pub system_request: Millicores,
-    pub trusted_namespaces: Vec<WildMatch>,
+    /// Only pods in these namespaces and `kube-system` may rise above `normal` or use `ignore`.
+    pub trusted_namespaces: Globs,
+    /// Rules are tried in order, and win over annotations and PriorityClasses.
     pub rules: Vec<Rule>,
+    /// Whether a `confined` container also gets `cpuset.mems`, for its cores' NUMA nodes.
     pub bind_memory: bool,
+    /// This takes the scheduler's place where sched_ext is missing, taken or ejected.
     pub fallback: FallbackMethod,
-    pub sandboxed_runtimes: Vec<WildMatch>,
+    /// A pod whose RuntimeClass has one of these handlers keeps its cpuset.
+    pub sandboxed_runtimes: Globs,
+    /// Metrics and health checks are also served at this TCP address, such as `:9477`.
+    #[serde(deserialize_with = "read_address")]
     pub metrics_address: Option<SocketAddr>,
-    /// Not from this file, but from a folder that changes on its own.
+    /// The profiles come from a folder of their own, not from this file.
+    #[serde(skip)]
     pub profiles: Arc<Catalog>,
 }
 
 impl Default for Config {
     fn default() -> Self {
         Self {
+            version: Version,
             mode: Mode::Full,
             reserved_cpus: None,
             system_request: Millicores(500),
-            trusted_namespaces: vec![WildMatch::new("*")],
+            trusted_namespaces: vec!["*"].into(),
             rules: Vec::new(),
             bind_memory: false,
             fallback: FallbackMethod::Weight,
-            sandboxed_runtimes: ["kata*", "runsc*", "gvisor*"].map(WildMatch::new).into(),
+            sandboxed_runtimes: vec!["kata*", "runsc*", "gvisor*"].into(),
             metrics_address: None,
             profiles: Arc::default(),
         }
@@ -87,11 +107,12 @@ impl Default for Config {
 }
 
 impl Config {
-    /// The file to read: the one given, or the default one if it exists.
+    /// Returns the file to read: the one given, or the default one if it exists.
     pub fn locate(given: Option<PathBuf>) -> Option<PathBuf> {
         given.or_else(|| Some(PathBuf::from(DEFAULT_PATH)).filter(|path| path.exists()))
     }
 
+    /// Reads the file at `path`. With no path, every key has its default.
     pub fn load(path: Option<&Path>, topology: &Topology) -> Result<Self, BadInput> {
         let Some(path) = path else {
             return Ok(Self::default());
@@ -101,73 +122,65 @@ impl Config {
             .map_err(|fault| fault.within(path.display()))
     }
 
+    /// Parses the file's text, and checks that the machine has the CPUs that it reserves.
     pub fn parse(text: &str, topology: &Topology) -> Result<Self, Fault> {
-        let default = Self::default();
         let documents = yaml::documents(text)?;
         let file = match documents.as_slice() {
-            [] => return Ok(default),
+            [] => return Ok(Self::default()),
             [file] => file,
             [_, second, ..] => return Err(second.fault("a second document; put every key in one")),
         };
-        file.read("version", |node| node.check_version(VERSION))?;
-        file.allow_only(KEYS)?;
-        let patterns = |node: &Node| Ok(node.texts()?.into_iter().map(WildMatch::new).collect());
-        let rules = |node: &Node| node.list()?.iter().map(Rule::read).collect();
-        Ok(Self {
-            mode: file.read("mode", Node::word)?.unwrap_or(default.mode),
-            reserved_cpus: file.read("reservedCpus", |node| read_reserved(node, topology))?,
-            system_request: file
-                .read("systemRequest", Node::parse)?
-                .unwrap_or(default.system_request),
-            trusted_namespaces: file
-                .read("trustedNamespaces", patterns)?
-                .unwrap_or(default.trusted_namespaces),
-            rules: file.read("rules", rules)?.unwrap_or_default(),
-            bind_memory: file.read("bindMemory", Node::word)?.unwrap_or(default.bind_memory),
-            fallback: file.read("fallback", Node::word)?.unwrap_or(default.fallback),
-            metrics_address: file.read("metricsAddress", read_address)?,
-            sandboxed_runtimes: file
-                .read("sandboxedRuntimes", patterns)?
-                .unwrap_or(default.sandboxed_runtimes),
-            profiles: default.profiles,
-        })
+        file.field::<Version>("version")?;
+        let config: Self = file.read()?;
+        file.list("rules")?.iter().try_for_each(rule::refuse_blank_conditions)?;
+        if let Some((cpus, node)) = config.reserved_cpus.as_ref().zip(file.get("reservedCpus"))
+            && !cpus.is_subset(topology.cpus())
+        {
+            let (missing, online) = (cpus - topology.cpus(), topology.cpus());
+            return Err(node.fault(format!(
+                "reservedCpus: the machine has no online CPU {missing}; choose from {online}"
+            )));
+        }
+        Ok(config)
     }
 
-    /// Falls back on the first core when every configured CPU has gone offline.
+    /// Returns the reserved CPUs, or the first core's if every configured one has gone offline.
     pub fn reserved_on(&self, topology: &Topology) -> CpuSet {
         let configured = self.reserved_cpus.as_ref().filter(|cpus| cpus.overlaps(topology.cpus()));
         CpuSet::union(configured.or(topology.cores().first().map(|core| &core.cpus)))
     }
 
+    /// Whether a pod in `namespace` may rise above `normal` or use `ignore` by its own choice.
     pub fn trusts(&self, namespace: &str) -> bool {
-        namespace == "kube-system"
-            || self.trusted_namespaces.iter().any(|pattern| pattern.matches(namespace))
+        namespace == "kube-system" || self.trusted_namespaces.matches(namespace)
     }
 }
 
-fn read_address(node: &Node) -> Result<SocketAddr, Fault> {
-    node.parse_with(|text| {
-        let text = text.trim();
-        let whole = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.into() };
-        whole.parse().map_err(|_| {
-            format!(
-                "{} is not an IP address and a port; write it as 127.0.0.1:9477 or :9477",
-                quoted(text)
-            )
-        })
-    })
+fn read_millicores<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Millicores, D::Error> {
+    parse_number(deserializer, str::parse)
 }
 
-fn read_reserved(node: &Node, topology: &Topology) -> Result<CpuSet, Fault> {
-    let cpus: CpuSet = node.texts()?.join(",").parse().map_err(|problem| node.fault(problem))?;
-    let (missing, online) = (&cpus - topology.cpus(), topology.cpus());
+fn read_cpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<CpuSet>, D::Error> {
+    let parts: Vec<_> = Vec::deserialize(deserializer)?;
+    let list = Vec::from_iter(parts.into_iter().map(|Number::Text(part)| part)).join(",");
+    let cpus: CpuSet = list.parse().map_err(D::Error::custom)?;
     if cpus.is_empty() {
-        Err(node.fault("one CPU at least must stay shared; name it, or remove the key"))
-    } else if !missing.is_empty() {
-        Err(node.fault(format!("the machine has no online CPU {missing}; choose from {online}")))
-    } else {
-        Ok(cpus)
+        return Err(D::Error::custom(
+            "one CPU at least must stay shared; name it, or remove the key",
+        ));
     }
+    Ok(Some(cpus))
+}
+
+fn read_address<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<SocketAddr>, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    let host = if text.trim().starts_with(':') { "0.0.0.0" } else { "" };
+    format!("{host}{}", text.trim()).parse().map(Some).map_err(|_| {
+        let fix = "write it as 127.0.0.1:9477 or :9477";
+        D::Error::custom(format!("{} is not an IP address and a port; {fix}", quoted(&text)))
+    })
 }
 
 #[cfg(test)]
@@ -208,7 +221,13 @@ mod tests {
             ("mode: full\n---\nmode: tiers", 3, "second document"),
             ("mode: full\nmode: tiers", 2, "mode"),
             ("rules:\n- match: {namespace: a}\n  set:\n    teir: low", 4, "did you mean \"tier\""),
-            ("rules:\n- match: {namespace: a}", 2, "sets nothing"),
+            ("rules:\n- match: {namespace: a}", 2, "add \"set\""),
+            ("rules:\n- set: {threads: 0}", 2, "rules: set: threads: \"0\" is not a number of"),
+            ("rules:\n- set: {}\n  match:\n    priority: {min: 2, max: 1}", 4, "swap them"),
+            ("rules:\n- set: {}\n  match:\n    priority: {mni: 2}", 4, "did you mean \"min\""),
+            ("rules:\n- set: {}\n  match:\n    image:\n    namespace: a", 4, "image has no value"),
+            ("rules:\n  set: {}", 2, "write a list"),
+            ("\nmoed:", 2, "did you mean \"mode\""),
             ("mode:\u{a0}full\nrules: []", 1, "no-break space"),
             ("rules:\n- match:\n  set: {tier: low}", 2, "match has no value"),
             ("mode: full\nrules: [\n", 2, "fix the YAML"),
@@ -216,6 +235,44 @@ mod tests {
         for (text, line, fix) in cases {
             let fault = parse(text).unwrap_err();
             assert!(fault.line == Some(line) && fault.problem.contains(fix), "{text:?}: {fault:?}");
+        }
+    }
+
+    #[test]
+    fn numbers_are_read_in_any_spelling_that_yaml_has() {
+        let config = parse(
+            "version: '1'\nreservedCpus: 0x1\nsystemRequest: 0x2\nrules: [{set: {threads: 2.0}}]",
+        )
+        .unwrap();
+        assert_eq!(config.reserved_cpus, Some(cpus("1")));
+        assert_eq!((config.system_request.0, config.rules[0].set.threads), (2000, Some(2)));
+    }
+
+    #[test]
+    fn a_rule_matches_a_label_as_it_was_typed() {
+        let config =
+            parse("rules: [{match: {labels: {version: 1.10}}, set: {tier: low}}]").unwrap();
+        let matches = |version: &str| {
+            let mut container = crate::model::container::container("a", "", 0);
+            container.pod.labels.insert("version".into(), version.into());
+            config.rules[0].matches(&container)
+        };
+        assert_eq!([matches("1.10"), matches("1.1")], [true, false]);
+    }
+
+    /// `TEMPER_UPDATE_SCHEMAS=1 cargo test --bin temper schemas` rewrites the files.
+    #[test]
+    fn the_committed_schemas_are_current() {
+        for (file, schema) in [
+            ("docs/config.schema.json", values::schema::<Config>()),
+            ("profiles/schema.json", profile::schema()),
+        ] {
+            let (path, schema) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(file), schema + "\n");
+            if std::env::var_os("TEMPER_UPDATE_SCHEMAS").is_some() {
+                std::fs::write(&path, &schema).unwrap();
+            }
+            let committed = std::fs::read_to_string(path).unwrap();
+            assert!(committed == schema, "{file} is stale; rerun with TEMPER_UPDATE_SCHEMAS=1");
         }
     }
 

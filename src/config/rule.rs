@@ -1,120 +1,92 @@
-//! The operator's rules: which containers, and what to set on them.
+//! The operator's rules: which containers they match, and what they set on them.
 
-use std::ops::RangeInclusive;
+use std::collections::BTreeMap;
 
-use wildmatch::WildMatch;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer};
 
 use super::{
     input::{Fault, yaml::Node},
-    profile::parse_thread_count,
+    values::{Globs, Range, parse_number, parse_thread_count},
 };
 use crate::model::container::{Container, Placement, Tier};
 
-#[derive(Clone, Debug)]
+/// A rule sets what an annotation can, wins over it, and needs no trust.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Rule {
+    #[serde(default, rename = "match")]
     selector: Selector,
+    /// Each setting comes from the first matching rule that has it.
+    pub set: RuleSettings,
+}
+
+/// Every condition that is given must hold. With none, the rule matches every container.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Selector {
+    namespace: Option<Globs>,
+    /// The pod must have all of these labels.
+    labels: BTreeMap<String, String>,
+    priority_class: Option<Globs>,
+    priority: Option<Range>,
+    container: Option<Globs>,
+    image: Option<Globs>,
+}
+
+/// What a rule sets. Each key means the same as the annotation of that name.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+pub struct RuleSettings {
+    /// The container runs in this tier.
     pub tier: Option<Tier>,
+    /// This profile applies, or no profile if the name is `none`.
     pub profile: Option<String>,
+    /// The profile has this many hot threads.
+    #[serde(deserialize_with = "read_threads")]
+    #[schemars(range(min = 1, max = 1024))]
     pub threads: Option<u32>,
+    /// The container asks for this kind of cpuset.
     pub placement: Option<Placement>,
+    /// `low` and `background` containers may use its cores while they are idle.
     pub lend_idle: Option<bool>,
+    /// Its cpuset is left alone.
     pub ignore: Option<bool>,
 }
 
-/// Every condition that is given must hold.
-#[derive(Clone, Debug, Default)]
-struct Selector {
-    namespace: Patterns,
-    labels: Vec<(String, String)>,
-    priority_class: Patterns,
-    priority: Option<RangeInclusive<i64>>,
-    container: Patterns,
-    image: Patterns,
-}
-
-/// Any of some globs; or anything at all, when there is no list.
-#[derive(Clone, Debug, Default)]
-struct Patterns(Option<Vec<WildMatch>>);
-
-impl Patterns {
-    fn read(node: &Node, key: &str) -> Result<Self, Fault> {
-        node.read(key, |node| Ok(node.texts()?.into_iter().map(WildMatch::new).collect())).map(Self)
-    }
-
-    fn admit(&self, value: Option<&str>) -> bool {
-        let any = |globs: &Vec<WildMatch>| {
-            value.is_some_and(|value| globs.iter().any(|glob| glob.matches(value)))
-        };
-        self.0.as_ref().is_none_or(any)
-    }
+fn read_threads<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::Error> {
+    parse_number(deserializer, parse_thread_count).map(Some)
 }
 
 impl Rule {
-    pub fn read(node: &Node) -> Result<Self, Fault> {
-        node.allow_only(&["match", "set"])?;
-        refuse_blanks(node)?;
-        let nothing =
-            || node.fault("this rule sets nothing; add, for example, \"set: {tier: high}\"");
-        let set = node.get("set").ok_or_else(nothing)?;
-        set.allow_only(&["tier", "profile", "threads", "placement", "lendIdle", "ignore"])?;
-        Ok(Self {
-            selector: node.read("match", Selector::read)?.unwrap_or_default(),
-            tier: set.read("tier", Node::word)?,
-            profile: set.string_at("profile")?,
-            threads: set.read("threads", |node| node.parse_with(parse_thread_count))?,
-            placement: set.read("placement", Node::word)?,
-            lend_idle: set.read("lendIdle", Node::word)?,
-            ignore: set.read("ignore", Node::word)?,
-        })
-    }
-
+    /// Whether the rule picks containers within a pod, and so may give a small one a profile.
     pub fn names_container(&self) -> bool {
-        self.selector.container.0.is_some() || self.selector.image.0.is_some()
+        self.selector.container.is_some() || self.selector.image.is_some()
     }
 
+    /// Whether every condition holds. One on a priority fails while the pod's is unknown.
     pub fn matches(&self, container: &Container) -> bool {
         let (selector, pod) = (&self.selector, &container.pod);
-        let in_range = |range: &RangeInclusive<i64>| {
-            pod.priority.value.is_some_and(|priority| range.contains(&priority))
+        let admits = |globs: &Option<Globs>, value: Option<&String>| {
+            globs.as_ref().is_none_or(|globs| value.is_some_and(|value| globs.matches(value)))
         };
-        selector.namespace.admit(Some(&pod.namespace))
+        let has_priority = |range: Range| pod.priority.value.is_some_and(|n| range.contains(n));
+        admits(&selector.namespace, Some(&pod.namespace))
             && selector.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
-            && selector.priority_class.admit(pod.priority.class.as_deref())
-            && selector.priority.as_ref().is_none_or(in_range)
-            && selector.container.admit(Some(&container.name))
-            && selector.image.admit(Some(&container.image))
+            && admits(&selector.priority_class, pod.priority.class.as_ref())
+            && selector.priority.is_none_or(has_priority)
+            && admits(&selector.container, Some(&container.name))
+            && admits(&selector.image, Some(&container.image))
     }
 }
 
-impl Selector {
-    fn read(node: &Node) -> Result<Self, Fault> {
-        node.allow_only(&[
-            "namespace",
-            "labels",
-            "priorityClass",
-            "priority",
-            "container",
-            "image",
-        ])?;
-        refuse_blanks(node)?;
-        Ok(Self {
-            namespace: Patterns::read(node, "namespace")?,
-            labels: node.read("labels", Node::pairs)?.unwrap_or_default(),
-            priority_class: Patterns::read(node, "priorityClass")?,
-            priority: node.read("priority", Node::range)?,
-            container: Patterns::read(node, "container")?,
-            image: Patterns::read(node, "image")?,
-        })
-    }
-}
-
-/// Read as absent, a condition that a template left blank would match every container.
-fn refuse_blanks(node: &Node) -> Result<(), Fault> {
-    match node.entries()?.iter().find(|entry| entry.value.is_null()) {
-        Some(blank) => Err(Fault::new(
-            blank.line,
-            format!("{} has no value; give one, or remove it", blank.key),
-        )),
+/// Refuses a condition that a template left blank. Read as absent, it would match every container.
+pub(super) fn refuse_blank_conditions(rule: &Node) -> Result<(), Fault> {
+    let mut entries = rule.entries().chain(rule.get("match").into_iter().flat_map(Node::entries));
+    match entries.find(|(_, value)| value.is_null()) {
+        Some((key, blank)) => {
+            Err(blank.fault(format!("{key} has no value; give one, or remove it")))
+        }
         None => Ok(()),
     }
 }

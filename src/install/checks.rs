@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::facts::Facts;
-use crate::{config::input::words, model::text::count};
+use crate::model::{text::count, word::words};
 
 words! {
     pub enum Verdict {

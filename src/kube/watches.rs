@@ -16,8 +16,8 @@ use tokio::sync::watch;
 
 use super::{NodeAnnotations, Priorities, View};
 use crate::{
-    config::input::Word,
     model::container::{Pod, Priority},
+    model::word::Word,
 };
 
 const MODE_ANNOTATION: &str = "mode.temper.nri.io";

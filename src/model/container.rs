@@ -2,90 +2,126 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use super::devices::Given;
-
 use super::{
+    devices::Given,
     millicores::{Limit, Millicores},
     text::printable,
+    word::words,
 };
-use crate::config::{input::words, profile::is_thread_variable};
 
 words! {
-    /// From highest to lowest.
-    #[derive(PartialOrd, Ord)]
+    /// A container's rank when CPU is short. A higher tier sorts first.
+    #[derive(PartialOrd, Ord, schemars::JsonSchema)]
     pub enum Tier {
+        /// This tier is for hot paths, and is the only one that owns cores.
         Critical = "critical",
+        /// This tier is for trainers and services that burst.
         High = "high",
+        /// This is the default.
         Normal = "normal",
+        /// This tier is for batch work. Its requests are not promised.
         Low = "low",
+        /// This tier gets what is left. It is the default for BestEffort pods outside
+        /// `kube-system`.
         Background = "background",
     }
 }
 
 impl Tier {
-    /// Such a tier's requests are not promised, and it may borrow idle cores.
+    /// Whether this is `low` or `background`, whose requests are not promised and which may borrow
+    /// idle cores.
     pub fn scavenges(self) -> bool {
         self >= Self::Low
     }
 }
 
 words! {
+    /// Which CPUs a container's cpuset holds.
+    #[derive(schemars::JsonSchema)]
     pub enum Placement {
+        /// It runs only on its own cores.
         Confined = "confined",
+        /// It runs on its own cores and the shared pool.
         Grouped = "grouped",
+        /// It owns nothing, and runs on the shared pool.
         Open = "open",
     }
 }
 
+/// A pod's Kubernetes QoS class.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Qos {
+    /// Every container has CPU and memory limits that equal its requests.
     Guaranteed,
+    /// The pod has some request or limit, but is not Guaranteed.
     #[default]
     Burstable,
+    /// The pod has no request or limit.
     BestEffort,
 }
 
+/// What a container inherits from its pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pod {
-    /// Its sandbox's, where `uid` is Kubernetes'.
+    /// The runtime's id for the pod's sandbox.
     pub id: String,
+    /// Kubernetes' id, which stays the same when the sandbox is recreated.
     pub uid: String,
+    /// The namespace decides whether the pod is trusted.
     pub namespace: String,
+    /// The name is unique within the namespace.
     pub name: String,
+    /// Rules match on these labels.
     pub labels: BTreeMap<String, String>,
+    /// On a node, only the plugin's own annotations are kept.
     pub annotations: BTreeMap<String, String>,
+    /// The class decides the default tier and placement.
     pub qos: Qos,
+    /// The CPU request of the whole pod.
     pub request: Millicores,
+    /// The priority is empty until the API has been heard.
     pub priority: Priority,
-    /// The RuntimeClass's handler.
+    /// The handler of the pod's RuntimeClass, such as `kata`.
     pub runtime: String,
 }
 
-/// NRI does not carry it, so on a node it comes from the API.
+/// A pod's priority. NRI does not carry it, so on a node it comes from the API.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Priority {
+    /// The name of its PriorityClass.
     pub class: Option<String>,
+    /// The number that the API server took from that class.
     pub value: Option<i64>,
 }
 
+/// The runtime's id for a container. A restarted container gets a new one.
 pub type ContainerId = String;
 
+/// A container as its spec describes it, before anything is decided about it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Container {
+    /// In a plan from manifests this is only a serial number.
     pub id: ContainerId,
+    /// Each container has its own copy of its pod.
     pub pod: Pod,
+    /// The name is unique within the pod.
     pub name: String,
+    /// Rules and profile suggestions match on this image reference.
     pub image: String,
+    /// Its CPU request, which is zero if it has none.
     pub request: Millicores,
+    /// Its own CPU limit, if it has one.
     pub limit: Option<Limit>,
-    /// NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
+    /// Whether NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
     pub has_hooked_gpu: bool,
+    /// The names of its devices, as the topology knows them.
     pub devices: Vec<String>,
-    /// The thread-count variables that it has.
+    /// The thread-count variables that its environment already sets.
     pub thread_variables: BTreeMap<String, String>,
 }
 
 impl Container {
+    /// Fills in what its devices and environment say.
     pub fn with(self, given: &Given) -> Self {
         let variables = given.env.iter().filter(|(name, _)| is_thread_variable(name));
         Self {
@@ -97,12 +133,20 @@ impl Container {
     }
 }
 
+/// Whether an environment variable holds a number of threads. Profiles may set no other, which
+/// keeps out `OMP_PROC_BIND` and `OMP_PLACES`.
+pub fn is_thread_variable(name: &str) -> bool {
+    let plain = name.bytes().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == b'_');
+    plain && (name.contains("THREAD") || name == "GOMAXPROCS")
+}
+
 impl fmt::Display for Container {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&printable(&format!("{}/{}/{}", self.pod.namespace, self.pod.name, self.name)))
     }
 }
 
+/// Builds a one-container pod in the namespace `ml` for tests. An empty `tier` adds no annotation.
 #[cfg(test)]
 pub fn container(name: &str, tier: &str, millicores: u32) -> Container {
     let mut container = Container {
@@ -126,11 +170,13 @@ pub fn container(name: &str, tier: &str, millicores: u32) -> Container {
 
 #[cfg(test)]
 impl Container {
+    /// Adds the pod annotation `SETTING.temper.nri.io`.
     pub fn annotated(mut self, setting: &str, value: &str) -> Self {
         self.pod.annotations.insert(format!("{setting}.temper.nri.io"), value.into());
         self
     }
 
+    /// Puts its pod in the Guaranteed class.
     pub fn guaranteed(mut self) -> Self {
         self.pod.qos = Qos::Guaranteed;
         self

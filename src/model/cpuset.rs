@@ -11,10 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::text::quoted;
 
-/// Far above any kernel's `NR_CPUS`. It keeps `0-4000000000` from allocating.
+/// The highest CPU number accepted, far above any kernel's `NR_CPUS`. It keeps `0-4000000000` from
+/// allocating.
 pub const MAX_CPU: usize = 65_535;
 
-/// A clone shares the bits, as nearly every container has the same set.
+/// A set of OS CPU numbers, or of NUMA nodes. Clones share their bits, because nearly every
+/// container has the same set.
 #[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct CpuSet(Arc<BitSet>);
@@ -26,35 +28,43 @@ impl Default for CpuSet {
     }
 }
 
+/// The error for text that is not a CPU list. It holds the text, quoted.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{0} is not a CPU list; write numbers and rising ranges, such as \"0-1,8\"")]
 pub struct BadCpuList(String);
 
 impl CpuSet {
+    /// Returns the CPUs in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
         self.0.iter()
     }
 
+    /// Counts the CPUs, in time that grows with the highest of them.
     pub fn len(&self) -> usize {
         self.0.count()
     }
 
+    /// Whether the set has no CPU. NRI reads such a cpuset as "no change".
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    /// Whether the set has the CPU with this OS number.
     pub fn contains(&self, cpu: usize) -> bool {
         self.0.contains(cpu)
     }
 
+    /// Whether `other` has every CPU of this set. That holds for an empty set.
     pub fn is_subset(&self, other: &Self) -> bool {
         self.0.is_subset(&other.0)
     }
 
+    /// Whether the two sets have a CPU in common.
     pub fn overlaps(&self, other: &Self) -> bool {
         !self.0.is_disjoint(&other.0)
     }
 
+    /// Returns the CPUs that are in any of `sets`.
     pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut all = BitSet::new();
         for set in sets {
@@ -64,7 +74,8 @@ impl CpuSet {
     }
 }
 
-/// By words. `BitSet`'s own goes CPU by CPU, which would be most of a reply's time on a large node.
+/// Compares a machine word at a time. `BitSet` compares CPU by CPU, which would be most of a
+/// reply's time on a large node.
 impl PartialEq for CpuSet {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0) || (self.is_subset(other) && other.is_subset(self))
@@ -146,6 +157,7 @@ impl TryFrom<String> for CpuSet {
     }
 }
 
+/// Parses a list that a test knows to be valid.
 #[cfg(test)]
 pub fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()

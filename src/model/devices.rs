@@ -8,12 +8,14 @@ const PCI_VARIABLES: &str = "PCIDEVICE_";
 /// Only a privileged container has these, and it has every device whether it uses it or not.
 const PRIVILEGED_NODES: [&str; 2] = ["/dev/mem", "/dev/loop-control"];
 
-/// What a container's spec says.
+/// The parts of a container's spec that name devices.
 #[derive(Default)]
 pub struct Given<'a> {
+    /// The paths of its device nodes.
     pub nodes: Vec<&'a str>,
+    /// Its CDI devices, such as `nvidia.com/gpu=0`.
     pub cdi_names: Vec<&'a str>,
-    /// A later one wins.
+    /// Its environment variables. Of two with one name, the later wins.
     pub env: Vec<(&'a str, &'a str)>,
 }
 
@@ -21,7 +23,8 @@ fn is_gpu_node(path: &str) -> bool {
     path.strip_prefix("/dev/nvidia").is_some_and(|number| number.parse::<u32>().is_ok())
 }
 
-/// From an index, a MIG slice's `index:slice`, or a UUID. `all` says nothing about locality.
+/// Names a GPU from an index, a MIG slice's `index:slice`, or a UUID. `all` says nothing about
+/// locality.
 fn gpu_name(word: &str) -> Option<String> {
     let word = word.trim().trim_start_matches("MIG-").split([':', '/']).next()?;
     match word.trim_start_matches("gpu-").parse::<u32>() {
@@ -36,14 +39,16 @@ impl Given<'_> {
         value.map_or("", |(_, value)| value.trim())
     }
 
-    /// The variable names GPUs, yet the spec has none: a hook adds them behind the runtime's back.
+    /// Whether the environment names GPUs that the spec lacks, so that NVIDIA's legacy hook adds
+    /// them without the runtime knowing.
     pub fn has_hooked_gpu(&self) -> bool {
         !["", "void", "none"].contains(&self.visible_gpus())
             && !self.nodes.iter().any(|path| is_gpu_node(path))
             && !self.cdi_names.iter().any(|name| name.contains("nvidia"))
     }
 
-    /// As the topology names them. Most of them are no PCI device, and match nothing there.
+    /// Lists its devices as the topology names them. Most are no PCI device, and match nothing
+    /// there.
     pub fn names(&self) -> Vec<String> {
         let privileged = self.nodes.iter().any(|path| PRIVILEGED_NODES.contains(path));
         let nodes = if privileged { &[][..] } else { &self.nodes };

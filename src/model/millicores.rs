@@ -4,29 +4,41 @@ use std::{fmt, iter::Sum, str::FromStr, time::Duration};
 
 use super::text::quoted;
 
+/// An amount of CPU in thousandths of a CPU. Arithmetic on it saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Millicores(pub u32);
 
+/// The error for text that is not a Kubernetes quantity of CPU. It holds the text, quoted.
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{0} is not an amount of CPU; write it as 2, 0.5 or 500m")]
 pub struct BadQuantity(String);
 
-/// What the kubelet gives a container with no request.
+/// The kubelet gives a container with no request this many CPU shares.
 const MIN_SHARES: u64 = 2;
 
 impl Millicores {
+    /// The request of a container that asks for no CPU.
     pub const ZERO: Self = Self(0);
+    /// One logical CPU, which is one SMT thread and not a whole core.
     pub const ONE_CPU: Self = Self(1000);
 
     fn saturating(millicores: u64) -> Self {
         Self(millicores.try_into().unwrap_or(u32::MAX))
     }
 
+    /// Returns the capacity of that many logical CPUs.
     pub fn of_cpus(cpus: usize) -> Self {
         Self::saturating(cpus as u64 * 1000)
     }
 
-    /// Undoes the kubelet's conversion, which rounds down.
+    /// Converts a number of CPUs, rounding up as Kubernetes does. Returns `None` if it is too large.
+    pub fn rounded_up(cpus: f64) -> Option<Self> {
+        // Rounding to nanocores first sheds the error of binary fractions, so 1.1 gives 1100m.
+        let millicores = ((cpus * 1e9).round() / 1e6).ceil();
+        (millicores <= f64::from(u32::MAX)).then_some(Self(millicores as u32))
+    }
+
+    /// Recovers a request from CPU shares, undoing the kubelet's conversion, which rounds down.
     pub fn from_shares(shares: u64) -> Self {
         match shares {
             ..=MIN_SHARES => Self::ZERO,
@@ -34,14 +46,17 @@ impl Millicores {
         }
     }
 
+    /// Returns the CPU shares that the kubelet gives this request.
     pub fn shares(self) -> u32 {
         Self::saturating((u64::from(self.0) * 1024 / 1000).max(MIN_SHARES)).0
     }
 
+    /// Returns the fewest CPUs that cover this amount.
     pub fn whole_cpus(self) -> u32 {
         self.0.div_ceil(1000)
     }
 
+    /// Subtracts `other`, stopping at zero.
     pub fn less(self, other: Self) -> Self {
         Self(self.0.saturating_sub(other.0))
     }
@@ -57,16 +72,11 @@ impl FromStr for Millicores {
     type Err = BadQuantity;
 
     fn from_str(text: &str) -> Result<Self, BadQuantity> {
-        // As Kubernetes does, round up; but first shed the error of binary fractions.
-        parse_quantity(text)
-            .map(|cpus| ((cpus * 1e9).round() / 1e6).ceil())
-            .filter(|&millicores| millicores <= f64::from(u32::MAX))
-            .map(|millicores| Self(millicores as u32))
-            .ok_or_else(|| BadQuantity(quoted(text)))
+        parse_quantity(text).and_then(Self::rounded_up).ok_or_else(|| BadQuantity(quoted(text)))
     }
 }
 
-/// A Kubernetes quantity that is not negative: a number with a suffix or an exponent.
+/// Parses a Kubernetes quantity that is not negative: a number with a suffix or an exponent.
 pub fn parse_quantity(text: &str) -> Option<f64> {
     const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
     const BINARY: [&str; 7] = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
@@ -78,7 +88,9 @@ pub fn parse_quantity(text: &str) -> Option<f64> {
         Some(power) => 1000_f64.powi(power - 3),
         None => 1024_f64.powi(power(&BINARY)?),
     };
-    let value = number.parse::<f64>().ok()? * scale;
+    // Dividing keeps 1100m equal to 1.1, which multiplying by 0.001 would not.
+    let number = number.parse::<f64>().ok()?;
+    let value = if scale < 1.0 { number / scale.recip().round() } else { number * scale };
     (value.is_finite() && value >= 0.0).then_some(value)
 }
 
@@ -91,15 +103,18 @@ impl fmt::Display for Millicores {
     }
 }
 
-/// A cgroup's `cpu.max`.
+/// A CPU limit, as a cgroup's `cpu.max` holds it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
+    /// The quota divided by the period.
     pub rate: Millicores,
+    /// The quota is refilled this often.
     pub period: Duration,
 }
 
 impl Limit {
-    /// `None` for a quota that is no limit. Both are in microseconds; a period of 0 is the default.
+    /// Converts a quota and a period in microseconds, where a period of 0 means the default.
+    /// Returns `None` for a quota that sets no limit.
     pub fn new(quota: i64, period: u64) -> Option<Self> {
         let quota = u64::try_from(quota).ok().filter(|&quota| quota > 0)?;
         let period = if period == 0 { 100_000 } else { period };

@@ -8,3 +8,4 @@ pub mod millicores;
 pub mod text;
 pub mod thread;
 pub mod topology;
+pub mod word;

@@ -15,13 +15,13 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// For a file's text: its lines and tabs stay as they are.
+/// Escapes a file's text like [`printable`], but keeps its lines and tabs.
 pub fn printable_lines(text: &str) -> String {
     let line = |line: &str| line.split('\t').map(printable).collect::<Vec<_>>().join("\t");
     text.lines().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// A value as it appears in a message: in quotes, and cut short if it is long.
+/// Formats a value for a message: in quotes, escaped, and cut short if it is long.
 pub fn quoted(value: &str) -> String {
     match value.char_indices().nth(64) {
         Some((end, _)) => format!("{:?}…", &value[..end]),
@@ -29,6 +29,7 @@ pub fn quoted(value: &str) -> String {
     }
 }
 
+/// Formats a number with its noun, such as "1 core" or "2 cores".
 pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
 }

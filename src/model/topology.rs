@@ -4,37 +4,43 @@ use serde::{Deserialize, Serialize};
 
 use super::cpuset::CpuSet;
 
+/// A physical core, which is the unit that containers own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Core {
     /// Its online CPUs. Cores of one machine can differ in how many they have.
     pub cpus: CpuSet,
+    /// The socket that it is in.
     pub package: usize,
-    /// The OS's number for its nearest memory.
+    /// The OS's number for its nearest NUMA node.
     pub numa_node: usize,
     /// Its last-level cache, numbered across the machine. A cache never spans NUMA nodes here.
     pub cache: usize,
-    /// 0 for the fastest kind of core, then 1, and so on.
+    /// Its speed class on a hybrid machine: 0 for the fastest kind of core, then 1, and so on.
     pub kind: usize,
 }
 
+/// A GPU or NIC, whose locality decides which cores its container gets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
-    /// Its PCI address first; then device nodes, the kernel's names, and NVIDIA's index and UUID.
+    /// Every name that it goes by: its PCI address first, then device nodes, the kernel's names,
+    /// and NVIDIA's index and UUID.
     pub names: Vec<String>,
     /// The CPUs next to it.
     pub cpus: CpuSet,
 }
 
+/// Returns the device name for the GPU with this index in NVIDIA's numbering.
 pub fn nvidia_index(index: impl std::fmt::Display) -> String {
     format!("nvidia:{index}")
 }
 
+/// A machine's online cores, NUMA nodes and devices.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Topology {
     cpus: CpuSet,
-    /// Includes those that are no core's nearest, such as a GPU's memory.
+    /// This includes nodes that are no core's nearest, such as a GPU's memory.
     numa_nodes: CpuSet,
     cores: Vec<Core>,
     devices: Vec<Device>,
@@ -44,6 +50,7 @@ pub struct Topology {
 pub type CoreIndex = usize;
 
 impl Topology {
+    /// Builds a machine with no devices. The cores may come in any order.
     pub fn new(mut cores: Vec<Core>, numa_nodes: CpuSet) -> Self {
         cores.sort_by_key(|core| core.cpus.iter().next());
         Self {
@@ -54,26 +61,31 @@ impl Topology {
         }
     }
 
+    /// Replaces the list of devices.
     pub fn with_devices(self, devices: Vec<Device>) -> Self {
         Self { devices, ..self }
     }
 
+    /// Returns the number of CPUs in the widest core.
     pub fn smt_width(&self) -> usize {
         self.cores.iter().map(|core| core.cpus.len()).max().unwrap_or(1)
     }
 
+    /// Finds the core that holds `cpu`, unless that is offline.
     pub fn core_of(&self, cpu: usize) -> Option<CoreIndex> {
         self.cores.iter().position(|core| core.cpus.contains(cpu))
     }
 
-    /// Quick for a core's own CPUs, as each plan looks up every granted core.
+    /// Finds a core that has any of `cpus`. It is quick for a core's own CPUs, because each plan
+    /// looks up every granted core.
     pub fn core_overlapping(&self, cpus: &CpuSet) -> Option<CoreIndex> {
         let first = cpus.iter().next();
         let same_start = self.cores.binary_search_by_key(&first, |core| core.cpus.iter().next());
         same_start.ok().or_else(|| self.cores.iter().position(|core| core.cpus.overlaps(cpus)))
     }
 
-    /// The CPUs next to each device that has one of these names, unless it is next to them all.
+    /// Returns the CPUs next to each device that has one of these names. A device that is next to
+    /// every CPU is left out.
     pub fn cpus_near(&self, names: &[String]) -> Vec<CpuSet> {
         let named = self
             .devices
@@ -85,20 +97,23 @@ impl Topology {
         local.map(|device| device.cpus.clone()).collect()
     }
 
+    /// Returns every online CPU.
     pub fn cpus(&self) -> &CpuSet {
         &self.cpus
     }
 
-    /// In the order of their first CPUs.
+    /// Returns the cores in the order of their first CPUs.
     pub fn cores(&self) -> &[Core] {
         &self.cores
     }
 
+    /// Returns all the CPUs of these cores.
     pub fn cpus_of(&self, cores: &[CoreIndex]) -> CpuSet {
         CpuSet::union(cores.iter().map(|&index| &self.cores[index].cpus))
     }
 
-    /// Every NUMA node but those that belong to other CPUs: CUDA fails without its device's node.
+    /// Returns the `cpuset.mems` for `cpus`: every NUMA node but those that belong to other CPUs.
+    /// Nodes without CPUs stay in, because CUDA fails without its device's node.
     pub fn memory_for(&self, cpus: &CpuSet) -> CpuSet {
         let nodes = |near: bool| -> CpuSet {
             let cores = self.cores.iter().filter(|core| core.cpus.overlaps(cpus) == near);
@@ -108,7 +123,7 @@ impl Topology {
     }
 }
 
-/// Cores given as `(cpus, NUMA node, cache, kind)`.
+/// Builds a machine for tests, from cores given as `(cpus, NUMA node, cache, kind)`.
 #[cfg(test)]
 pub fn machine(cores: impl IntoIterator<Item = (CpuSet, usize, usize, usize)>) -> Topology {
     let core = |(cpus, numa_node, cache, kind)| Core { cpus, package: 0, numa_node, cache, kind };
@@ -117,6 +132,7 @@ pub fn machine(cores: impl IntoIterator<Item = (CpuSet, usize, usize, usize)>) -
     Topology::new(cores, nodes)
 }
 
+/// Builds a machine for tests, with one cache and with siblings numbered next to each other.
 #[cfg(test)]
 pub fn uniform(cores: usize, width: usize) -> Topology {
     machine((0..cores).map(|core| ((core * width..(core + 1) * width).collect(), 0, 0, 0)))

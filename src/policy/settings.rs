@@ -3,7 +3,6 @@
 use crate::{
     config::{
         Config, annotations,
-        input::Word,
         profile::{Fitted, parse_thread_count},
         rule::Rule,
     },
@@ -11,6 +10,7 @@ use crate::{
         container::{Container, Placement, Qos, Tier},
         millicores::Millicores,
         topology::Topology,
+        word::Word,
     },
 };
 
@@ -51,10 +51,9 @@ impl Settings {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
         let (tier, tier_basis) = resolver.tier();
-        let sandboxed =
-            config.sandboxed_runtimes.iter().any(|glob| glob.matches(&container.pod.runtime));
+        let sandboxed = config.sandboxed_runtimes.matches(&container.pod.runtime);
         let threads = resolver
-            .by_rule(|rule| rule.threads)
+            .by_rule(|rule| rule.set.threads)
             .map(|(_, threads)| threads)
             .or_else(|| resolver.annotation("threads", parse_thread_count));
         Self {
@@ -63,12 +62,12 @@ impl Settings {
             profile: resolver.profile(topology, threads).filter(|_| !sandboxed),
             sandboxed,
             threads,
-            placement: resolver.setting("placement", |rule| rule.placement, |_| false),
+            placement: resolver.setting("placement", |rule| rule.set.placement, |_| false),
             lend_idle: resolver
-                .setting("lend-idle", |rule| rule.lend_idle, |_| false)
+                .setting("lend-idle", |rule| rule.set.lend_idle, |_| false)
                 .unwrap_or(false),
             ignore: resolver
-                .setting("ignore", |rule| rule.ignore, |ignore| ignore)
+                .setting("ignore", |rule| rule.set.ignore, |ignore| ignore)
                 .unwrap_or(false)
                 || sandboxed,
             complaints: resolver.complaints,
@@ -94,7 +93,7 @@ impl Resolver<'_> {
     fn tier(&mut self) -> (Tier, Basis) {
         let pod = &self.container.pod;
         let needs_trust = |tier| tier < Tier::Normal;
-        if let Some((number, tier)) = self.by_rule(|rule| rule.tier) {
+        if let Some((number, tier)) = self.by_rule(|rule| rule.set.tier) {
             return (tier, Basis::Rule(number));
         }
         if let Some(tier) = self.by_annotation("tier", needs_trust) {
@@ -114,7 +113,8 @@ impl Resolver<'_> {
 
     fn profile(&mut self, topology: &Topology, threads: Option<u32>) -> Option<(Fitted, Basis)> {
         let (container, config) = (self.container, self.config);
-        let by_rule = self.by_rule(|rule| Some((rule.profile.clone()?, rule.names_container())));
+        let by_rule =
+            self.by_rule(|rule| Some((rule.set.profile.clone()?, rule.names_container())));
         let (name, names_container, basis) = match by_rule {
             Some((number, (name, names_container))) => (name, names_container, Basis::Rule(number)),
             None => {

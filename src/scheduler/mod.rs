@@ -27,7 +27,8 @@ use tokio::{
 pub use self::probe::Probe;
 use self::supervisor::Supervisor;
 use crate::{
-    config::{FallbackMethod, input::words},
+    config::FallbackMethod,
+    model::word::words,
     model::{
         container::{ContainerId, Tier},
         cpuset::CpuSet,

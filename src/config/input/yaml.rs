@@ -1,40 +1,48 @@
-//! YAML as a tree that remembers its lines, so that every complaint can name one.
+//! Parsing YAML into a tree that remembers its lines.
+//!
+//! Typed values are read from the tree, not straight from the text, because a pod template can be
+//! anywhere in a manifest, and because checks that span several keys must still name a line.
 
-use std::{fmt, ops::RangeInclusive, str::FromStr, thread};
+use std::{fmt, ops::Range, thread};
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
-use serde_saphyr::Spanned;
+use serde_saphyr::{
+    Error, ExternalMessageSource, MessageFormatter, NonFiniteFloatPolicy, Spanned,
+    UserMessageFormatter, budget::BudgetBreach, granit_parser::ErrorKind,
+};
 
-use super::{Fault, Word, nearest};
-use crate::model::text::quoted;
+use super::Fault;
 
 const PARSER_STACK: usize = 32 << 20;
 const MAX_DEPTH: usize = 64;
 
-#[derive(Debug)]
+/// A YAML value and its place in the file. Aliases and merge keys are already expanded.
+#[derive(Clone, Debug)]
 pub struct Node {
+    /// The line where the value starts, counted from 1.
     pub line: u64,
-    value: Value,
+    bytes: Range<usize>,
+    pub(super) value: Value,
 }
 
-/// Scalars are kept as text, so `2` and `"2"` mean the same.
-#[derive(Debug)]
-enum Value {
+/// The shapes that YAML has.
+#[derive(Clone, Debug)]
+pub(super) enum Value {
     Null,
-    Scalar(String),
+    Text(String),
+    /// An unquoted number or boolean. `1.10` is the number 1.1, but as a label it stays "1.10".
+    Literal {
+        canonical: String,
+        typed: String,
+    },
     List(Vec<Node>),
-    Map(Vec<Entry>),
+    Map(Vec<(Node, Node)>),
 }
 
-#[derive(Debug)]
-pub struct Entry {
-    pub key: String,
-    pub line: u64,
-    pub value: Node,
-}
-
-/// The documents in `text` that are not empty.
+/// Parses the documents in `text`, leaving out the empty ones.
 pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
+    // Joining files leaves a byte order mark at the start of each, which YAML does not allow.
+    let text = &text.replace("\n\u{feff}", "\n");
     // The parser recurses, and the deepest file that it allows can overflow an ordinary stack.
     thread::scope(|scope| {
         let parser =
@@ -48,9 +56,10 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
 
 fn parse(text: &str) -> Result<Vec<Node>, Fault> {
     let options = serde_saphyr::options! {
-        with_snippet: false,
         // `no` and `on` are names more often than they are booleans.
         strict_booleans: true,
+        // A commit hash such as 12e4567 looks like a number that overflows.
+        non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         // The defaults are too tight for a whole cluster's `kubectl get -o yaml`.
         budget: serde_saphyr::budget! {
             max_depth: MAX_DEPTH,
@@ -59,168 +68,113 @@ fn parse(text: &str) -> Result<Vec<Node>, Fault> {
             max_events: 8_000_000,
             enforce_alias_anchor_ratio: false,
         },
+        with_snippet: false,
     };
-    let documents: Vec<Node> = serde_saphyr::from_str_multiple_with_options(text, options)
+    let mut documents: Vec<Node> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| explain(&error, text))?;
-    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
+    documents.iter_mut().for_each(|document| document.record_spelling(text));
+    Ok(documents)
 }
 
-fn explain(error: &serde_saphyr::Error, text: &str) -> Fault {
+fn explain(error: &Error, text: &str) -> Fault {
     let line = error.location().map(|location| location.line());
-    // Pasted from a web page, it looks right, and the parser trips only on a later line.
+    // A no-break space from a web page looks right, and the parser trips only on a later line.
     let pasted = (1..=line.unwrap_or(0)).zip(text.lines()).find(|(_, text)| {
         text.contains(":\u{a0}") || text.trim_start_matches([' ', '-']).starts_with('\u{a0}')
     });
     if let Some((line, _)) = pasted {
         return Fault::new(line, "a no-break space (U+00A0); replace it with an ordinary one");
     }
-    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    if message.contains("Depth {") || message.contains("recursion limit") {
-        return Fault::new(line, format!("nested over {MAX_DEPTH} levels deep; flatten it"));
-    } else if message.contains("limits breached") {
-        return Fault::new(line, "too large with its aliases expanded; use fewer, or split it");
-    }
-    let message = message.split(" at line ").next().unwrap_or_default();
-    Fault::new(line, format!("{message}; fix the YAML here or just above"))
+    let too_deep = format!("nested over {MAX_DEPTH} levels deep; flatten it");
+    let problem = match error.original_error() {
+        Error::Budget { breach: BudgetBreach::Depth { .. }, .. } => too_deep,
+        Error::Budget { .. } => {
+            "too large with its aliases expanded; use fewer, or split it".into()
+        }
+        Error::ExternalMessage { source, .. }
+            if matches!(&**source, ExternalMessageSource::Parser(scan)
+                if matches!(scan.kind(), ErrorKind::RecursionLimitExceeded)) =>
+        {
+            too_deep
+        }
+        other => {
+            format!(
+                "{}; fix the YAML here or just above",
+                UserMessageFormatter.format_message(other)
+            )
+        }
+    };
+    Fault::new(line, problem)
 }
 
 impl Node {
+    /// Reports a problem at this node's line.
     pub fn fault(&self, problem: impl fmt::Display) -> Fault {
         Fault::new(self.line, problem)
     }
 
+    /// Whether the value is blank, `null` or `~`.
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null)
     }
 
-    pub fn is_list(&self) -> bool {
-        matches!(self.value, Value::List(_))
-    }
-
-    pub fn is_map(&self) -> bool {
-        matches!(self.value, Value::Map(_))
-    }
-
-    pub fn text(&self) -> Result<&str, Fault> {
+    /// Returns a scalar as it was typed, and `None` for anything else.
+    pub fn text(&self) -> Option<&str> {
         match &self.value {
-            Value::Scalar(text) => Ok(text),
-            Value::Null => Ok(""),
-            _ => Err(self.fault("write a single value here, not a list or a mapping")),
+            Value::Text(text) | Value::Literal { typed: text, .. } => Some(text),
+            _ => None,
         }
     }
 
-    pub fn parse<T: FromStr<Err: fmt::Display>>(&self) -> Result<T, Fault> {
-        self.parse_with(str::parse)
+    /// Returns the items of a list, and `None` for anything else.
+    pub fn items(&self) -> Option<&[Node]> {
+        if let Value::List(items) = &self.value { Some(items) } else { None }
     }
 
-    pub fn parse_with<T, E: fmt::Display>(
-        &self,
-        parse: impl FnOnce(&str) -> Result<T, E>,
-    ) -> Result<T, Fault> {
-        parse(self.text()?).map_err(|problem| self.fault(problem))
+    /// Returns the keys and values of a mapping. Anything else has none.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &Node)> {
+        let entries = if let Value::Map(entries) = &self.value { &entries[..] } else { &[] };
+        entries.iter().map(|(key, value)| (key.text().unwrap_or_default(), value))
     }
 
-    pub fn word<T: Word>(&self) -> Result<T, Fault> {
-        self.parse_with(T::from_word)
-    }
-
-    pub fn integer(&self) -> Result<i64, Fault> {
-        let text = self.text()?;
-        let problem = || format!("{} is not a whole number; write digits alone", quoted(text));
-        text.trim().parse().map_err(|_| self.fault(problem()))
-    }
-
-    /// One number, or `{min: 1, max: 2}` with either left out.
-    pub fn range(&self) -> Result<RangeInclusive<i64>, Fault> {
-        if !self.is_map() {
-            return self.integer().map(|only| only..=only);
-        }
-        self.allow_only(&["min", "max"])?;
-        let min = self.read("min", Node::integer)?.unwrap_or(i64::MIN);
-        let max = self.read("max", Node::integer)?.unwrap_or(i64::MAX);
-        if min > max {
-            return Err(self.fault("min is above max; swap them"));
-        }
-        Ok(min..=max)
-    }
-
-    pub fn check_version(&self, known: i64) -> Result<(), Fault> {
-        match self.integer()? {
-            version if version == known => Ok(()),
-            other => {
-                Err(self
-                    .fault(format!("this temper reads version {known}, not {other}; upgrade it")))
-            }
-        }
-    }
-
-    pub fn list(&self) -> Result<&[Node], Fault> {
-        match &self.value {
-            Value::List(items) => Ok(items),
-            Value::Null => Ok(&[]),
-            _ => Err(self.fault("write a list here, each item starting with \"- \"")),
-        }
-    }
-
-    /// Where a list is expected, one value alone is a list of one.
-    pub fn texts(&self) -> Result<Vec<&str>, Fault> {
-        match &self.value {
-            Value::Scalar(text) => Ok(vec![text]),
-            _ => self.list()?.iter().map(Node::text).collect(),
-        }
-    }
-
-    pub fn strings(&self) -> Result<Vec<String>, Fault> {
-        Ok(self.texts()?.into_iter().map(String::from).collect())
-    }
-
-    pub fn entries(&self) -> Result<&[Entry], Fault> {
-        match &self.value {
-            Value::Map(entries) => Ok(entries),
-            Value::Null => Ok(&[]),
-            _ => Err(self.fault("write \"key: value\" pairs here, with a space after each colon")),
-        }
-    }
-
-    /// The value under `key`, unless it is missing or null, or this is no mapping.
+    /// Returns the value under `key`, unless that is missing or null.
     pub fn get(&self, key: &str) -> Option<&Node> {
-        let entry = self.entries().ok()?.iter().find(|entry| entry.key == key)?;
-        Some(&entry.value).filter(|value| !value.is_null())
+        self.entries().find(|(name, value)| *name == key && !value.is_null()).map(|entry| entry.1)
     }
 
-    pub fn read<T>(
-        &self,
-        key: &str,
-        read: impl FnOnce(&Node) -> Result<T, Fault>,
-    ) -> Result<Option<T>, Fault> {
-        let name_key = |fault: Fault| Fault::new(fault.line, format!("{key}: {}", fault.problem));
-        self.get(key).map(read).transpose().map_err(name_key)
+    /// Returns the list under `key`, which is empty if the key is missing or null.
+    pub fn list(&self, key: &str) -> Result<&[Node], Fault> {
+        let problem = || format!("{key}: write a list here, each item starting with \"- \"");
+        self.get(key).map_or(Ok(&[]), |node| node.items().ok_or_else(|| node.fault(problem())))
     }
 
-    pub fn string_at(&self, key: &str) -> Result<Option<String>, Fault> {
-        self.read(key, |node| node.text().map(str::to_owned))
+    /// Copies a mapping with only these keys, so that a mistake under another key does not matter.
+    pub fn only(&self, keys: &[&str]) -> Node {
+        let Value::Map(entries) = &self.value else { return self.clone() };
+        let kept = entries.iter().filter(|(key, _)| keys.contains(&key.text().unwrap_or_default()));
+        Node { line: self.line, bytes: 0..0, value: Value::Map(kept.cloned().collect()) }
     }
 
-    pub fn pairs<C: FromIterator<(String, String)>>(&self) -> Result<C, Fault> {
-        let pair = |entry: &Entry| Ok((entry.key.clone(), entry.value.text()?.to_owned()));
-        self.entries()?.iter().map(pair).collect()
-    }
-
-    pub fn allow_only(&self, known: &[&str]) -> Result<(), Fault> {
-        match self.entries()?.iter().find(|entry| !known.contains(&entry.key.as_str())) {
-            None => Ok(()),
-            Some(Entry { key, line, .. }) => Err(Fault::new(
-                *line,
-                format!("unknown key {}; did you mean \"{}\"?", quoted(key), nearest(key, known)),
-            )),
+    /// Copies each literal's spelling from the source, since the parser hands over only its value.
+    fn record_spelling(&mut self, source: &str) {
+        match &mut self.value {
+            Value::Literal { canonical, typed } => {
+                *typed = source.get(self.bytes.clone()).unwrap_or(canonical).into();
+            }
+            Value::List(items) => items.iter_mut().for_each(|item| item.record_spelling(source)),
+            Value::Map(entries) => (entries.iter_mut().flat_map(|(key, value)| [key, value]))
+                .for_each(|node| node.record_spelling(source)),
+            Value::Null | Value::Text(_) => {}
         }
     }
 }
 
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let spanned = Spanned::<Value>::deserialize(deserializer)?;
-        Ok(Self { line: spanned.defined.line(), value: spanned.value })
+        let Spanned { value, defined, .. } = Spanned::deserialize(deserializer)?;
+        let start = defined.span().byte_offset().unwrap_or_default() as usize;
+        let end = start + defined.span().byte_len().unwrap_or_default() as usize;
+        Ok(Self { line: defined.line(), bytes: start..end, value })
     }
 }
 
@@ -232,10 +186,10 @@ impl<'de> Deserialize<'de> for Value {
 
 struct ValueVisitor;
 
-macro_rules! visit_scalars {
+macro_rules! visit_literals {
     ($($method:ident($type:ty)),+) => {$(
-        fn $method<E: de::Error>(self, scalar: $type) -> Result<Value, E> {
-            Ok(Value::Scalar(scalar.to_string()))
+        fn $method<E: de::Error>(self, literal: $type) -> Result<Value, E> {
+            Ok(Value::Literal { canonical: literal.to_string(), typed: String::new() })
         }
     )+};
 }
@@ -247,38 +201,60 @@ impl<'de> de::Visitor<'de> for ValueVisitor {
         f.write_str("any YAML")
     }
 
-    visit_scalars!(
-        visit_bool(bool),
-        visit_i64(i64),
-        visit_u64(u64),
-        visit_f64(f64),
-        visit_str(&str)
-    );
+    visit_literals!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+    visit_literals!(visit_i128(i128), visit_u128(u128));
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::Text(text.into()))
+    }
 
     fn visit_unit<E: de::Error>(self) -> Result<Value, E> {
         Ok(Value::Null)
     }
 
-    fn visit_none<E: de::Error>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
-        let mut items = Vec::new();
-        while let Some(item) = list.next_element()? {
-            items.push(item);
-        }
-        Ok(Value::List(items))
+    fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Value, A::Error> {
+        Vec::deserialize(de::value::SeqAccessDeserializer::new(list)).map(Value::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let mut entries = Vec::new();
         while let Some((key, value)) = map.next_entry::<Node, Node>()? {
-            let text = key.text().map_err(|_| {
-                de::Error::custom("a key must be plain text (render a template before using it)")
-            })?;
-            entries.push(Entry { key: text.to_owned(), line: key.line, value });
+            if matches!(key.value, Value::List(_) | Value::Map(_)) {
+                let problem = "a key must be plain text (render a template before using it)";
+                return Err(de::Error::custom(problem));
+            }
+            entries.push((key, value));
         }
         Ok(Value::Map(entries))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scalars_keep_their_spelling() {
+        let text = "é: [1.10, &a 007, *a, 0x1F, True, 12e4567, !!float 2.50, 1.0 ] # a note\r\n";
+        let document = documents(text).unwrap().remove(0);
+        let found: Vec<_> = document.list("é").unwrap().iter().filter_map(Node::text).collect();
+        assert_eq!(found, ["1.10", "007", "007", "0x1F", "True", "12e4567", "2.50", "1.0"]);
+    }
+
+    #[test]
+    fn any_line_end_and_joined_files_read_alike() {
+        for text in ["\u{feff}a: 1\r\nb: 2.0\r\n", "a: 1\rb: 2.0\r", "a: 1\n\u{feff}b: 2.0"] {
+            let document = documents(text).unwrap().remove(0);
+            let b = document.get("b").unwrap();
+            assert_eq!((b.line, b.text()), (2, Some("2.0")), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_too_deep_is_refused_for_that_reason() {
+        for depth in [MAX_DEPTH + 1, 100_000] {
+            let fault = documents(&("[".repeat(depth) + &"]".repeat(depth))).unwrap_err();
+            assert!(fault.problem.contains("flatten it"), "{fault:?}");
+        }
     }
 }

@@ -11,10 +11,11 @@ use wildmatch::WildMatch;
 
 use super::{Profile, format};
 use crate::{
-    config::input::{self, BadInput, Fault, nearest},
-    model::text::quoted,
+    config::input::{self, BadInput, Fault},
+    model::{text::quoted, word::nearest},
 };
 
+/// Profiles are read from here unless `--profiles` names another folder.
 pub const DEFAULT_FOLDER: &str = "/etc/temper/profiles";
 const BUILT_IN: [&str; 4] = [
     include_str!("../../../profiles/llama-cpp.yaml"),
@@ -23,15 +24,18 @@ const BUILT_IN: [&str; 4] = [
     include_str!("../../../profiles/pytorch-cpu.yaml"),
 ];
 
+/// A profile and where it came from.
 #[derive(Debug)]
 pub struct Entry {
+    /// The profile as it was parsed.
     pub profile: Profile,
-    /// None for a built-in one.
+    /// The file that holds it, which is `None` for a built-in profile.
     pub file: Option<PathBuf>,
-    /// Of the whole file.
+    /// The text of the whole file, which may hold other profiles too.
     pub text: String,
 }
 
+/// Profiles by name. The default catalog holds the built-in ones.
 #[derive(Debug)]
 pub struct Catalog(BTreeMap<String, Entry>);
 
@@ -45,7 +49,8 @@ impl Default for Catalog {
     }
 }
 
-/// Hidden files are an editor's, or a ConfigMap's own links.
+/// Lists a folder's YAML and JSON files by name. It leaves out hidden ones, which are an editor's
+/// or a ConfigMap's own links.
 pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
@@ -62,7 +67,7 @@ pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 impl Catalog {
-    /// Only the default folder may be missing.
+    /// Reads a folder on top of the built-in profiles. Only the default folder may be missing.
     pub fn load(folder: &Path) -> Result<Self, BadInput> {
         match files_in(folder) {
             Ok(files) => Self::from_files(&files),
@@ -73,7 +78,7 @@ impl Catalog {
         }
     }
 
-    /// A file's profile replaces a built-in one of its name.
+    /// Reads these files. A file's profile replaces a built-in one of the same name.
     pub fn from_files(files: &[PathBuf]) -> Result<Self, BadInput> {
         let mut catalog = Self::default();
         for file in files {
@@ -95,10 +100,12 @@ impl Catalog {
         Ok(())
     }
 
+    /// Returns every profile, in the order of their names.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.0.values()
     }
 
+    /// Finds a profile in any letter case. The error suggests the nearest name.
     pub fn get(&self, name: &str) -> Result<&Entry, String> {
         self.0.get(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
             let known: Vec<_> = self.0.keys().map(String::as_str).collect();
@@ -106,7 +113,7 @@ impl Catalog {
         })
     }
 
-    /// The longest pattern that fits is taken as the most specific.
+    /// Names the profile whose `images` match. The longest pattern counts as the most specific.
     pub fn suggestion_for(&self, image: &str) -> Option<&str> {
         self.entries()
             .flat_map(|Entry { profile, .. }| {

@@ -1,41 +1,154 @@
-//! A profile's YAML: reading it, and writing it with comments.
+//! A profile's YAML: the types that it is read into, and writing it back with comments.
 
-use super::{
-    Class, Fitted, Group, Layout, Profile, Variant, is_thread_variable, parse_thread_count,
-};
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+use super::{Class, Fitted};
 use crate::{
-    config::input::{
-        Fault,
-        yaml::{self, Node},
+    config::{
+        input::{
+            Fault,
+            yaml::{self, Node},
+        },
+        values::{Range, Version, parse_number, parse_thread_count},
     },
     model::{
-        container::Placement,
+        container::{Placement, is_thread_variable},
         text::{printable, quoted},
     },
 };
 
-pub const SCHEMA: &str = include_str!("../../../profiles/schema.json");
-const VERSION: i64 = 1;
-const KEYS: &[&str] = &[
-    "version",
-    "name",
-    "description",
-    "images",
-    "placement",
-    "groups",
-    "threadVariables",
-    "variants",
-];
-const VARIANT_KEYS: &[&str] = &["when", "placement", "groups", "threadVariables"];
-const GROUP_KEYS: &[&str] = &["name", "names", "hottest", "class"];
-/// The kernel cuts a thread's name to this.
-const NAME_BYTES: usize = 15;
+/// The kernel cuts a thread's name to this many bytes.
+const THREAD_NAME_BYTES: usize = 15;
+const NAME_PATTERN: &str = "^[A-Za-z0-9._-]{1,63}$";
 
-/// Each document's profile, and the line where it starts.
+/// A profile says how the threads inside one container are arranged.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(title = "temper profile")]
+pub struct Profile {
+    #[serde(rename = "version")]
+    _version: Version,
+    /// Annotations and rules choose the profile by this name, in any letter case.
+    #[serde(deserialize_with = "read_name")]
+    #[schemars(pattern(NAME_PATTERN), extend("not" = {"const": "none"}))]
+    pub name: String,
+    /// `temper profile list` shows this line.
+    #[serde(default)]
+    pub description: String,
+    /// `temper explain` suggests the profile for an image that matches one of these globs.
+    #[serde(default)]
+    #[schemars(extend("type" = ["string", "array"]))]
+    pub(super) images: Vec<String>,
+    /// The default is `confined` if a group is `exclusive`.
+    #[serde(default, deserialize_with = "read_placement")]
+    #[schemars(with = "String", extend("enum" = ["confined", "grouped"]))]
+    pub(super) placement: Option<Placement>,
+    /// A thread belongs to the first group that takes it.
+    #[serde(default)]
+    pub(super) groups: Vec<GroupSpec>,
+    /// These are set to the number of hot threads, where the container leaves them unset.
+    #[serde(default)]
+    pub(super) thread_variables: ThreadVariables,
+    /// The first variant that fits the machine replaces the keys that it has.
+    #[serde(default)]
+    pub(super) variants: Vec<Variant>,
+}
+
+/// A variant changes a profile on machines of one shape.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+pub(super) struct Variant {
+    /// The variant applies to machines of this shape.
+    pub when: MachineShape,
+    /// This replaces the profile's `placement`.
+    #[serde(default, deserialize_with = "read_placement")]
+    #[schemars(with = "String", extend("enum" = ["confined", "grouped"]))]
+    pub placement: Option<Placement>,
+    /// These replace the profile's `groups`.
+    pub groups: Option<Vec<GroupSpec>>,
+    /// These replace the profile's `threadVariables`.
+    pub thread_variables: Option<ThreadVariables>,
+}
+
+/// Every condition that is given must hold, and one at least must be given.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+#[schemars(extend("minProperties" = 1))]
+pub(super) struct MachineShape {
+    /// The machine has this many physical cores.
+    pub cores: Option<Range>,
+    /// Its widest core has this many CPUs.
+    pub threads_per_core: Option<Range>,
+}
+
+/// A group selects threads by name, by how busy they are, or both.
+#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct GroupSpec {
+    /// `temper explain` shows this name beside each of the group's threads.
+    #[serde(deserialize_with = "read_name")]
+    #[schemars(pattern(NAME_PATTERN))]
+    pub name: String,
+    /// These globs match a thread's name, of which the kernel keeps 15 bytes.
+    #[serde(default, deserialize_with = "read_thread_names")]
+    #[schemars(extend("type" = ["string", "array"]))]
+    pub names: Vec<String>,
+    /// The group takes only this many threads, the busiest first. One group at most may have it,
+    /// and an `exclusive` group has `auto` by default: one thread for each requested CPU.
+    #[serde(default, deserialize_with = "read_hottest")]
+    #[schemars(with = "serde_json::Value", extend("oneOf" = [
+        {"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 1024}
+    ]))]
+    pub hottest: Option<Hottest>,
+    /// The group's threads are scheduled in this class.
+    pub class: Class,
+}
+
+/// The value of a group's `hottest`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Hottest {
+    Auto,
+    Count(u32),
+}
+
+impl GroupSpec {
+    /// Whether the group takes only the busiest threads, as an `exclusive` one always does.
+    pub fn takes_hottest(&self) -> bool {
+        self.hottest.is_some() || self.class == Class::Exclusive
+    }
+}
+
+/// The names of environment variables that hold a number of threads.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(try_from = "Vec<String>")]
+#[schemars(extend(
+    "type" = ["string", "array"],
+    "items" = {"type": "string", "pattern": "^([A-Z0-9_]*THREAD[A-Z0-9_]*|GOMAXPROCS)$"}
+))]
+pub(super) struct ThreadVariables(pub Vec<String>);
+
+impl TryFrom<Vec<String>> for ThreadVariables {
+    type Error = String;
+
+    fn try_from(mut names: Vec<String>) -> Result<Self, String> {
+        if let Some(name) = names.iter().find(|name| !is_thread_variable(name)) {
+            let fix = "name one in capitals with THREAD in it, or set this in the pod";
+            return Err(format!("{} is not a thread count; {fix}", quoted(name)));
+        }
+        // A runtime fails the container if a plugin sets a variable twice.
+        names.sort();
+        names.dedup();
+        Ok(Self(names))
+    }
+}
+
+/// Parses each document as a profile, and returns it with the line where it starts.
 pub fn parse(text: &str) -> Result<Vec<(u64, Profile)>, Fault> {
     yaml::documents(text)?.iter().map(|node| Ok((node.line, read_profile(node)?))).collect()
 }
 
+/// Parses a text that must hold exactly one profile.
 pub fn parse_one(text: &str) -> Result<Profile, Fault> {
     let mut profiles = parse(text)?.into_iter();
     match (profiles.next(), profiles.next()) {
@@ -46,23 +159,38 @@ pub fn parse_one(text: &str) -> Result<Profile, Fault> {
 }
 
 fn read_profile(node: &Node) -> Result<Profile, Fault> {
-    node.entries()?;
-    node.read("version", |node| node.check_version(VERSION))?.ok_or_else(|| {
-        node.fault(format!("this profile has no version; add \"version: {VERSION}\""))
-    })?;
-    node.allow_only(KEYS)?;
-    let layout = read_layout(node, &Layout::default())?;
-    let variants =
-        |node: &Node| node.list()?.iter().map(|node| read_variant(node, &layout)).collect();
-    Ok(Profile {
-        name: read_name(node)?,
-        description: node.string_at("description")?.unwrap_or_default(),
-        images: node.read("images", Node::strings)?.unwrap_or_default(),
-        variants: node.read("variants", variants)?.unwrap_or_default(),
-        layout,
-    })
+    if node.field::<Version>("version")?.is_none() && node.entries().next().is_some() {
+        return Err(node.fault("this profile has no version; add \"version: 1\""));
+    }
+    let profile: Profile = node.read()?;
+    check_groups(&profile.groups, node.list("groups")?)?;
+    for (variant, node) in profile.variants.iter().zip(node.list("variants")?) {
+        if variant.when.cores.or(variant.when.threads_per_core).is_none() {
+            return Err(node.fault("this variant fits every machine; add \"when: {cores: ...}\""));
+        }
+        check_groups(variant.groups.as_deref().unwrap_or_default(), node.list("groups")?)?;
+    }
+    Ok(profile)
 }
 
+/// Checks the groups against each other. `nodes` are what they were read from, for their lines.
+fn check_groups(groups: &[GroupSpec], nodes: &[Node]) -> Result<(), Fault> {
+    for (index, (group, node)) in groups.iter().zip(nodes).enumerate() {
+        let earlier = &groups[..index];
+        if !group.takes_hottest() && group.names.is_empty() {
+            return Err(node.fault("this group selects no thread; add \"names\" or \"hottest\""));
+        } else if earlier.iter().any(|other| other.name == group.name) {
+            return Err(node.fault(format!("a second group named {}; rename it", group.name)));
+        } else if group.takes_hottest() && earlier.iter().any(GroupSpec::takes_hottest) {
+            return Err(
+                node.fault("a second group that is exclusive or has hottest; merge the two")
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Checks the name of a profile or a group, and returns it in lower case.
 pub fn parse_name(text: &str) -> Result<String, String> {
     let name = text.trim().to_ascii_lowercase();
     let plain = name.bytes().all(|c| c.is_ascii_alphanumeric() || b"._-".contains(&c));
@@ -73,107 +201,46 @@ pub fn parse_name(text: &str) -> Result<String, String> {
     Err(format!("{} cannot be a name; {rule}", quoted(text)))
 }
 
-fn read_name(node: &Node) -> Result<String, Fault> {
-    node.read("name", |node| node.parse_with(parse_name))?
-        .ok_or_else(|| node.fault("this has no name; add \"name\""))
+fn read_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    parse_name(&String::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
-fn read_variant(node: &Node, base: &Layout) -> Result<Variant, Fault> {
-    node.allow_only(VARIANT_KEYS)?;
-    let unconditional =
-        || node.fault("this variant fits every machine; add \"when: {cores: ...}\"");
-    let when = node.get("when").ok_or_else(unconditional)?;
-    when.allow_only(&["cores", "threadsPerCore"])?;
-    match (when.read("cores", Node::range)?, when.read("threadsPerCore", Node::range)?) {
-        (None, None) => Err(unconditional()),
-        (cores, width) => Ok(Variant {
-            cores: cores.unwrap_or(0..=i64::MAX),
-            threads_per_core: width.unwrap_or(0..=i64::MAX),
-            layout: read_layout(node, base)?,
-        }),
-    }
-}
-
-fn read_layout(node: &Node, base: &Layout) -> Result<Layout, Fault> {
-    let placement = |node: &Node| match node.word()? {
+fn read_placement<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Placement>, D::Error> {
+    match Placement::deserialize(deserializer)? {
         Placement::Open => {
-            Err(node.fault("write confined or grouped; only a pod can ask for open"))
+            Err(D::Error::custom("write confined or grouped; only a pod can ask for open"))
         }
-        placement => Ok(placement),
-    };
-    let variables = |node: &Node| {
-        let mut names = node.strings()?;
-        if let Some(name) = names.iter().find(|name| !is_thread_variable(name)) {
-            let fix = "name one in capitals with THREAD in it, or set this in the pod";
-            return Err(node.fault(format!("{} is not a thread count; {fix}", quoted(name))));
-        }
-        // A runtime fails the container if a plugin sets a variable twice.
-        names.sort();
-        names.dedup();
-        Ok(names)
-    };
-    let (groups, threads) =
-        node.read("groups", read_groups)?.unwrap_or_else(|| (base.groups.clone(), base.threads));
-    Ok(Layout {
-        placement: node.read("placement", placement)?.or(base.placement),
-        groups,
-        threads,
-        thread_variables: node
-            .read("threadVariables", variables)?
-            .unwrap_or_else(|| base.thread_variables.clone()),
-    })
-}
-
-fn read_groups(list: &Node) -> Result<(Vec<Group>, Option<u32>), Fault> {
-    let (mut groups, mut threads) = (Vec::<Group>::new(), None);
-    for node in list.list()? {
-        node.allow_only(GROUP_KEYS)?;
-        let class = node.read("class", Node::word)?.ok_or_else(|| {
-            node.fault("this group has no class; add \"class: exclusive\", latency or yield")
-        })?;
-        let hottest = node.read("hottest", |node| match node.text()?.trim() {
-            auto if auto.eq_ignore_ascii_case("auto") => Ok(None),
-            _ => node
-                .parse_with(|text| parse_thread_count(text).map_err(|e| e + ", or auto"))
-                .map(Some),
-        })?;
-        let group = Group {
-            name: read_name(node)?,
-            class,
-            names: node.read("names", read_thread_names)?.unwrap_or_default(),
-            hottest: hottest.is_some() || class == Class::Exclusive,
-        };
-        if !group.hottest && group.names.is_empty() {
-            return Err(node.fault("this group selects no thread; add \"names\" or \"hottest\""));
-        } else if groups.iter().any(|other| other.name == group.name) {
-            return Err(node.fault(format!("a second group named {}; rename it", group.name)));
-        } else if group.hottest && groups.iter().any(|other| other.hottest) {
-            return Err(
-                node.fault("a second group that is exclusive or has hottest; merge the two")
-            );
-        }
-        threads = threads.or(hottest.flatten());
-        groups.push(group);
+        placement => Ok(Some(placement)),
     }
-    Ok((groups, threads))
 }
 
-fn read_thread_names(node: &Node) -> Result<Vec<String>, Fault> {
-    let names = node.strings()?;
-    match names.iter().find(|glob| glob.replace('*', "").len() > NAME_BYTES) {
-        Some(glob) => Err(node.fault(format!(
-            "{} can match no thread, as the kernel keeps {NAME_BYTES} bytes of a name; shorten it",
+fn read_hottest<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Hottest>, D::Error> {
+    let parse = |text: &str| match text.trim().eq_ignore_ascii_case("auto") {
+        true => Ok(Hottest::Auto),
+        false => parse_thread_count(text).map(Hottest::Count).map_err(|why| why + ", or auto"),
+    };
+    parse_number(deserializer, parse).map(Some)
+}
+
+fn read_thread_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let names = Vec::<String>::deserialize(deserializer)?;
+    match names.iter().find(|glob| glob.replace('*', "").len() > THREAD_NAME_BYTES) {
+        Some(glob) => Err(D::Error::custom(format!(
+            "{} can match no thread, as the kernel keeps {THREAD_NAME_BYTES} bytes of a name; shorten it",
             quoted(glob)
         ))),
         None => Ok(names),
     }
 }
 
-/// `notes` go above the groups, one each.
+/// Writes a profile as YAML. `heading` becomes a comment at the top, and each of `notes` one above
+/// the group at its index.
 pub fn write(profile: &Fitted, heading: &[String], notes: &[String]) -> String {
     let list = |items: &[String]| serde_json::json!(items).to_string().replace("\",\"", "\", \"");
     let mut lines: Vec<_> = heading.iter().map(|line| format!("# {}", printable(line))).collect();
-    lines.extend([format!("version: {VERSION}"), format!("name: \"{}\"", profile.name)]);
+    lines.extend([format!("version: {}", Version::CURRENT), format!("name: \"{}\"", profile.name)]);
     lines.extend(profile.placement.map(|placement| format!("placement: {placement}")));
     lines.push(if profile.groups.is_empty() { "groups: []" } else { "groups:" }.into());
     for (index, group) in profile.groups.iter().enumerate() {
@@ -241,6 +308,13 @@ variants:
             ("groups:\n- {name: a, class: exclusive}\n- {name: b, class: exclusive}", 5, "merge"),
             ("threadVariables: [OMP_PROC_BIND]", 3, "not a thread count"),
             ("variants:\n- {when: {}, placement: grouped}", 4, "fits every machine"),
+            (
+                "variants:\n- when: {cores: 2}\n  groups:\n  - {name: a, class: yield}",
+                6,
+                "no thread",
+            ),
+            ("placement: open", 3, "confined or grouped"),
+            ("groups:\n- {name: a}", 4, "add \"class\""),
             ("---\nversion: 2", 4, "upgrade"),
             ("---\nname: b", 4, "version: 1"),
         ];
@@ -257,19 +331,6 @@ variants:
             fitted.groups[0].names.push("\"#: ,\\".into());
             let text = write(&fitted, &["a\nversion: 9".into()], &["b\nc: d".into()]);
             assert_eq!(parse_one(&text).unwrap().fit(&uniform(4, 2), None, Millicores(0)), fitted);
-        }
-    }
-
-    #[test]
-    fn the_schema_has_the_keys_that_are_read() {
-        let schema: serde_json::Value = serde_json::from_str(SCHEMA).unwrap();
-        for (pointer, keys) in [
-            ("/properties", KEYS),
-            ("/properties/variants/items/properties", VARIANT_KEYS),
-            ("/$defs/groups/items/properties", GROUP_KEYS),
-        ] {
-            let listed = schema.pointer(pointer).unwrap().as_object().unwrap();
-            assert!(listed.len() == keys.len() && keys.iter().all(|key| listed.contains_key(*key)));
         }
     }
 }

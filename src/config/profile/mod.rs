@@ -3,130 +3,131 @@
 mod catalog;
 pub mod format;
 
-use std::ops::RangeInclusive;
-
-pub use catalog::{Catalog, DEFAULT_FOLDER, files_in};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wildmatch::WildMatch;
 
-use super::input::words;
-use crate::model::{
-    container::Placement, millicores::Millicores, text::quoted, topology::Topology,
+use self::format::{GroupSpec, Hottest, Variant};
+pub use self::{
+    catalog::{Catalog, DEFAULT_FOLDER, files_in},
+    format::Profile,
 };
-
-const MAX_HOT_THREADS: u32 = 1024;
+pub use super::values::parse_thread_count;
+use super::values::{self, Globs};
+use crate::model::{container::Placement, millicores::Millicores, topology::Topology, word::words};
 
 words! {
+    /// How a thread is scheduled among the other threads of its container.
+    #[derive(JsonSchema)]
     pub enum Class {
+        /// It gets one of the container's own cores to itself. Without one it is `latency`.
         Exclusive = "exclusive",
+        /// It runs first within its container when it wakes.
         Latency = "latency",
+        /// It runs last within its container.
         Yield = "yield",
     }
 }
 
+/// A set of a container's threads that share a class.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Group {
+    /// The name is unique within the profile.
     pub name: String,
+    /// The group's threads are scheduled in this class.
     pub class: Class,
-    /// Globs. With none, any thread will do.
+    /// These globs match a thread's name. With none, any thread may belong to the group.
     pub names: Vec<String>,
-    /// It takes only the profile's number of threads, the busiest first.
+    /// Whether the group takes only the profile's number of threads, the busiest first.
     pub hottest: bool,
 }
 
 impl Group {
+    /// Returns a test for thread names, which compiles the globs only once.
     pub fn admits(&self) -> impl Fn(&str) -> bool + use<> {
-        let globs: Vec<_> = self.names.iter().map(|glob| WildMatch::new(glob)).collect();
-        move |name| globs.is_empty() || globs.iter().any(|glob| glob.matches(name))
+        let (takes_any, globs) = (self.names.is_empty(), Globs::from(self.names.clone()));
+        move |name| takes_any || globs.matches(name)
     }
 }
 
-/// What a profile says for one kind of machine.
-#[derive(Clone, Debug, Default, PartialEq)]
-struct Layout {
-    placement: Option<Placement>,
-    groups: Vec<Group>,
-    /// Its `hottest`, where that is a number.
-    threads: Option<u32>,
-    thread_variables: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-struct Variant {
-    cores: RangeInclusive<i64>,
-    threads_per_core: RangeInclusive<i64>,
-    layout: Layout,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Profile {
-    pub name: String,
-    pub description: String,
-    images: Vec<String>,
-    layout: Layout,
-    variants: Vec<Variant>,
-}
-
-/// A profile as it applies to one container on one machine.
+/// A profile as it applies to one container on one machine, with its variant and size chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fitted {
+    /// The name of the profile that this came from.
     pub name: String,
-    /// How many hot threads.
+    /// The number of hot threads, which sizes the `hottest` group and the thread variables.
     pub threads: u32,
+    /// The placement that the profile names itself. [`Self::asks_for`] adds the default.
     pub placement: Option<Placement>,
+    /// A thread belongs to the first group that takes it.
     pub groups: Vec<Group>,
+    /// These environment variables are set to `threads` where the container leaves them unset.
     pub thread_variables: Vec<String>,
 }
 
 impl Profile {
-    fn layout_on(&self, topology: &Topology) -> &Layout {
-        let fits = |variant: &&Variant| {
-            variant.cores.contains(&(topology.cores().len() as i64))
-                && variant.threads_per_core.contains(&(topology.smt_width() as i64))
-        };
-        self.variants.iter().find(fits).map_or(&self.layout, |variant| &variant.layout)
+    fn variant_for(&self, topology: &Topology) -> Option<&Variant> {
+        let (cores, width) = (topology.cores().len() as i64, topology.smt_width() as i64);
+        self.variants.iter().find(|Variant { when, .. }| {
+            when.cores.is_none_or(|range| range.contains(cores))
+                && when.threads_per_core.is_none_or(|range| range.contains(width))
+        })
     }
 
+    fn groups_on(&self, topology: &Topology) -> &[GroupSpec] {
+        let variant = self.variant_for(topology);
+        variant.and_then(|variant| variant.groups.as_ref()).unwrap_or(&self.groups)
+    }
+
+    /// Returns the number that the profile gives for `hottest` on this machine, if it gives one.
     pub fn own_thread_count(&self, topology: &Topology) -> Option<u32> {
-        self.layout_on(topology).threads
+        self.groups_on(topology).iter().find_map(|group| match group.hottest? {
+            Hottest::Count(threads) => Some(threads),
+            Hottest::Auto => None,
+        })
     }
 
+    /// Applies the profile to a container. The number of hot threads is `threads`, or else the
+    /// profile's own number, or else one for each requested CPU.
     pub fn fit(&self, topology: &Topology, threads: Option<u32>, request: Millicores) -> Fitted {
-        let layout = self.layout_on(topology);
+        let variant = self.variant_for(topology);
+        let variables = variant.and_then(|variant| variant.thread_variables.as_ref());
+        let group = |spec: &GroupSpec| Group {
+            name: spec.name.clone(),
+            class: spec.class,
+            names: spec.names.clone(),
+            hottest: spec.takes_hottest(),
+        };
+        let threads = threads.or_else(|| self.own_thread_count(topology));
         Fitted {
             name: self.name.clone(),
-            threads: threads.or(layout.threads).unwrap_or(request.whole_cpus().max(1)),
-            placement: layout.placement,
-            groups: layout.groups.clone(),
-            thread_variables: layout.thread_variables.clone(),
+            threads: threads.unwrap_or(request.whole_cpus().max(1)),
+            placement: variant.and_then(|variant| variant.placement).or(self.placement),
+            groups: self.groups_on(topology).iter().map(group).collect(),
+            thread_variables: variables.unwrap_or(&self.thread_variables).0.clone(),
         }
     }
 }
 
 impl Fitted {
+    /// Returns how many threads each want a whole core, which is 0 without an `exclusive` group.
     pub fn exclusive_threads(&self) -> usize {
         let exclusive = self.groups.iter().any(|group| group.class == Class::Exclusive);
         if exclusive { self.threads as usize } else { 0 }
     }
 
+    /// Returns the placement that the profile names, or `confined` if it has exclusive threads.
     pub fn asks_for(&self) -> Option<Placement> {
         self.placement.or((self.exclusive_threads() > 0).then_some(Placement::Confined))
     }
 }
 
-pub fn parse_thread_count(text: &str) -> Result<u32, String> {
-    text.trim().parse().ok().filter(|count| (1..=MAX_HOT_THREADS).contains(count)).ok_or_else(
-        || format!("{} is not a number of threads; write 1 to {MAX_HOT_THREADS}", quoted(text)),
-    )
+/// Returns the JSON Schema of a profile's file.
+pub fn schema() -> String {
+    values::schema::<Profile>()
 }
 
-/// Profiles set nothing else, which keeps out `OMP_PROC_BIND` and `OMP_PLACES`.
-pub fn is_thread_variable(name: &str) -> bool {
-    let plain = name.bytes().all(|c| c.is_ascii_uppercase() || c.is_ascii_digit() || c == b'_');
-    plain && (name.contains("THREAD") || name == "GOMAXPROCS")
-}
-
+/// Returns a built-in profile as it applies on four cores of two CPUs.
 #[cfg(test)]
 pub fn built_in(name: &str, threads: u32) -> Fitted {
     let topology = crate::model::topology::uniform(4, 2);

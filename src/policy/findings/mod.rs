@@ -5,7 +5,7 @@ mod runtime;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::input::words,
+    model::word::words,
     model::{
         container::{Placement, Tier},
         cpuset::CpuSet,
