@@ -12,43 +12,44 @@ use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use tokio::{net::UnixStream, time::timeout};
 
-use super::{Status, server::SOCKET};
-use crate::monitor::{Observation, ObserveQuery, Trial};
+use super::{Observation, ObserveQuery, Status, server::SOCKET};
+use crate::state::Trial;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
+/// Calls the running plugin. Each call makes a connection of its own.
 #[derive(Clone)]
 pub struct Client {
     socket: PathBuf,
 }
 
 impl Client {
+    /// Addresses the plugin that has this run folder. Nothing is connected yet.
     pub fn new(folder: &Path) -> Self {
         Self { socket: folder.join(SOCKET) }
     }
 
+    /// Fetches the plugin's health and every container's placement.
     pub async fn status(&self) -> Result<Status> {
-        self.call(Method::GET, "/status", String::new(), PATIENCE).await
+        self.call(Method::GET, "/status", String::new(), TIMEOUT).await
     }
 
-    pub async fn observe(&self, question: &ObserveQuery) -> Result<Observation> {
-        let route = format!("/observe?{}", serde_urlencoded::to_string(question)?);
-        self.call(
-            Method::GET,
-            &route,
-            String::new(),
-            PATIENCE + question.window().unwrap_or_default(),
-        )
-        .await
+    /// Has the plugin watch containers, which takes as long as the query's window.
+    pub async fn observe(&self, query: &ObserveQuery) -> Result<Observation> {
+        let route = format!("/observe?{}", serde_urlencoded::to_string(query)?);
+        self.call(Method::GET, &route, String::new(), TIMEOUT + query.window().unwrap_or_default())
+            .await
     }
 
-    pub async fn farewell(&self) -> Result<bool> {
-        self.call(Method::PUT, "/farewell", String::new(), PATIENCE).await
+    /// Tells the plugin that its pod is about to stop. Returns whether that is an uninstall, which
+    /// the plugin has then begun.
+    pub async fn pre_stop(&self) -> Result<bool> {
+        self.call(Method::PUT, "/farewell", String::new(), TIMEOUT).await
     }
 
-    /// Whether it has taken effect.
+    /// Starts, renews or ends a trial. Returns whether the trial's cpusets are in force yet.
     pub async fn trial(&self, trial: &Trial) -> Result<bool> {
-        self.call(Method::PUT, "/trial", serde_json::to_string(trial)?, PATIENCE).await
+        self.call(Method::PUT, "/trial", serde_json::to_string(trial)?, TIMEOUT).await
     }
 
     async fn call<T: DeserializeOwned>(
@@ -56,7 +57,7 @@ impl Client {
         method: Method,
         route: &str,
         body: String,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<T> {
         let socket = UnixStream::connect(&self.socket).await.with_context(|| {
             let hint = "is `temper run` running with this --run-dir, and are you root?";
@@ -79,6 +80,6 @@ impl Client {
             );
             Ok(serde_json::from_slice(&body)?)
         };
-        timeout(patience, fetch).await.context("the plugin does not answer")?
+        timeout(limit, fetch).await.context("the plugin does not answer")?
     }
 }

@@ -1,4 +1,7 @@
-//! `/metrics`. Labels are a container's names and words from closed sets, never a thread's.
+//! The page at `/metrics`.
+//!
+//! Labels are a container's names and words from closed sets. A thread's name is never one, because a
+//! container could then create any number of series.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -9,25 +12,25 @@ use prometheus_client::{
     registry::Registry,
 };
 
-use super::NodeStatus;
 use crate::{
-    config::Mode,
     model::{
         container::Tier,
-        counters::{Counters, Throttling},
+        counters::{CounterSource, Counters, Throttling},
         text::printable,
         word::Word,
     },
-    monitor::{Snapshot, survey::Findings},
-    scheduler::State,
+    policy::placement::PlacedContainer,
+    state::{NodeStatus, Snapshot},
     sys::cgroup,
 };
 
+/// The media type of the page, which is in the OpenMetrics text format.
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Each of the histogram's buckets is this many of the scheduler's.
 const MERGED_BUCKETS: usize = 3;
 
 type Labels = Vec<(&'static str, String)>;
+type Samples = Vec<(Labels, f64)>;
 
 #[derive(Debug)]
 struct Row {
@@ -35,7 +38,7 @@ struct Row {
     owned_cpus: usize,
     findings: Vec<&'static str>,
     throttling: Option<Throttling>,
-    tally: Option<Counters>,
+    counters: Option<Counters>,
 }
 
 #[derive(Debug)]
@@ -45,23 +48,25 @@ struct Scrape {
     rows: BTreeMap<Labels, Row>,
 }
 
-pub fn render(snapshot: &Snapshot, findings: &Findings) -> Result<String, fmt::Error> {
-    let row = |placed: &crate::monitor::PlacedContainer| {
+/// Writes the page. Without the scheduler, this reads each cgroup for its throttling.
+pub fn render(snapshot: &Snapshot, source: &dyn CounterSource) -> Result<String, fmt::Error> {
+    let row = |placed: &PlacedContainer| {
         let container = &placed.resolved.container;
         let names = [
             ("namespace", &container.pod.namespace),
             ("pod", &container.pod.name),
             ("container", &container.name),
         ];
-        let counters = snapshot.probe.as_ref().and_then(|probe| probe.counters(placed.id()));
-        let from_cgroup = || Some(cgroup::cpu_stat(&cgroup::folder(placed.cgroup.as_ref()?))?.1);
-        let found = findings.get(placed.id()).into_iter().flatten();
+        let counters = source.container(placed.id());
+        let from_cgroup =
+            || Some(cgroup::or_log(cgroup::cpu_stat(&cgroup::folder(placed.cgroup.as_ref()?)))?.1);
+        let found = snapshot.findings.get(placed.id()).into_iter().flatten();
         let row = Row {
             tier: placed.resolved.settings.tier,
             owned_cpus: placed.assignment.owned.len(),
             findings: found.map(|finding| finding.kind.word()).collect(),
             throttling: counters.map(|counters| counters.throttling).or_else(from_cgroup),
-            tally: counters.map(|counters| counters.threads),
+            counters: counters.map(|counters| counters.threads),
         };
         (names.map(|(label, name)| (label, printable(name))).into(), row)
     };
@@ -73,8 +78,10 @@ pub fn render(snapshot: &Snapshot, findings: &Findings) -> Result<String, fmt::E
 
 fn family(
     encoder: &mut DescriptorEncoder,
-    (name, kind, help): (&str, MetricType, &str),
-    samples: impl IntoIterator<Item = (Labels, f64)>,
+    name: &str,
+    kind: MetricType,
+    help: &str,
+    samples: Samples,
 ) -> fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, kind)?;
     for (labels, value) in samples {
@@ -87,36 +94,39 @@ fn family(
     Ok(())
 }
 
-fn one_of<T: Word + PartialEq>(
-    label: &'static str,
-    actual: T,
-) -> impl Iterator<Item = (Labels, f64)> {
-    T::ALL.iter().map(move |&item| (vec![(label, item.word().into())], f64::from(item == actual)))
+/// Makes a sample for each value of a closed set: 1 for the actual value, and 0 for the others.
+fn one_of<T: Word + PartialEq>(label: &'static str, actual: T) -> Samples {
+    T::ALL
+        .iter()
+        .map(move |&item| (vec![(label, item.word().into())], f64::from(item == actual)))
+        .collect()
 }
 
 impl Scrape {
-    fn each(&self, value: fn(&Row) -> Option<f64>) -> impl Iterator<Item = (Labels, f64)> {
-        self.rows.iter().filter_map(move |(labels, row)| Some((labels.clone(), value(row)?)))
+    fn each(&self, value: fn(&Row) -> Option<f64>) -> Samples {
+        self.rows
+            .iter()
+            .filter_map(move |(labels, row)| Some((labels.clone(), value(row)?)))
+            .collect()
     }
 
-    fn flags(
-        &self,
-        label: &'static str,
-        words: fn(&Row) -> Vec<&'static str>,
-    ) -> impl Iterator<Item = (Labels, f64)> {
-        self.rows.iter().flat_map(move |(labels, row)| {
-            words(row)
-                .into_iter()
-                .map(move |word| ([&labels[..], &[(label, word.into())]].concat(), 1.0))
-        })
+    fn flags(&self, label: &'static str, words: fn(&Row) -> Vec<&'static str>) -> Samples {
+        self.rows
+            .iter()
+            .flat_map(move |(labels, row)| {
+                words(row)
+                    .into_iter()
+                    .map(move |word| ([&labels[..], &[(label, word.into())]].concat(), 1.0))
+            })
+            .collect()
     }
 
     fn waits(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let (name, help) =
             ("temper_container_runqueue_wait_seconds", "Waits for a CPU, less throttling");
         let mut family = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
-        for (labels, tally) in
-            self.rows.iter().filter_map(|(labels, row)| Some((labels, row.tally?)))
+        for (labels, counters) in
+            self.rows.iter().filter_map(|(labels, row)| Some((labels, row.counters?)))
         {
             let bucket = |(index, counts): (usize, &[u64])| match counts.len() {
                 MERGED_BUCKETS => {
@@ -125,8 +135,8 @@ impl Scrape {
                 _ => (f64::MAX, counts.iter().sum()),
             };
             let buckets: Vec<_> =
-                tally.waits.chunks(MERGED_BUCKETS).enumerate().map(bucket).collect();
-            let (sum, count) = (tally.wait_ns as f64 / 1e9, tally.waits.iter().sum());
+                counters.waits.chunks(MERGED_BUCKETS).enumerate().map(bucket).collect();
+            let (sum, count) = (counters.wait_ns as f64 / 1e9, counters.waits.iter().sum());
             family
                 .encode_family(labels)?
                 .encode_histogram::<NoLabelSet>(sum, count, &buckets, None)?;
@@ -138,82 +148,37 @@ impl Scrape {
 impl Collector for Scrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         use MetricType::{Counter, Gauge};
-        let (encoder, node) = (&mut encoder, &self.node);
-        let alone = |value: f64| [(Labels::new(), value)];
-        family(
-            encoder,
-            ("temper_repairs", Counter, "Cpusets and containers that the audit put right"),
-            alone(node.repairs as f64),
-        )?;
-        family(
-            encoder,
-            ("temper_safe_mode", Gauge, "Safe mode is on"),
-            alone(node.safe_mode.into()),
-        )?;
-        family(
-            encoder,
-            ("temper_ready", Gauge, "Synchronized with the runtime"),
-            alone(node.ready.into()),
-        )?;
-        family(
-            encoder,
-            ("temper_problems", Gauge, "Problems in `temper status`"),
-            alone(node.problems.len() as f64),
-        )?;
-        family(
-            encoder,
-            ("temper_mode", Gauge, "The mode in force"),
-            one_of::<Mode>("mode", node.mode),
-        )?;
-        family(
-            encoder,
-            ("temper_scheduler_state", Gauge, "The scheduler's state"),
-            one_of::<State>("state", node.scheduler.state),
-        )?;
-        family(
-            encoder,
-            ("temper_scheduler_ejections", Counter, "Ejections by the kernel"),
-            alone(node.scheduler.ejections.into()),
-        )?;
+        let node = &self.node;
+        let alone = |value: f64| vec![(Labels::new(), value)];
+        let mut put = |name, kind, help, samples| family(&mut encoder, name, kind, help, samples);
 
-        family(
-            encoder,
-            ("temper_container_tier", Gauge, "Its tier"),
-            self.flags("tier", |row| vec![row.tier.word()]),
-        )?;
-        family(
-            encoder,
-            ("temper_container_finding", Gauge, "A current finding"),
-            self.flags("finding", |row| row.findings.clone()),
-        )?;
-        family(
-            encoder,
-            ("temper_container_owned_cpus", Gauge, "CPUs that it owns"),
-            self.each(|row| Some(row.owned_cpus as f64)),
-        )?;
-        family(
-            encoder,
-            (
-                "temper_container_cpu_periods",
-                Counter,
-                "Periods of its limit in which it was active",
-            ),
-            self.each(|row| Some(row.throttling?.periods as f64)),
-        )?;
-        family(
-            encoder,
-            (
-                "temper_container_cpu_throttled_periods",
-                Counter,
-                "Periods in which its limit held it back",
-            ),
-            self.each(|row| Some(row.throttling?.throttled_periods as f64)),
-        )?;
-        family(
-            encoder,
-            ("temper_container_cpu_throttled_seconds", Counter, "Time that its limit held it back"),
-            self.each(|row| Some(row.throttling?.throttled_ns as f64 / 1e9)),
-        )?;
-        self.waits(encoder)
+        let help = "Cpusets and containers that the audit put right";
+        put("temper_repairs", Counter, help, alone(node.repairs as f64))?;
+        put("temper_safe_mode", Gauge, "Safe mode is on", alone(node.safe_mode.into()))?;
+        put("temper_ready", Gauge, "Synchronized with the runtime", alone(node.ready.into()))?;
+        let problems = alone(node.problems.len() as f64);
+        put("temper_problems", Gauge, "Problems in `temper status`", problems)?;
+        put("temper_mode", Gauge, "The mode in force", one_of("mode", node.mode))?;
+        let state = one_of("state", node.scheduler.state);
+        put("temper_scheduler_state", Gauge, "The scheduler's state", state)?;
+        let ejections = alone(node.scheduler.ejections.into());
+        put("temper_scheduler_ejections", Counter, "Ejections by the kernel", ejections)?;
+
+        let tiers = self.flags("tier", |row| vec![row.tier.word()]);
+        put("temper_container_tier", Gauge, "Its tier", tiers)?;
+        let findings = self.flags("finding", |row| row.findings.clone());
+        put("temper_container_finding", Gauge, "A current finding", findings)?;
+        let owned = self.each(|row| Some(row.owned_cpus as f64));
+        put("temper_container_owned_cpus", Gauge, "CPUs that it owns", owned)?;
+        let help = "Periods of its limit in which it was active";
+        let periods = self.each(|row| Some(row.throttling?.periods as f64));
+        put("temper_container_cpu_periods", Counter, help, periods)?;
+        let help = "Periods in which its limit held it back";
+        let periods = self.each(|row| Some(row.throttling?.throttled_periods as f64));
+        put("temper_container_cpu_throttled_periods", Counter, help, periods)?;
+        let help = "Time that its limit held it back";
+        let seconds = self.each(|row| Some(row.throttling?.throttled_ns as f64 / 1e9));
+        put("temper_container_cpu_throttled_seconds", Counter, help, seconds)?;
+        self.waits(&mut encoder)
     }
 }

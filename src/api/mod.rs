@@ -1,10 +1,14 @@
-//! The admin socket and the metrics port: the server, its client and what they exchange.
+//! The admin socket and the metrics port: the server, its client, and the JSON that they exchange.
 
-pub mod client;
-pub mod metrics;
-pub mod server;
-pub mod status;
+mod client;
+mod metrics;
+mod observation;
+mod server;
+mod status;
 
-pub use client::Client;
-pub use server::{Api, Server};
-pub use status::{ContainerReport, NodeStatus, PlanReport, Pools, Status};
+pub use self::{
+    client::Client,
+    observation::{ContainerObservation, Observation, ObserveQuery, ThreadObservation},
+    server::{Server, Sources},
+    status::{ContainerReport, PlanReport, Status},
+};

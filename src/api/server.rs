@@ -1,4 +1,5 @@
-//! HTTP: everything on a unix socket for root alone, and metrics and health on TCP too.
+//! The HTTP server. Every route is on a unix socket that only root may use. The metrics and the
+//! health checks can also be on a TCP port.
 
 use std::{
     fs::{self, Permissions},
@@ -10,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use axum::{
     Json, Router,
     extract::{self, State},
@@ -25,79 +27,82 @@ use hyper_util::{
 };
 use tokio::{
     net::{TcpListener, UnixListener, UnixStream},
-    sync::{Semaphore, mpsc, oneshot, watch},
+    sync::Semaphore,
     task::{JoinHandle, spawn_blocking},
     time::timeout,
 };
 use tracing::warn;
 
-use super::{Status, metrics};
-use crate::monitor::{
-    Observation, ObserveQuery, Query, Snapshot, Trial, observation,
-    survey::{self, Findings},
+use super::{Observation, ObserveQuery, Status, metrics, observation};
+use crate::{
+    model::{counters::CounterSource, topology::Topology},
+    policy::{findings::NodeMeasurement, placement::PlacedContainer},
+    state::{Answer, Event, Message, NodeHandle, Snapshot, Trial},
 };
 
+/// The admin socket's name in the run folder.
 pub const SOCKET: &str = "admin.sock";
-/// On each socket. One more waits its turn.
+/// How many connections each socket serves at once. One more waits its turn.
 const MAX_CONNECTIONS: usize = 64;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Refusal = (StatusCode, String);
 
-/// The way to the task that owns the node.
+/// Where the routes get their answers.
 #[derive(Clone)]
-pub struct Api {
-    queries: mpsc::Sender<Query>,
-    pub findings: watch::Receiver<Findings>,
+pub struct Sources {
+    pub node: NodeHandle,
+    pub counters: Arc<dyn CounterSource>,
+    /// Watches containers for a while, and blocks for that long.
+    pub measure:
+        fn(&[&PlacedContainer], &Topology, &dyn CounterSource, Duration) -> NodeMeasurement,
 }
 
+/// The listening sockets. Dropping this removes the admin socket's file.
 pub struct Server {
-    pub api: Api,
+    sources: Sources,
     socket: Option<PathBuf>,
     tcp: Option<(SocketAddr, JoinHandle<()>)>,
 }
 
 impl Server {
-    /// What the routes need of the node arrives on the returned channel.
-    pub fn start(folder: Option<&Path>) -> io::Result<(Self, mpsc::Receiver<Query>)> {
-        let (queries, received) = mpsc::channel(8);
-        let api = Api { findings: survey::start(queries.downgrade())?, queries };
+    /// Opens the admin socket in the run folder. Containers can be placed without it, so a failure
+    /// is only logged.
+    pub fn start(folder: Option<&Path>, sources: Sources) -> Self {
         let socket = folder.map(|folder| folder.join(SOCKET));
         let routes = open_routes()
             .route("/status", get(status))
             .route("/observe", get(observe))
-            .route(
-                "/farewell",
-                put(async |State(api): State<Api>| api.ask(Query::Farewell).await.map(Json)),
-            )
+            .route("/farewell", put(pre_stop))
             .route("/trial", put(trial));
         match socket.as_deref().map(listen) {
             Some(Ok(listener)) => {
-                tokio::spawn(serve(listener, routes.with_state(api.clone()), is_trusted));
+                tokio::spawn(serve(listener, routes.with_state(sources.clone()), is_trusted));
             }
             Some(Err(error)) => {
                 warn!("going on without the admin socket, so no other command will work: {error}")
             }
             None => {}
         }
-        Ok((Self { api, socket, tcp: None }, received))
+        Self { sources, socket, tcp: None }
     }
 
-    pub fn listen_on(&mut self, address: Option<SocketAddr>) -> io::Result<()> {
+    /// Opens, moves or closes the TCP port. It does nothing if the port is as asked already.
+    pub fn serve_metrics_on(&mut self, address: Option<SocketAddr>) -> anyhow::Result<()> {
         if self.tcp.as_ref().map(|(bound, _)| *bound) == address {
             return Ok(());
         }
         self.tcp.take().inspect(|(_, task)| task.abort());
-        if let Some(address) = address {
+        let Some(address) = address else { return Ok(()) };
+        let bind = || {
             let listener = std::net::TcpListener::bind(address)?;
             listener.set_nonblocking(true)?;
-            let routes = open_routes().with_state(self.api.clone());
-            self.tcp = Some((
-                address,
-                tokio::spawn(serve(TcpListener::from_std(listener)?, routes, |_| true)),
-            ));
-        }
+            TcpListener::from_std(listener)
+        };
+        let listener = bind().with_context(|| format!("cannot serve metrics on {address}"))?;
+        let routes = open_routes().with_state(self.sources.clone());
+        self.tcp = Some((address, tokio::spawn(serve(listener, routes, |_| true))));
         Ok(())
     }
 }
@@ -108,10 +113,11 @@ impl Drop for Server {
     }
 }
 
-fn open_routes() -> Router<Api> {
+/// Returns the routes that anyone may use.
+fn open_routes() -> Router<Sources> {
     Router::new()
         .route("/metrics", get(metrics))
-        .route("/healthz", get(async |State(api): State<Api>| api.snapshot().await.map(|_| "ok\n")))
+        .route("/healthz", get(healthy))
         .route("/readyz", get(ready))
 }
 
@@ -122,15 +128,16 @@ fn listen(socket: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// The socket's mode says the same, but only from a moment after it is made.
+/// Admits root and the plugin's own user. The socket's mode says the same, but only from a moment
+/// after the socket is made.
 fn is_trusted(peer: &UnixStream) -> bool {
     peer.peer_cred()
         .is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()))
 }
 
 async fn serve<L: Listener>(mut listener: L, routes: Router, admits: fn(&L::Io) -> bool) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let (peer, _) = listener.accept().await;
         if !admits(&peer) {
             continue;
@@ -143,7 +150,7 @@ async fn serve<L: Listener>(mut listener: L, routes: Router, admits: fn(&L::Io) 
             .serve_connection(TokioIo::new(peer), TowerToHyperService::new(routes.clone()));
         tokio::spawn(async move {
             let _ = timeout(CONNECTION_TIMEOUT, connection).await;
-            drop(place);
+            drop(permit);
         });
     }
 }
@@ -152,57 +159,63 @@ fn unavailable(why: impl ToString) -> Refusal {
     (StatusCode::SERVICE_UNAVAILABLE, why.to_string() + "\n")
 }
 
-impl Api {
-    async fn ask<T>(&self, query: impl FnOnce(oneshot::Sender<T>) -> Query) -> Result<T, Refusal> {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.queries.send(query(sender)).await;
-        answer.await.map_err(|_| unavailable("the plugin is stopping"))
+fn stopping() -> Refusal {
+    unavailable("the plugin is stopping")
+}
+
+impl Sources {
+    async fn snapshot(&self) -> Result<Snapshot, Refusal> {
+        self.node.request(Message::Snapshot).await.map_err(|_| stopping())
     }
 
-    pub async fn snapshot(&self) -> Result<Snapshot, Refusal> {
-        self.ask(Query::Snapshot).await
-    }
-
-    /// Off the thread that answers the runtime.
+    /// Works on a snapshot, away from the thread that answers the runtime.
     async fn compute<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(Snapshot) -> T + Send + 'static,
+        self,
+        job: impl FnOnce(Snapshot, &Self) -> T + Send + 'static,
     ) -> Result<T, Refusal> {
         let snapshot = self.snapshot().await?;
-        spawn_blocking(move || job(snapshot)).await.map_err(unavailable)
+        spawn_blocking(move || job(snapshot, &self)).await.map_err(unavailable)
     }
 }
 
-async fn ready(State(api): State<Api>) -> Result<&'static str, Refusal> {
-    let node = api.snapshot().await?.node;
+/// The plugin is healthy as long as the task that owns the node answers.
+async fn healthy(State(sources): State<Sources>) -> Result<&'static str, Refusal> {
+    sources.snapshot().await.map(|_| "ok\n")
+}
+
+async fn ready(State(sources): State<Sources>) -> Result<&'static str, Refusal> {
+    let node = sources.snapshot().await?.node;
     if node.ready { Ok("ok\n") } else { Err(unavailable("not synchronized with the runtime")) }
 }
 
-async fn metrics(State(api): State<Api>) -> Result<impl IntoResponse, Refusal> {
-    let findings = api.findings.borrow().clone();
-    let page = api.compute(move |snapshot| metrics::render(&snapshot, &findings)).await?;
+async fn metrics(State(sources): State<Sources>) -> Result<impl IntoResponse, Refusal> {
+    let page = sources.compute(|snapshot, it| metrics::render(&snapshot, &*it.counters)).await?;
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], page.map_err(unavailable)?))
 }
 
-async fn status(State(api): State<Api>) -> Result<Json<Status>, Refusal> {
-    api.compute(Status::from).await.map(Json)
+async fn status(State(sources): State<Sources>) -> Result<Json<Status>, Refusal> {
+    sources.compute(|snapshot, it| Json(Status::new(snapshot, &*it.counters))).await
 }
 
 async fn observe(
-    State(api): State<Api>,
-    extract::Query(question): extract::Query<ObserveQuery>,
+    State(sources): State<Sources>,
+    extract::Query(query): extract::Query<ObserveQuery>,
 ) -> Result<Json<Observation>, Refusal> {
-    let bad = || {
-        (
-            StatusCode::BAD_REQUEST,
-            format!("give seconds from 0.1 to {}\n", ObserveQuery::MAX_SECONDS),
-        )
-    };
-    let window = question.window().ok_or_else(bad)?;
-    api.compute(move |snapshot| observation::observe(&snapshot, &question, window)).await.map(Json)
+    let fix = format!("give seconds from 0.1 to {}\n", ObserveQuery::MAX_SECONDS);
+    let window = query.window().ok_or((StatusCode::BAD_REQUEST, fix))?;
+    sources.compute(move |node, it| Json(observation::observe(&node, it, &query, window))).await
 }
 
-async fn trial(State(api): State<Api>, Json(trial): Json<Trial>) -> Result<Json<bool>, Refusal> {
-    let answer = api.ask(|sender| Query::Trial(trial, sender)).await?;
-    answer.map(Json).map_err(|why| (StatusCode::CONFLICT, why))
+async fn pre_stop(State(sources): State<Sources>) -> Result<Json<bool>, Refusal> {
+    sources.node.request(Message::PreStop).await.map(Json).map_err(|_| stopping())
+}
+
+async fn trial(
+    State(sources): State<Sources>,
+    Json(trial): Json<Trial>,
+) -> Result<Json<bool>, Refusal> {
+    match sources.node.ask(Event::Trial(trial)).await {
+        Some(Answer::Trial(answer)) => answer.map(Json).map_err(|why| (StatusCode::CONFLICT, why)),
+        _ => Err(stopping()),
+    }
 }

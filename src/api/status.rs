@@ -1,53 +1,19 @@
-//! The plan and the plugin's health, as `plan` and `status` print them.
+//! The JSON of `temper status` and `temper plan`.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    config::Mode,
     model::{
         container::{ContainerId, Placement, Tier},
+        counters::CounterSource,
         cpuset::CpuSet,
         topology::Topology,
     },
-    monitor::Snapshot,
-    policy::placement::{Assignment, Plan, ResolvedContainer},
-    scheduler::Health,
+    policy::placement::{Assignment, PlacedContainer, ResolvedContainer},
+    state::{NodeStatus, Pools, Snapshot},
 };
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeStatus {
-    pub version: String,
-    /// Connected to the runtime, and synchronized.
-    pub ready: bool,
-    pub runtime: String,
-    pub problems: Vec<String>,
-    pub mode: Mode,
-    /// Empty if it is the config's.
-    pub mode_reason: String,
-    pub safe_mode: bool,
-    /// The runtime has every cpuset, and the scheduler is not running against the mode.
-    pub settled: bool,
-    /// By the audit, since the plugin started.
-    pub repairs: u64,
-    pub scheduler: Health,
-    #[serde(flatten)]
-    pub pools: Pools,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Pools {
-    pub reserved_cpus: CpuSet,
-    pub shared_cpus: CpuSet,
-}
-
-impl Pools {
-    pub fn of(plan: &Plan) -> Self {
-        Self { reserved_cpus: plan.reserved.clone(), shared_cpus: plan.shared.clone() }
-    }
-}
-
+/// The answer to `/status`: the plugin's health, and where every container is.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     #[serde(flatten)]
@@ -56,6 +22,7 @@ pub struct Status {
     pub topology: Topology,
 }
 
+/// Where the containers in some manifests would go.
 #[derive(Debug, Serialize)]
 pub struct PlanReport {
     #[serde(flatten)]
@@ -63,6 +30,7 @@ pub struct PlanReport {
     pub containers: Vec<ContainerReport>,
 }
 
+/// One container's tier and CPUs, with the reason for them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerReport {
@@ -76,10 +44,10 @@ pub struct ContainerReport {
     pub reason: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<String>,
-    /// The runtime's, so a manifest's containers have none.
+    /// The runtime's ID, which the containers in a manifest do not have.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub id: ContainerId,
-    /// Since the scheduler was loaded.
+    /// This and `rescues` count from when the scheduler was loaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub throttled_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,6 +55,7 @@ pub struct ContainerReport {
 }
 
 impl ContainerReport {
+    /// Describes a placement, without any counters.
     pub fn new(resolved: &ResolvedContainer, assignment: &Assignment) -> Self {
         let ResolvedContainer { container, settings, .. } = resolved;
         Self {
@@ -105,15 +74,20 @@ impl ContainerReport {
         }
     }
 
+    /// Returns `namespace/pod/container`, as commands take and print it.
     pub fn path(&self) -> String {
         format!("{}/{}/{}", self.namespace, self.pod, self.container)
     }
 }
 
-impl From<Snapshot> for Status {
-    fn from(Snapshot { node, topology, containers, probe, .. }: Snapshot) -> Self {
-        let report = |placed: &crate::monitor::PlacedContainer| {
-            let counters = probe.as_ref().and_then(|probe| probe.counters(placed.id()));
+impl Status {
+    /// Describes the snapshot, and adds each container's counters if the scheduler runs.
+    pub fn new(
+        Snapshot { node, topology, containers, .. }: Snapshot,
+        source: &dyn CounterSource,
+    ) -> Self {
+        let report = |placed: &PlacedContainer| {
+            let counters = source.container(placed.id());
             ContainerReport {
                 throttled_seconds: counters.map(|all| all.throttling.throttled_ns as f64 / 1e9),
                 rescues: counters.map(|all| all.rescues),

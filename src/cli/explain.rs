@@ -5,10 +5,11 @@ use super::{
     target::{Target, parse_window},
 };
 use crate::{
+    api::{ContainerObservation, Observation, ThreadObservation},
     config::Mode,
     model::{millicores::Millicores, text::printable},
-    monitor::{Activity, ContainerObservation, Observation, ThreadObservation},
-    scheduler::State,
+    policy::findings::Activity,
+    state::SchedulerState,
 };
 
 const MAX_THREADS: usize = 12;
@@ -38,7 +39,7 @@ fn explain(Observation { node, containers, .. }: &Observation) -> String {
         (Mode::Observe, _) => {
             Some("The node is in mode observe, so nothing below is enforced.".into())
         }
-        (_, State::Running) => None,
+        (_, SchedulerState::Running) => None,
         _ => Some(printable(&format!(
             "The scheduler is not running ({}), so thread classes are not enforced and some figures are missing.",
             node.scheduler.reason

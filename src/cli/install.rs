@@ -239,7 +239,7 @@ impl Step {
                     Ok(())
                 }
                 Self::Release => {
-                    block_on(daemon::run(daemon::Options::only_to_let_go()))?;
+                    block_on(daemon::run(daemon::Options::only_to_uninstall()))?;
                     safe_mode::set(Path::new(host::RUN_DIR), false)?;
                     Ok(fs::remove_dir_all(host::RUN_DIR)?)
                 }

@@ -211,7 +211,7 @@ pub fn run() -> anyhow::Result<()> {
                     kubeconfig: cluster.kubeconfig,
                     daemon_set: cluster.daemon_set,
                 }),
-                lets_go: false,
+                uninstall: false,
             }))
         }
         Command::Plan(arguments) => plan::run(arguments),

@@ -28,8 +28,7 @@ use crate::{
         profile::{Fitted, format},
     },
     model::text::{printable, quoted, warn},
-    monitor::{Arm, Trial},
-    scheduler::State,
+    state::{Arm, SchedulerState, Trial},
     tuning::refine,
 };
 
@@ -142,7 +141,7 @@ pub async fn run(arguments: Arguments) -> Result<()> {
     let client = arguments.folder.client();
     let status = client.status().await?;
     let container = arguments.target.one(&status.containers)?;
-    if status.node.scheduler.state != State::Running {
+    if status.node.scheduler.state != SchedulerState::Running {
         warn("the scheduler is not running, so the arms differ only in their cpusets");
     }
 

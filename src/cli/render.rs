@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 
 use crate::{
-    api::{ContainerReport, NodeStatus, Pools, Status},
+    api::{ContainerReport, Status},
     model::{
         cpuset::CpuSet,
         text::{count, printable},
         topology::{Core, Topology},
     },
+    state::{NodeStatus, Pools},
 };
 
 const OWNER_MARKS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqstuvwxyz";

@@ -38,7 +38,7 @@ pub async fn run(switch: Switch, folder: &RunDirArg) -> Result<()> {
 
 /// SIGTERM would be too late: containerd lets no plugin synchronize while it stops a container.
 pub async fn pre_stop(folder: &RunDirArg) -> Result<()> {
-    if folder.client().farewell().await? { await_switch(true, folder).await } else { Ok(()) }
+    if folder.client().pre_stop().await? { await_switch(true, folder).await } else { Ok(()) }
 }
 
 async fn await_switch(on: bool, folder: &RunDirArg) -> Result<()> {

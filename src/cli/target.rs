@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    api::ContainerReport,
+    api::{ContainerReport, ObserveQuery},
     config::input::{BadInput, Fault},
     model::{text::quoted, word::nearest},
-    monitor::ObserveQuery,
 };
 
 #[derive(clap::Args)]

@@ -19,8 +19,8 @@ use ratatui::{
 
 use super::{Format, FormatArg, RunDirArg, block_on, explain, render, show, target::parse_window};
 use crate::{
+    api::{ContainerObservation, Observation, ObserveQuery},
     model::{text::printable, topology::Core},
-    monitor::{ContainerObservation, Observation, ObserveQuery},
 };
 
 const LEVELS: [char; 9] = ['_', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];

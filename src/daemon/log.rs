@@ -18,13 +18,14 @@ use tracing::warn;
 
 use crate::model::text::count;
 
-/// A Synchronize has a line for each container, and this is the most that the scheduler takes.
+/// A Synchronize logs a line for each container, and this is the most containers that the scheduler
+/// takes.
 const QUEUED_LINES: usize = 8192;
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 
 enum Entry {
     Line(Vec<u8>),
-    /// Dropped once all before it is written.
+    /// This is dropped once everything before it has been written.
     Marker(mpsc::Sender<()>),
 }
 
@@ -47,10 +48,11 @@ impl Write for Queue {
     }
 }
 
-/// Dropping it waits, briefly, for the last lines.
+/// The running log. Dropping it waits, briefly, for the last lines to be written.
 pub struct Log(Queue);
 
 impl Log {
+    /// Sends everything that `tracing` is given to stderr, through the log's thread.
     pub fn start() -> io::Result<Self> {
         let (entries, received) = mpsc::sync_channel(QUEUED_LINES);
         let queue = Queue { entries, lost: Arc::default() };

@@ -1,4 +1,4 @@
-//! The run folder: one plugin at a time, and its state file kept current off the reply path.
+//! The run folder. Its lock admits one plugin at a time, and a thread keeps its checkpoint current.
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
@@ -11,23 +11,26 @@ use std::{
 };
 
 use anyhow::bail;
+use backon::{BlockingRetryable, ConstantBuilder};
 use tracing::warn;
 
-use crate::{state::state_file::Saved, sys::stored::Stored};
+use crate::{state::Checkpoint, sys::stored};
 
-/// A predecessor that was just killed holds the lock until its scheduler is detached.
-const LOCK_TRIES: u32 = 30;
-const LOCK_PAUSE: Duration = Duration::from_millis(100);
+/// A process that was just killed holds the lock until its scheduler is detached.
+const LOCK_RETRY: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(30);
 
+/// The locked run folder. Dropping this releases the lock.
 pub struct RunDir {
     pub path: PathBuf,
-    states: mpsc::Sender<Saved>,
+    checkpoints: mpsc::Sender<Checkpoint>,
     writer: JoinHandle<()>,
     _lock: File,
 }
 
 impl RunDir {
-    /// `None` when the folder cannot be had, which is no reason to leave containers unplaced.
+    /// Creates and locks the folder. Returns `None` if it cannot be used, which is no reason to
+    /// leave containers unplaced.
     pub fn open(path: &Path) -> anyhow::Result<Option<Self>> {
         let create = || -> io::Result<File> {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
@@ -43,42 +46,41 @@ impl RunDir {
                 return Ok(None);
             }
         };
-        let held = |_| {
-            matches!(lock.try_lock(), Err(TryLockError::WouldBlock))
-                .then(|| thread::sleep(LOCK_PAUSE))
-                .is_some()
-        };
-        if (0..LOCK_TRIES).all(held) {
+        let is_held = |error: &TryLockError| matches!(error, TryLockError::WouldBlock);
+        let locked = (|| lock.try_lock()).retry(LOCK_RETRY).when(is_held).call();
+        if locked.as_ref().is_err_and(is_held) {
             bail!("another temper is running in {}; stop it first", path.display());
         }
-        let (states, received) = mpsc::channel();
+        let (checkpoints, received) = mpsc::channel();
         let folder = path.to_owned();
         let writer = thread::Builder::new()
-            .name("state".into())
+            .name("checkpoint".into())
             .spawn(move || keep_writing(&folder, &received))?;
-        Ok(Some(Self { path: path.to_owned(), states, writer, _lock: lock }))
+        Ok(Some(Self { path: path.to_owned(), checkpoints, writer, _lock: lock }))
     }
 
-    pub fn save(&self, state: Saved) {
-        let _ = self.states.send(state);
+    /// Queues a checkpoint and returns at once. Of several that are waiting, only the last is
+    /// written.
+    pub fn save(&self, checkpoint: Checkpoint) {
+        let _ = self.checkpoints.send(checkpoint);
     }
 
-    /// Waits for the last state to be written.
+    /// Waits for the last checkpoint to be written.
     pub fn close(self) {
-        drop(self.states);
+        drop(self.checkpoints);
         let _ = self.writer.join();
     }
 }
 
-fn keep_writing(folder: &Path, states: &mpsc::Receiver<Saved>) {
+fn keep_writing(folder: &Path, checkpoints: &mpsc::Receiver<Checkpoint>) {
     let mut written = None;
     let mut failing = false;
-    while let Ok(first) = states.recv() {
-        let latest = states.try_iter().last().unwrap_or(first);
+    while let Ok(first) = checkpoints.recv() {
+        let latest = checkpoints.try_iter().last().unwrap_or(first);
         if written.as_ref() == Some(&latest) {
             continue;
         }
-        let result = latest.store(folder);
+        let result = stored::store(&latest, folder);
         if let (Err(error), false) = (&result, failing) {
             warn!(
                 "cannot write the state file in {}: {error}; a restart will go by the cpusets",

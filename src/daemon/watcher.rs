@@ -1,6 +1,7 @@
 //! Noticing a changed config, profile, CPU or driver, on a thread of its own.
 //!
-//! It polls: a ConfigMap changes by swapping links, and sysfs does not report hotplug to inotify.
+//! The thread polls, because a ConfigMap changes by swapping links and sysfs does not report hotplug
+//! to inotify.
 
 use std::{
     io,
@@ -10,16 +11,16 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::mpsc;
 use tracing::warn;
 
+use super::Options;
 use crate::{
     config::{
-        Config,
-        input::{self, BadInput},
+        Config, input,
         profile::{Catalog, files_in},
     },
     model::topology::Topology,
+    state::{Event, HostSwitches, NodeHandle},
     sys::{
         devices::drivers_fingerprint,
         host,
@@ -31,30 +32,15 @@ const PERIOD: Duration = Duration::from_secs(1);
 const SETTLING: Duration = Duration::from_millis(300);
 const PERIODS_BETWEEN_DRIVER_CHECKS: usize = 10;
 
-pub enum Change {
-    Config(Result<Config, BadInput>),
-    Profiles(Result<Catalog, BadInput>),
-    Topology(Arc<Topology>),
-    Switches(Switches),
-}
-
-/// What the node's own files ask for.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Switches {
-    pub safe_mode: bool,
-    pub kubelet_is_static: bool,
-}
-
-impl Switches {
-    pub fn read(run_dir: &Path) -> Self {
-        Self {
-            safe_mode: host::safe_mode_marker(run_dir).exists(),
-            kubelet_is_static: host::kubelet_cpu_policy(Path::new("/"))
-                .is_some_and(|name| name == "static"),
-        }
+fn read_switches(run_dir: &Path) -> HostSwitches {
+    let policy = host::kubelet_cpu_policy(Path::new("/"));
+    HostSwitches {
+        safe_mode: host::safe_mode_marker(run_dir).exists(),
+        kubelet_is_static: policy.is_some_and(|name| name == "static"),
     }
 }
 
+/// Something that is read again and again, and the last value that was acted on.
 struct Watched<T> {
     read: Box<dyn Fn() -> T + Send>,
     in_force: T,
@@ -65,7 +51,8 @@ impl<T: PartialEq> Watched<T> {
         Self { in_force: read(), read: Box::new(read) }
     }
 
-    /// Takes two equal readings: a file that is being saved is briefly empty, which is valid.
+    /// A change counts only after two equal readings, because a file that is being saved is briefly
+    /// empty, and an empty config is valid.
     fn has_changed(&mut self) -> bool {
         let first = (self.read)();
         if first == self.in_force {
@@ -80,15 +67,16 @@ impl<T: PartialEq> Watched<T> {
     }
 }
 
-/// Call before first reading the files, so that no change falls in between.
-pub fn watch(
+/// Sends the node its switches now, and every change from now on. Call this before first reading
+/// the config and the profiles, so that no change falls in between.
+pub fn start(
+    options: &Options,
     config: Option<PathBuf>,
-    profiles: PathBuf,
-    run_dir: PathBuf,
-    source: Source,
     mut topology: Arc<Topology>,
-) -> io::Result<mpsc::Receiver<Change>> {
-    let (sender, changes) = mpsc::channel(4);
+    node: NodeHandle,
+) -> io::Result<()> {
+    let (profiles, run_dir) = (options.profiles.clone(), options.run_dir.clone());
+    let source = options.topology.clone();
     let config = config.filter(|path| path.is_file());
     let (path, folder) = (config.clone(), profiles.clone());
     let mut config_text = Watched::new(move || input::read_file(path.as_deref()?).ok());
@@ -97,22 +85,23 @@ pub fn watch(
         files.map(|file| (input::read_file(&file).ok(), file)).collect::<Vec<_>>()
     });
     let mut drivers = Watched::new(drivers_fingerprint);
-    let mut switches = Watched::new(move || Switches::read(&run_dir));
+    let mut switches = Watched::new(move || read_switches(&run_dir));
     let mut online = online_cpus();
+    node.send(Event::Switches(switches.in_force));
 
     thread::Builder::new().name("watcher".into()).spawn(move || {
-        let send = |change| drop(sender.blocking_send(change));
-        for turn in (0..PERIODS_BETWEEN_DRIVER_CHECKS).cycle().take_while(|_| !sender.is_closed()) {
+        for turn in (0..PERIODS_BETWEEN_DRIVER_CHECKS).cycle() {
             thread::sleep(PERIOD);
             if switches.has_changed() {
-                send(Change::Switches(switches.in_force));
+                node.send(Event::Switches(switches.in_force));
             }
-            // First, since a new rule may name a new profile.
+            // Profiles come first, since a new rule may name a new profile.
             if profile_texts.has_changed() {
-                send(Change::Profiles(Catalog::load(&profiles)));
+                node.send(Event::Profiles(Catalog::load(&profiles).map_err(|it| it.to_string())));
             }
             if config_text.has_changed() {
-                send(Change::Config(Config::load(config.as_deref(), &topology)));
+                let loaded = Config::load(config.as_deref(), &topology);
+                node.send(Event::Config(loaded.map_err(|it| it.to_string())));
             }
 
             let now = online_cpus();
@@ -122,14 +111,14 @@ pub fn watch(
                 match source.load() {
                     Ok(loaded) => {
                         topology = Arc::new(loaded);
-                        // A CPU that changed during the scan makes for another.
+                        // A CPU that changed during the scan calls for another scan.
                         online = now.filter(|now| Some(now) == online_cpus().as_ref());
-                        send(Change::Topology(topology.clone()));
+                        node.send(Event::Topology(topology.clone()));
                     }
                     Err(error) => warn!("the machine has changed, but {error:#}"),
                 }
             }
         }
     })?;
-    Ok(changes)
+    Ok(())
 }

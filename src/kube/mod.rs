@@ -1,81 +1,72 @@
-//! The Kubernetes API, where there is one: priorities and the node's annotations in, Events and
-//! labels out. It has a thread of its own, and nothing depends on it answering.
+//! The Kubernetes API, where the plugin has been given one. Pods' priorities and the Node's
+//! annotations come in, and Events and labels go out.
+//!
+//! The client has a thread of its own, and the plugin keeps working when the API does not answer.
 
-mod farewell;
-mod notices;
+mod pod_events;
 mod reporter;
+mod uninstall;
 mod watches;
 
 use std::{
-    collections::BTreeMap,
+    future::pending,
     path::{Path, PathBuf},
+    sync::Arc,
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use kube::{Client, config::Kubeconfig};
-use serde::{Deserialize, Serialize};
 use tokio::{
-    sync::{mpsc, oneshot, watch},
+    runtime::{self, Handle},
+    sync::{Notify, oneshot, watch},
     time::timeout,
 };
 
 use crate::{
-    api::Api,
-    config::{
-        Mode,
-        input::{self, Fault},
-    },
-    model::container::{Pod, Priority},
+    config::input::{self, Fault},
+    model::container::Pod,
+    state::{ClusterView, Event, NodeHandle},
 };
 
-/// A quarter of NRI's deadline.
+/// How long a container's creation waits for its pod's priority. It is a quarter of NRI's deadline.
 const LOOK_UP_TIMEOUT: Duration = Duration::from_millis(500);
 const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(3);
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(4);
 
+/// How to reach the cluster, and who the plugin is in it.
+#[derive(Clone)]
 pub struct Options {
+    /// The name of this node's Node object.
     pub node: String,
-    /// The default is the pod's service account.
+    /// Without this, the pod's service account is used.
     pub kubeconfig: Option<PathBuf>,
-    /// The one that runs the plugin, in the client's namespace.
+    /// The name of the DaemonSet that runs the plugin, in the client's namespace.
     pub daemon_set: Option<String>,
 }
 
-/// By the pod's UID.
-pub type Priorities = BTreeMap<String, Priority>;
-
-/// What the node's annotations ask for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeAnnotations {
-    pub mode: Option<Mode>,
-    pub safe_mode: bool,
-}
-
-/// The last that was heard. Each part is None until then.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct View {
-    pub priorities: Option<Priorities>,
-    pub wishes: Option<NodeAnnotations>,
-    pub outage: Option<String>,
-    pub node_problem: Option<String>,
-    labels: BTreeMap<String, String>,
-}
-
-enum Request {
-    LookUp(Box<Pod>, oneshot::Sender<()>),
-    Farewell(oneshot::Sender<bool>),
-}
-
+/// The daemon's end of the API client.
+#[derive(Clone)]
 pub struct Cluster {
-    pub view: watch::Receiver<View>,
-    requests: mpsc::Sender<Request>,
-    news: watch::Sender<()>,
+    /// This is `None` if no client could be built, which the status shows as an outage.
+    session: Option<Arc<Session>>,
+    /// The runtime of the client's thread.
+    thread: Handle,
 }
 
-async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Config> {
+/// What the tasks on the client's thread share.
+struct Session {
+    client: Client,
+    options: Options,
+    node: NodeHandle,
+    view: watch::Sender<ClusterView>,
+    /// The node has changed, and the reporter should look at it.
+    node_changed: Notify,
+    /// The plugin is being uninstalled, and the reporter must not put its labels back.
+    stop_reporting: Notify,
+}
+
+async fn load_config(kubeconfig: Option<&Path>) -> Result<kube::Config> {
     let Some(path) = kubeconfig else {
         return kube::Config::incluster()
             .context("--node-name needs a service account, or --kubeconfig");
@@ -88,78 +79,80 @@ async fn connect(kubeconfig: Option<&Path>) -> Result<kube::Config> {
 }
 
 impl Cluster {
-    /// Waits a little for the first list, so that a restart does not place pods without their classes.
-    pub async fn join(options: Options, plugin: Api) -> Result<Self> {
-        let config = connect(options.kubeconfig.as_deref()).await?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let client = {
-            let _entered = runtime.enter();
-            Client::try_from(config)
-        };
-        let (seen, mut view) = watch::channel(View::default());
-        let ((requests, received), (news, heard)) = (mpsc::channel(8), watch::channel(()));
-        let work = async move {
-            match client {
-                Ok(client) => tokio::select! {
-                    () = watches::pods(&client, &options.node, &seen) => {}
-                    () = watches::node(&client, &options.node, &seen) => {}
-                    () = reporter::run(&client, &options.node, plugin, heard, seen.subscribe()) => {}
-                    () = answer(&client, &options, &seen, received) => {}
-                },
-                Err(error) => seen.send_modify(|view| view.outage = Some(error.to_string())),
+    /// Starts watching the Node and its pods. It waits a little for the first lists, so that a
+    /// restart does not place pods without their PriorityClasses.
+    pub async fn join(options: Options, node: NodeHandle) -> Result<Self> {
+        let config = load_config(options.kubeconfig.as_deref()).await?;
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let thread = runtime.handle().clone();
+        thread::Builder::new()
+            .name("kube".into())
+            .spawn(move || runtime.block_on(pending::<()>()))?;
+        let client = match thread.spawn(async { Client::try_from(config) }).await? {
+            Ok(client) => client,
+            Err(error) => {
+                let outage = Some(error.to_string());
+                node.send(Event::Cluster(ClusterView { outage, ..Default::default() }));
+                return Ok(Self { session: None, thread });
             }
         };
-        thread::Builder::new().name("cluster".into()).spawn(move || runtime.block_on(work))?;
-        let heard = |view: &View| {
-            (view.priorities.is_some() && view.wishes.is_some()) || view.outage.is_some()
+        let (view, mut first_view) = watch::channel(ClusterView::default());
+        let (node_changed, stop_reporting) = Default::default();
+        let session = Session { client, options, node, view, node_changed, stop_reporting };
+        let session = Arc::new(session);
+        thread.spawn(watches::follow_pods(session.clone()));
+        thread.spawn(watches::follow_node(session.clone()));
+        thread.spawn(reporter::run(session.clone()));
+        let is_complete = |view: &ClusterView| {
+            (view.priorities.is_some() && view.annotations.is_some()) || view.outage.is_some()
         };
-        let _ = timeout(FIRST_LIST_TIMEOUT, view.wait_for(heard)).await;
-        Ok(Self { view, requests, news })
+        let _ = timeout(FIRST_LIST_TIMEOUT, first_view.wait_for(is_complete)).await;
+        Ok(Self { session: Some(session), thread })
     }
 
-    /// The plan or the plugin's health has changed.
-    pub fn tell(&self) {
-        self.news.send_replace(());
+    /// Has the Node's labels and the pods' Events brought up to date, a little later.
+    pub fn report(&self) {
+        self.session.iter().for_each(|session| session.node_changed.notify_one());
     }
 
-    /// For a pod that the watch has not brought yet. If this is too slow, the watch corrects it.
+    /// Fetches the priority of a pod that the watch has not brought yet, and sends it to the node.
+    /// If that is too slow, the container starts without it and the watch corrects its tier.
     pub async fn look_up(&self, pod: &Pod) {
-        let worth_asking = |view: &View| {
+        let lacks_pod = |session: &&Arc<Session>| {
+            let view = session.view.borrow();
             view.outage.is_none()
                 && view.priorities.as_ref().is_some_and(|known| !known.contains_key(&pod.uid))
         };
-        let (done, finished) = oneshot::channel();
-        if worth_asking(&self.view.borrow())
-            && self.requests.try_send(Request::LookUp(pod.clone().into(), done)).is_ok()
-        {
-            let _ = timeout(LOOK_UP_TIMEOUT, finished).await;
+        if let Some(session) = self.session.as_ref().filter(lacks_pod) {
+            let mut task = self.thread.spawn(watches::look_up(session.clone(), pod.clone()));
+            let _ = timeout(LOOK_UP_TIMEOUT, &mut task).await;
+            task.abort();
         }
     }
 
-    /// Whether the plugin is leaving this node for good, not being restarted or upgraded.
-    pub async fn farewell(&self) -> bool {
-        let (sender, answer) = oneshot::channel();
-        let _ = self.requests.try_send(Request::Farewell(sender));
-        matches!(timeout(FAREWELL_TIMEOUT, answer).await, Ok(Ok(true)))
+    /// Finds out whether the plugin is leaving this node for good, and tells `asker`. If it is,
+    /// the node is sent [`Event::Uninstall`] first. This returns at once.
+    pub fn check_for_uninstall(&self, asker: oneshot::Sender<bool>) {
+        let session = self.session.clone();
+        self.thread.spawn(async {
+            asker.send(match session {
+                Some(session) => uninstall::begin_if_removed(&session).await,
+                None => false,
+            })
+        });
     }
 }
 
-async fn answer(
-    client: &Client,
-    options: &Options,
-    seen: &watch::Sender<View>,
-    mut requests: mpsc::Receiver<Request>,
-) {
-    while let Some(request) = requests.recv().await {
-        match request {
-            Request::LookUp(pod, _done) => {
-                drop(timeout(LOOK_UP_TIMEOUT, watches::look_up(client, &pod, seen)).await)
+impl Session {
+    /// Changes the view and, if that made a difference, sends it to the node.
+    fn update(&self, change: impl FnOnce(&mut ClusterView)) {
+        self.view.send_if_modified(|view| {
+            let before = view.clone();
+            change(view);
+            if *view != before {
+                self.node.send(Event::Cluster(view.clone()));
             }
-            Request::Farewell(answer) => {
-                let labels = seen.borrow().labels.clone();
-                let _ = answer.send(farewell::is_for_good(client, options, &labels).await);
-                return;
-            }
-        }
+            *view != before
+        });
     }
 }

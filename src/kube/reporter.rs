@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
     time::Duration,
 };
 
@@ -12,124 +13,108 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{
-    Api, Client,
+    Api,
     api::{ObjectMeta, Patch},
 };
 use serde_json::{Value, json};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
 use super::{
-    View,
-    notices::{self, Notice},
+    Session,
+    pod_events::{self, PodEvent},
 };
 use crate::{
-    api::NodeStatus,
     model::{container::Container, text::printable},
-    monitor::{Findings, Snapshot},
+    state::{Message, Snapshot},
 };
 
-pub const LABELS: [&str; 2] = ["temper.nri.io/mode", "temper.nri.io/scheduler"];
-/// Between any two writes, and between two Events of one reason on one container.
+const LABELS: [&str; 2] = ["temper.nri.io/mode", "temper.nri.io/scheduler"];
+/// The least time between any two Events.
 const GAP: Duration = Duration::from_millis(500);
+/// The least time between two Events with the same reason on the same container.
 const REPEAT_GAP: Duration = Duration::from_secs(30);
-/// Labels change this soon after the state does, and a flicker shorter than this shows nowhere.
+/// Labels change this long after the node does, so a state that lasts less shows nowhere.
 const SETTLING: Duration = Duration::from_secs(2);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Reporter<'a> {
-    client: &'a Client,
-    node: &'a str,
-    /// By the Event's name.
-    told: HashSet<String>,
-    last_told: HashMap<(String, String, &'static str), Instant>,
-    /// The latest two surveys. A finding in both is a lasting one.
-    surveys: [Findings; 2],
-    failing: bool,
+    session: &'a Session,
+    /// The names of the Events that have been written and still apply.
+    written: HashSet<String>,
+    /// When an Event was last written, by its pod's UID, its container's name and its reason.
+    last_written: HashMap<(String, String, &'static str), Instant>,
 }
 
-pub async fn run(
-    client: &Client,
-    node: &str,
-    plugin: crate::api::Api,
-    mut news: watch::Receiver<()>,
-    view: watch::Receiver<View>,
-) {
-    let mut findings = plugin.findings.clone();
-    let mut reporter = Reporter {
-        client,
-        node,
-        told: HashSet::new(),
-        last_told: HashMap::new(),
-        surveys: Default::default(),
-        failing: false,
-    };
-    loop {
-        tokio::select! {
-            Ok(()) = news.changed() => sleep(SETTLING).await,
-            Ok(()) = findings.changed() => reporter.surveys = [reporter.surveys[1].clone(), findings.borrow().clone()],
-            () = sleep(REPEAT_GAP) => {}
-        }
-        news.mark_unchanged();
-        let Ok(snapshot) = plugin.snapshot().await else { continue };
-        let view = view.borrow().clone();
-        if view.outage.is_none() {
-            let result = reporter.report(&snapshot, &view).await;
-            if let (Err(error), false) = (&result, reporter.failing) {
-                warn!("cannot write to the Kubernetes API: {}", printable(&format!("{error:#}")));
-            }
-            reporter.failing = result.is_err();
-        }
+/// Keeps the labels and the Events current, until the plugin stops or is uninstalled.
+pub async fn run(session: Arc<Session>) {
+    let reporter =
+        Reporter { session: &session, written: HashSet::new(), last_written: HashMap::new() };
+    tokio::select! {
+        biased;
+        () = session.stop_reporting.notified() => {}
+        () = reporter.keep_reporting() => {}
     }
 }
 
-fn label_values(node: &NodeStatus) -> [String; 2] {
-    [
-        if node.safe_mode { "safe".into() } else { node.mode.to_string() },
-        node.scheduler.state.to_string(),
-    ]
-}
-
-/// None removes them.
-pub async fn label(client: &Client, node: &str, values: Option<[String; 2]>) -> anyhow::Result<()> {
+/// Sets the Node's labels to these values, or removes them.
+pub async fn set_labels(session: &Session, values: Option<[String; 2]>) -> anyhow::Result<()> {
     let value = |index: usize| json!(values.as_ref().map(|values| &values[index]));
     let labels: Value =
         LABELS.iter().enumerate().map(|(index, &key)| (key, value(index))).collect();
-    let (nodes, patch) =
-        (Api::<Node>::all(client.clone()), Patch::Merge(json!({"metadata": {"labels": labels}})));
-    timeout(WRITE_TIMEOUT, nodes.patch_metadata(node, &Default::default(), &patch)).await??;
+    let patch = Patch::Merge(json!({"metadata": {"labels": labels}}));
+    let (nodes, name) = (Api::<Node>::all(session.client.clone()), &session.options.node);
+    timeout(WRITE_TIMEOUT, nodes.patch_metadata(name, &Default::default(), &patch)).await??;
     Ok(())
 }
 
 impl Reporter<'_> {
-    async fn report(&mut self, snapshot: &Snapshot, view: &View) -> anyhow::Result<()> {
-        let values = label_values(&snapshot.node);
-        let stale =
-            LABELS.iter().zip(&values).any(|(&key, value)| view.labels.get(key) != Some(value));
-        let mut result =
-            if stale { label(self.client, self.node, Some(values)).await } else { Ok(()) };
+    async fn keep_reporting(mut self) {
+        let mut was_failing = false;
+        loop {
+            // A round also comes without a change, for the Events that were held back or failed.
+            if timeout(REPEAT_GAP, self.session.node_changed.notified()).await.is_ok() {
+                sleep(SETTLING).await;
+            }
+            let Ok(snapshot) = self.session.node.request(Message::Snapshot).await else { return };
+            if self.session.view.borrow().outage.is_none() {
+                let result = self.update_labels(&snapshot).await;
+                let result = self.write_events(&snapshot).await.and(result);
+                if let (Err(error), false) = (&result, was_failing) {
+                    warn!(
+                        "cannot write to the Kubernetes API: {}",
+                        printable(&format!("{error:#}"))
+                    );
+                }
+                was_failing = result.is_err();
+            }
+        }
+    }
 
-        self.last_told.retain(|_, at| at.elapsed() < REPEAT_GAP);
-        let mut current = HashSet::new();
+    async fn update_labels(&self, Snapshot { node, .. }: &Snapshot) -> anyhow::Result<()> {
+        let mode = if node.safe_mode { "safe".into() } else { node.mode.to_string() };
+        let values = [mode, node.scheduler.state.to_string()];
+        let labels = self.session.view.borrow().labels.clone();
+        let is_stale =
+            LABELS.iter().zip(&values).any(|(&key, value)| labels.get(key) != Some(value));
+        if is_stale { set_labels(self.session, Some(values)).await } else { Ok(()) }
+    }
+
+    async fn write_events(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        self.last_written.retain(|_, at| at.elapsed() < REPEAT_GAP);
+        let (mut current, mut result) = (HashSet::new(), Ok(()));
         for placed in snapshot.containers.iter().filter(|_| snapshot.node.ready) {
             let container = &placed.resolved.container;
-            let [earlier, latest] = self
-                .surveys
-                .each_ref()
-                .map(|survey| survey.get(&container.id).cloned().unwrap_or_default());
-            let lasting = latest
-                .iter()
-                .filter(|finding| earlier.iter().any(|other| other.kind == finding.kind));
-            for notice in notices::about(placed, snapshot.node.mode, lasting) {
-                let name = event_name(container, &notice);
-                let topic = (container.pod.uid.clone(), container.name.clone(), notice.reason);
-                if !self.told.contains(&name) && !self.last_told.contains_key(&topic) {
-                    self.last_told.insert(topic, Instant::now());
-                    match self.tell(container, &name, notice).await {
-                        Ok(()) => drop(self.told.insert(name.clone())),
+            let [earlier, latest] = [&snapshot.earlier_findings, &snapshot.findings]
+                .map(|all| all.get(&container.id).map(Vec::as_slice).unwrap_or_default());
+            let lasting = latest.iter().filter(|it| earlier.iter().any(|old| old.kind == it.kind));
+            for content in pod_events::about(placed, snapshot.node.mode, lasting) {
+                let name = event_name(container, &content);
+                let topic = (container.pod.uid.clone(), container.name.clone(), content.reason);
+                if !self.written.contains(&name) && !self.last_written.contains_key(&topic) {
+                    self.last_written.insert(topic, Instant::now());
+                    match self.write(container, &name, content).await {
+                        Ok(()) => drop(self.written.insert(name.clone())),
                         Err(error) => result = Err(error),
                     }
                     sleep(GAP).await;
@@ -137,11 +122,16 @@ impl Reporter<'_> {
                 current.insert(name);
             }
         }
-        self.told.retain(|name| current.contains(name));
+        self.written.retain(|name| current.contains(name));
         result
     }
 
-    async fn tell(&self, container: &Container, name: &str, notice: Notice) -> anyhow::Result<()> {
+    async fn write(
+        &self,
+        container: &Container,
+        name: &str,
+        content: PodEvent,
+    ) -> anyhow::Result<()> {
         let (pod, now) = (&container.pod, Some(Time(Timestamp::now())));
         let event = Event {
             metadata: ObjectMeta { name: Some(name.into()), ..Default::default() },
@@ -153,28 +143,30 @@ impl Reporter<'_> {
                 uid: Some(pod.uid.clone()),
                 ..Default::default()
             },
-            type_: Some(if notice.is_warning { "Warning" } else { "Normal" }.into()),
-            reason: Some(notice.reason.into()),
-            message: Some(notice.message),
+            type_: Some(if content.is_warning { "Warning" } else { "Normal" }.into()),
+            reason: Some(content.reason.into()),
+            message: Some(content.message),
             source: Some(EventSource {
                 component: Some("temper".into()),
-                host: Some(self.node.into()),
+                host: Some(self.session.options.node.clone()),
             }),
             first_timestamp: now.clone(),
             last_timestamp: now,
             count: Some(1),
             ..Default::default()
         };
-        let events = Api::namespaced(self.client.clone(), &pod.namespace);
+        let events = Api::namespaced(self.session.client.clone(), &pod.namespace);
         match timeout(WRITE_TIMEOUT, events.create(&Default::default(), &event)).await? {
+            // An earlier process has written the same Event.
             Err(kube::Error::Api(status)) if status.code == 409 => Ok(()),
             result => Ok(result.map(drop)?),
         }
     }
 }
 
-/// The same news has the same name, so neither a crash loop nor a restart of the plugin repeats it.
-fn event_name(container: &Container, notice: &Notice) -> String {
-    let news = (&container.pod.uid, &container.name, notice.reason, &notice.gist);
-    format!("temper.{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(news))
+/// Names an Event by its content, so that neither a crash loop nor a restart of the plugin repeats
+/// it.
+fn event_name(container: &Container, content: &PodEvent) -> String {
+    let key = (&container.pod.uid, &container.name, content.reason, &content.identity);
+    format!("temper.{:016x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(key))
 }

@@ -1,37 +1,37 @@
-//! Following this node and its pods.
+//! Watching the Node object and the pods that are bound to it.
 
-use std::{collections::BTreeMap, pin::pin};
+use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::{self as api, Node};
 use kube::{
-    Api, Client, ResourceExt,
+    Api, ResourceExt,
     core::PartialObjectMeta,
     runtime::{
         WatchStreamExt,
         watcher::{Config, Event, watcher},
     },
 };
-use tokio::sync::watch;
+use tokio::time::sleep;
 
-use super::{NodeAnnotations, Priorities, View};
+use super::Session;
 use crate::{
     model::container::{Pod, Priority},
     model::word::Word,
+    state::{NodeAnnotations, Priorities},
 };
 
 const MODE_ANNOTATION: &str = "mode.temper.nri.io";
 const SAFE_MODE_ANNOTATION: &str = "safe-mode.temper.nri.io";
-/// On a static pod's mirror: the UID that the runtime knows it by.
+/// A static pod's mirror has this annotation, with the UID that the runtime knows the pod by.
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
-
-fn update(seen: &watch::Sender<View>, change: impl FnOnce(&mut View)) {
-    seen.send_if_modified(|view| {
-        let before = view.clone();
-        change(view);
-        *view != before
-    });
-}
+/// The pauses between attempts to watch the pods. Their jitter keeps a fleet from retrying in step.
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_delay(Duration::from_secs(15))
+    .with_jitter()
+    .without_max_times();
 
 fn entry(pod: api::Pod) -> (String, Priority) {
     let uid = pod.annotations().get(MIRROR_ANNOTATION).cloned().or(pod.metadata.uid);
@@ -42,76 +42,79 @@ fn entry(pod: api::Pod) -> (String, Priority) {
     )
 }
 
-/// Served from the API server's cache, as a fleet of these starts at once.
+/// Selects objects by a field. The list may come from the API server's cache, because a whole fleet
+/// of plugins starts at once.
 fn only(fields: &str) -> Config {
     Config::default().fields(fields).any_semantic()
 }
 
-pub async fn pods(client: &Client, node: &str, seen: &watch::Sender<View>) {
-    let selector = only(&format!("spec.nodeName={node}"));
-    let mut listed = Priorities::new();
-    // A new watch after a failure starts with a list, which is what shows that the outage is over.
-    let mut pause = 0;
+/// Keeps the pods' priorities in the view, and reports an outage of the API there.
+pub async fn follow_pods(session: Arc<Session>) {
+    let pods = Api::<api::Pod>::all(session.client.clone());
+    let selector = only(&format!("spec.nodeName={}", session.options.node));
+    let (mut listed, mut pauses) = (Priorities::new(), RETRY.build());
+    // Each failure starts a new watch, because its first list is what shows that the outage is over.
     loop {
-        let mut events = pin!(watcher(Api::<api::Pod>::all(client.clone()), selector.clone()));
+        let mut events = pin!(watcher(pods.clone(), selector.clone()));
         while let Some(event) = events.next().await {
             match event {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(pod)) => listed.extend([entry(pod)]),
-                Ok(Event::InitDone) => update(seen, |view| {
-                    (view.priorities, view.outage) = (Some(listed.clone()), None)
-                }),
+                Ok(Event::InitDone) => session
+                    .update(|view| (view.priorities, view.outage) = (Some(listed.clone()), None)),
                 Ok(Event::Apply(pod)) => {
-                    pause = 0;
-                    update(seen, |view| {
-                        view.priorities.get_or_insert_default().extend([entry(pod)])
-                    });
+                    pauses = RETRY.build();
+                    note_pod(&session, pod);
                 }
-                Ok(Event::Delete(pod)) => update(seen, |view| {
-                    drop(view.priorities.get_or_insert_default().remove(&entry(pod).0))
+                Ok(Event::Delete(pod)) => session.update(|view| {
+                    view.priorities.get_or_insert_default().remove(&entry(pod).0);
                 }),
                 Err(error) => {
-                    update(seen, |view| view.outage = Some(error.to_string()));
+                    session.update(|view| view.outage = Some(error.to_string()));
                     break;
                 }
             }
         }
-        pause = (pause * 2).clamp(500, 15_000);
-        tokio::time::sleep(std::time::Duration::from_millis(pause + fastrand::u64(..pause))).await;
+        sleep(pauses.next().unwrap_or_default()).await;
     }
 }
 
-pub async fn look_up(client: &Client, pod: &Pod, seen: &watch::Sender<View>) {
-    if let Ok(found) =
-        Api::<api::Pod>::namespaced(client.clone(), &pod.namespace).get(&pod.name).await
+/// Fetches one pod ahead of the watch. A failure is ignored, as the watch will bring the pod too.
+pub async fn look_up(session: Arc<Session>, pod: Pod) {
+    if let Ok(found) = Api::namespaced(session.client.clone(), &pod.namespace).get(&pod.name).await
     {
-        update(seen, |view| view.priorities.get_or_insert_default().extend([entry(found)]));
+        note_pod(&session, found);
     }
 }
 
-pub async fn node(client: &Client, node: &str, seen: &watch::Sender<View>) {
-    let nodes = Api::<PartialObjectMeta<Node>>::all(client.clone());
-    let mut events = pin!(watcher(nodes, only(&format!("metadata.name={node}"))).default_backoff());
+fn note_pod(session: &Session, pod: api::Pod) {
+    session.update(|view| view.priorities.get_or_insert_default().extend([entry(pod)]));
+}
+
+/// Keeps the Node's annotations and labels in the view.
+pub async fn follow_node(session: Arc<Session>) {
+    let name = &session.options.node;
+    let nodes = Api::<PartialObjectMeta<Node>>::all(session.client.clone());
+    let mut events = pin!(watcher(nodes, only(&format!("metadata.name={name}"))).default_backoff());
     while let Some(event) = events.next().await {
         match event {
-            Ok(Event::Apply(node) | Event::InitApply(node)) => update(seen, |view| {
-                let (wishes, problem) = read_wishes(node.annotations());
-                (view.wishes, view.node_problem, view.labels) =
-                    (Some(wishes), problem, node.labels().clone());
+            Ok(Event::Apply(node) | Event::InitApply(node)) => session.update(|view| {
+                let (annotations, problem) = read_annotations(node.annotations());
+                (view.annotations, view.node_problem) = (Some(annotations), problem);
+                view.labels = node.labels().clone();
             }),
-            Ok(Event::InitDone) if seen.borrow().wishes.is_none() => {
-                update(seen, |view| {
-                    view.node_problem =
-                        Some(format!("the cluster has no node {node}; check --node-name"))
-                });
+            Ok(Event::InitDone) if session.view.borrow().annotations.is_none() => {
+                let problem = format!("the cluster has no node {name}; check --node-name");
+                session.update(|view| view.node_problem = Some(problem));
             }
-            // The watch on pods reports an outage.
+            // An outage is reported by the watch on pods.
             _ => {}
         }
     }
 }
 
-fn read_wishes(annotations: &BTreeMap<String, String>) -> (NodeAnnotations, Option<String>) {
+/// Returns what the annotations ask for, and what is wrong with them.
+fn read_annotations(annotations: &BTreeMap<String, String>) -> (NodeAnnotations, Option<String>) {
     fn read<T: Word>(
         annotations: &BTreeMap<String, String>,
         key: &str,
@@ -122,11 +125,11 @@ fn read_wishes(annotations: &BTreeMap<String, String>) -> (NodeAnnotations, Opti
     let (mode, safe) =
         (read(annotations, MODE_ANNOTATION), read(annotations, SAFE_MODE_ANNOTATION));
     // Whoever mistypes this one is in a hurry to stop enforcement.
-    let wishes = NodeAnnotations {
+    let asked = NodeAnnotations {
         mode: mode.clone().unwrap_or(None),
         safe_mode: safe.clone().unwrap_or(Some(true)) == Some(true),
     };
-    (wishes, safe.err().map(|problem| problem + "; taken as true").or(mode.err()))
+    (asked, safe.err().map(|problem| problem + "; taken as true").or(mode.err()))
 }
 
 #[cfg(test)]
@@ -137,8 +140,8 @@ mod tests {
     #[test]
     fn a_mistyped_safe_mode_errs_on_the_safe_side() {
         let read = |key: &str, value: &str| {
-            let (wishes, problem) = read_wishes(&[(key.into(), value.into())].into());
-            (wishes.mode, wishes.safe_mode, problem.is_some())
+            let (asked, problem) = read_annotations(&[(key.into(), value.into())].into());
+            (asked.mode, asked.safe_mode, problem.is_some())
         };
         assert_eq!(read(MODE_ANNOTATION, "Tiers"), (Some(Mode::Tiers), false, false));
         assert_eq!(read(MODE_ANNOTATION, "fast"), (None, false, true));

@@ -1,10 +1,11 @@
 //! Placing the pods of manifests on a machine, as the running plugin would.
 
 use crate::{
-    api::{ContainerReport, PlanReport, Pools},
+    api::{ContainerReport, PlanReport},
     config::Config,
     model::{container::Container, topology::Topology},
     policy::placement::{self, PlacementContext, ResolvedContainer},
+    state::Pools,
 };
 
 /// Places `replicas` copies of each pod, in the order given, as if the scheduler were running.

@@ -4,6 +4,8 @@ use std::array;
 
 use serde::{Deserialize, Serialize};
 
+use super::thread::Tid;
+
 /// The size of the scheduler's histogram of waits. The conversion from the BPF struct stops
 /// compiling if the two differ.
 const WAIT_BUCKETS: usize = 20;
@@ -85,6 +87,14 @@ pub struct Throttling {
 pub struct Pressure {
     pub some: f32,
     pub full: Option<f32>,
+}
+
+/// Reads the scheduler's counters. Every answer is `None` while the scheduler is not running.
+pub trait CounterSource: Send + Sync {
+    /// Reads the counters of the container with this ID.
+    fn container(&self, id: &str) -> Option<ContainerCounters>;
+    /// Reads the counters of one thread, unless it has exited.
+    fn thread(&self, tid: Tid) -> Option<Counters>;
 }
 
 #[cfg(test)]

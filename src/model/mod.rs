@@ -8,4 +8,5 @@ pub mod millicores;
 pub mod text;
 pub mod thread;
 pub mod topology;
+pub mod versioned;
 pub mod word;

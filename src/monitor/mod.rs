@@ -1,95 +1,76 @@
-//! What the plugin tells about itself and its containers, and the sockets that it tells it on.
+//! Measuring what containers and their threads do, from cgroups, /proc and the scheduler's counters.
+//! `policy::findings` says what the measurements mean.
 
-pub mod activity;
-pub mod observation;
-pub mod reading;
-pub mod survey;
+mod background;
+mod reading;
+mod stacking;
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{thread::sleep, time::Duration};
 
-use crate::api::NodeStatus;
-pub use crate::policy::findings::{Finding, Kind as FindingKind};
-pub use activity::Activity;
-pub use observation::{ContainerObservation, Observation, ObserveQuery, ThreadObservation};
-use serde::{Deserialize, Serialize};
-pub use survey::Findings;
-use tokio::sync::oneshot;
-
+pub use self::background::start;
+use self::reading::{Depth, Reading};
 use crate::{
-    config::profile::Catalog,
-    model::{container::ContainerId, topology::Topology},
+    model::{counters::CounterSource, cpuset::CpuSet, thread::Tid, topology::Topology},
     policy::{
-        placement::{Assignment, ResolvedContainer},
-        roles::Roles,
+        findings::{self, Evidence, Measurement, NodeMeasurement, Window},
+        placement::PlacedContainer,
     },
-    scheduler::Probe,
+    sys::{host, threads},
 };
 
-/// The node at one moment, from the task that owns it.
-pub struct Snapshot {
-    pub node: NodeStatus,
-    pub topology: Arc<Topology>,
-    pub profiles: Arc<Catalog>,
-    pub containers: Vec<PlacedContainer>,
-    pub roles: Arc<HashMap<ContainerId, Roles>>,
-    /// While the scheduler runs.
-    pub probe: Option<Arc<Probe>>,
-}
-
-pub struct PlacedContainer {
-    pub resolved: ResolvedContainer,
-    pub assignment: Assignment,
-    /// Below the cgroup root.
-    pub cgroup: Option<PathBuf>,
-}
-
-impl PlacedContainer {
-    pub fn id(&self) -> &ContainerId {
-        &self.resolved.container.id
-    }
-}
-
-/// Puts a profile on a running container for a few seconds. Unless that is asked for again, the
-/// container goes back to its own, so a client that dies leaves nothing behind.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Trial {
-    pub container: ContainerId,
-    /// Tells one client's trials from another's.
-    pub client: u64,
-    pub arm: Arm,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Arm {
-    /// Ends the trial.
-    Current,
-    NoProfile,
-    /// Its YAML.
-    Profile(String),
-}
-
-pub enum Query {
-    Snapshot(oneshot::Sender<Snapshot>),
-    /// The answer says whether the plugin is being removed, and so has begun to let go.
-    Farewell(oneshot::Sender<bool>),
-    /// The answer says whether the runtime has been given the cpusets that follow from it.
-    Trial(Trial, oneshot::Sender<Result<bool, String>>),
-}
-
-/// On four cores of two threads.
-#[cfg(test)]
-pub fn placed_alone(container: crate::model::container::Container) -> PlacedContainer {
-    let (topology, config) =
-        (&crate::model::topology::uniform(4, 2), &crate::config::Config::default());
-    let resolved = ResolvedContainer::new(container, config, topology);
-    let setting = crate::policy::placement::PlacementContext {
-        topology,
-        config,
-        mode: config.mode,
-        scheduler_runs: true,
+/// Watches the containers for `duration`, and blocks for that long.
+pub fn measure(
+    containers: &[&PlacedContainer],
+    topology: &Topology,
+    counters: &dyn CounterSource,
+    duration: Duration,
+) -> NodeMeasurement {
+    let read = || {
+        let take = |placed: &&PlacedContainer| Reading::take(placed, counters, Depth::Everything);
+        (containers.iter().map(take).collect::<Vec<_>>(), host::cpu_times())
     };
-    let assignment =
-        crate::policy::placement::plan(setting, &[&resolved], &[]).assignments.remove(0);
-    PlacedContainer { resolved, assignment, cgroup: None }
+    let (before, cpus_before) = read();
+    sleep(duration);
+    let (after, cpus_after) = read();
+
+    let windows = before.iter().zip(&after).map(|(a, b)| Some(b.as_ref()?.since(a.as_ref()?)));
+    let mut containers = examine(containers.iter().copied().zip(windows).collect(), topology);
+    for (measurement, reading) in containers.iter_mut().zip(after) {
+        measurement.pressure = reading.and_then(|reading| reading.pressure);
+    }
+    let busy_share = |(cpu, (busy, total)): (usize, (u64, u64))| {
+        let &(was_busy, was_total) = cpus_before.get(&cpu)?;
+        let (busy, total) = (busy.saturating_sub(was_busy), total.saturating_sub(was_total));
+        Some((cpu, (busy as f64 / total.max(1) as f64).min(1.0)))
+    };
+    NodeMeasurement { containers, busy: cpus_after.into_iter().filter_map(busy_share).collect() }
+}
+
+/// Gathers the rest of the evidence about each container's hot threads, and makes its findings.
+fn examine(
+    windows: Vec<(&PlacedContainer, Option<Window>)>,
+    topology: &Topology,
+) -> Vec<Measurement> {
+    let hot_in = |window: &Window| window.hot_threads().iter().map(|thread| thread.tid).collect();
+    let hot: Vec<Vec<Tid>> =
+        windows.iter().map(|(_, window)| window.as_ref().map(hot_in).unwrap_or_default()).collect();
+    let stacking = stacking::sample(&hot, topology);
+    let examine = |(index, (placed, window)): (usize, (&PlacedContainer, Option<Window>))| {
+        let Some(window) = window else {
+            let findings = findings::demotion(placed).into_iter().collect();
+            return Measurement { findings, ..Measurement::default() };
+        };
+        let affinities: Vec<_> = hot[index].iter().map(|&tid| threads::affinity(tid)).collect();
+        let evidence = Evidence {
+            placed,
+            topology,
+            window: &window,
+            affinity: CpuSet::union(&affinities),
+            stacking: stacking[index],
+            mappings: &|| hot[index].first().map(|&tid| threads::mappings(tid)).unwrap_or_default(),
+        };
+        let (findings, stacked_share) = (evidence.findings(), evidence.stacked_share());
+        Measurement { window, findings, stacked_share, pressure: None }
+    };
+    windows.into_iter().enumerate().map(examine).collect()
 }

@@ -1,112 +1,92 @@
-//! Reading the kernel's counters. Two readings make an activity.
+//! Reading one container's counters. The difference between two readings is what it did.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    fs,
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, time::Instant};
 
-use super::PlacedContainer;
 use crate::{
     model::{
-        counters::{Counters, Pressure, Throttling},
+        counters::{CounterSource, Counters, Pressure, Throttling},
         thread::{Thread, Tid},
-        topology::Topology,
     },
-    scheduler::Probe,
+    policy::{
+        findings::{Activity, Window},
+        placement::PlacedContainer,
+    },
     sys::{cgroup, threads},
 };
 
-const GLANCES: u32 = 20;
-const GLANCE_GAP: Duration = Duration::from_millis(11);
-
+/// How much to read. Each level costs more than the one before, and includes it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Depth {
+    /// The container's totals.
     Container,
+    /// What /proc says about each thread.
     Threads,
-    /// Each thread's tally too, and the cgroup's pressure.
+    /// The scheduler's counters for each thread, and the cgroup's pressure.
     Everything,
 }
 
+/// A container's counters at one moment.
 pub struct Reading {
-    pub at: Instant,
-    pub ran_ns: u64,
-    pub throttling: Throttling,
+    at: Instant,
+    ran_ns: u64,
+    throttling: Throttling,
     pub pressure: Option<Pressure>,
-    pub tally: Option<Counters>,
-    /// In the order of their numbers.
-    pub threads: Option<Vec<Thread>>,
-    pub tallies: HashMap<Tid, Counters>,
+    counters: Option<Counters>,
+    /// The threads in the order of their numbers, if they were read.
+    threads: Option<Vec<Thread>>,
+    thread_counters: HashMap<Tid, Counters>,
 }
 
 impl Reading {
-    /// None where the cgroup is not there, as before the container starts.
-    pub fn take(placed: &PlacedContainer, probe: Option<&Probe>, depth: Depth) -> Option<Self> {
+    /// Returns `None` if the container has no cgroup, as before it starts.
+    pub fn take(
+        placed: &PlacedContainer,
+        source: &dyn CounterSource,
+        depth: Depth,
+    ) -> Option<Self> {
         let folder = cgroup::folder(placed.cgroup.as_ref()?);
-        let (ran_ns, throttling) = cgroup::cpu_stat(&folder)?;
+        let (ran_ns, throttling) = cgroup::or_log(cgroup::cpu_stat(&folder))?;
         let at = Instant::now();
-        let counters = probe.and_then(|probe| probe.counters(placed.id()));
+        let counters = source.container(placed.id());
         let threads = (depth >= Depth::Threads).then(|| threads::in_cgroup(&folder));
         let everything = depth == Depth::Everything;
-        let tally = |thread: &Thread| Some((thread.tid, probe?.tally(thread.tid)?));
+        let counted = threads.iter().flatten().filter(|_| everything);
         Some(Self {
             at,
             ran_ns,
+            // While the scheduler runs, it enforces the limit and the cgroup counts nothing.
             throttling: counters.map_or(throttling, |counters| counters.throttling),
-            pressure: everything.then(|| cgroup::pressure(&folder)).flatten(),
-            tally: counters.map(|counters| counters.threads),
-            tallies: threads.iter().flatten().filter(|_| everything).filter_map(tally).collect(),
+            pressure: everything.then(|| cgroup::or_log(cgroup::pressure(&folder))).flatten(),
+            counters: counters.map(|counters| counters.threads),
+            thread_counters: counted
+                .filter_map(|it| Some((it.tid, source.thread(it.tid)?)))
+                .collect(),
             threads,
         })
     }
-}
 
-/// The shares of their runnable time that a container's hot threads had another on their core, and
-/// on their very CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Crowding {
-    pub core: f64,
-    pub cpu: f64,
-}
-
-/// Looks at where each set of threads is, over a quarter of a second.
-pub fn crowding(sets: &[Vec<Tid>], topology: &Topology) -> Vec<Crowding> {
-    let mut places = vec![Vec::new(); sets.len()];
-    for _ in (0..GLANCES).filter(|_| sets.iter().any(|set| set.len() > 1)) {
-        sleep(GLANCE_GAP);
-        for (set, places) in sets.iter().zip(&mut places).filter(|(set, _)| set.len() > 1) {
-            let threads = set.iter().filter_map(|&tid| threads::glance_at(tid));
-            places.push(
-                threads.filter(|thread| thread.is_runnable).map(|thread| thread.last_cpu).collect(),
-            );
+    /// Returns what the container did after the reading `before`.
+    pub fn since(&self, before: &Self) -> Window {
+        let threads = before.threads.as_ref().zip(self.threads.as_ref()).map(|(earlier, now)| {
+            let activity = |thread: &Thread| {
+                let recent = thread.since(earlier);
+                let start = before.thread_counters.get(&thread.tid).copied().unwrap_or_default();
+                let counters = self.thread_counters.get(&thread.tid).map(|it| it.since(&start));
+                let activity = Activity::new(recent.ran_ns, recent.waited_ns, counters);
+                (recent, activity)
+            };
+            now.iter().map(activity).collect::<Vec<_>>()
+        });
+        let waited_ns = threads.iter().flatten().map(|(thread, _)| thread.waited_ns).sum();
+        let counters = self.counters.zip(before.counters).map(|(now, then)| now.since(&then));
+        let throttled = self.throttling.throttled_ns.saturating_sub(before.throttling.throttled_ns);
+        Window {
+            seconds: self.at.duration_since(before.at).as_secs_f64().max(1e-3),
+            container: Activity {
+                throttled_seconds: Some(throttled as f64 / 1e9),
+                ..Activity::new(self.ran_ns.saturating_sub(before.ran_ns), waited_ns, counters)
+            },
+            threads,
         }
     }
-    let crowding = |glances: &Vec<Vec<usize>>| Crowding {
-        core: share_together(glances, |cpu| topology.core_of(cpu)),
-        cpu: share_together(glances, Some),
-    };
-    places.iter().map(crowding).collect()
-}
-
-fn share_together(glances: &[Vec<usize>], place: impl Fn(usize) -> Option<usize>) -> f64 {
-    let together = |cpus: &Vec<usize>| {
-        let mut counts = HashMap::new();
-        cpus.iter().for_each(|&cpu| *counts.entry(place(cpu)).or_insert(0_usize) += 1);
-        counts.into_values().filter(|&count| count > 1).sum::<usize>()
-    };
-    let seen: usize = glances.iter().map(Vec::len).sum();
-    glances.iter().map(together).sum::<usize>() as f64 / seen.max(1) as f64
-}
-
-/// Each CPU's busy and total time, in ticks.
-pub fn cpu_times() -> BTreeMap<usize, (u64, u64)> {
-    let times = |line: &str| {
-        let (cpu, ticks) = line.strip_prefix("cpu")?.split_once(' ')?;
-        // The fields after the eighth are parts of the first two.
-        let ticks: Vec<u64> = ticks.split(' ').take(8).filter_map(|n| n.parse().ok()).collect();
-        let (total, idle) = (ticks.iter().sum::<u64>(), ticks.get(3..5)?.iter().sum::<u64>());
-        Some((cpu.parse().ok()?, (total - idle, total)))
-    };
-    fs::read_to_string("/proc/stat").unwrap_or_default().lines().filter_map(times).collect()
 }

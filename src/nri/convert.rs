@@ -1,10 +1,10 @@
-//! Between NRI's messages and our own types.
+//! Converting between NRI's messages and the plugin's own types.
 
 use std::collections::HashMap;
 
 use protobuf::{Message as _, MessageField};
 
-use super::{Reply, Resize, RuntimeContainer, wire::api};
+use super::wire::api;
 use crate::{
     config::annotations::is_our_annotation,
     model::{
@@ -13,33 +13,34 @@ use crate::{
         devices::Given,
         millicores::{Limit, Millicores},
     },
+    state::{Reply, Resize, RuntimeContainer},
     sys::cgroup,
 };
 
 const PAUSED: i32 = 2;
 const RUNNING: i32 = 3;
 const STOPPED: i32 = 4;
-/// The kubelet's cap, which a request of 256 CPUs reaches.
+/// The kubelet's cap on CPU shares, which a request of 256 CPUs reaches.
 const MAX_SHARES: u64 = 1 << 18;
-/// Where runtimes without the `image` field put it.
+/// Where runtimes that have no `image` field put the image's name.
 const IMAGE_ANNOTATIONS: [&str; 2] =
     ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
 
+/// Returns the containers in a Synchronize that have not stopped, oldest first.
 pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContainer> {
     let pods: HashMap<&str, &api::PodSandbox> =
         listed.pods.iter().map(|pod| (pod.id.as_str(), pod)).collect();
     listed.containers.retain(|container| container.state != STOPPED && !container.id.is_empty());
     listed.containers.sort_by_key(|container| container.created_at);
-    let sight = |container: &api::Container| {
-        sighting(
-            pods.get(container.pod_sandbox_id.as_str()).copied().unwrap_or_default(),
-            container,
-        )
+    let convert = |listed: &api::Container| {
+        container(pods.get(listed.pod_sandbox_id.as_str()).copied().unwrap_or_default(), listed)
     };
-    listed.containers.iter().map(sight).collect()
+    listed.containers.iter().map(convert).collect()
 }
 
-pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
+/// Converts a container and its pod. NRI carries no CPU request, so that is worked back from the
+/// shares.
+pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
     let cpu = &container.linux.resources.cpu;
     let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
     let pod = Pod {
@@ -68,7 +69,7 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCon
         env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),
     };
     RuntimeContainer {
-        actual: None,
+        cgroup_cpus: None,
         container: Container {
             id: container.id.clone(),
             pod,
@@ -79,13 +80,13 @@ pub fn sighting(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCon
             ..Container::default()
         }
         .with(&given),
-        cpus: cpu.cpus.parse().unwrap_or_default(),
+        spec_cpus: cpu.cpus.parse().unwrap_or_default(),
         cgroup: cgroup::relative_path(&container.linux.cgroups_path),
         has_started: matches!(container.state, PAUSED | RUNNING),
     }
 }
 
-/// Runtimes fill in a field that the kubelet left alone with zero.
+/// Converts the CPU part of an update. Runtimes put zero in a field that the kubelet left alone.
 pub fn resize(cpu: &api::LinuxCPU) -> Resize {
     Resize {
         request: (cpu.shares.value != 0).then(|| Millicores::from_shares(cpu.shares.value)),
@@ -105,7 +106,7 @@ fn resources(cpus: &CpuSet, mems: Option<&CpuSet>) -> MessageField<api::LinuxRes
 }
 
 fn updates(reply: Reply) -> protobuf::Result<Vec<api::ContainerUpdate>> {
-    // Nearly all get the shared pool, which is worth encoding only once.
+    // Nearly every update is to the shared pool, which is worth encoding only once.
     let mut encoded: Vec<(CpuSet, Vec<u8>)> = Vec::new();
     let update = |(container_id, cpus): (String, CpuSet)| {
         let linux = match encoded.iter().rfind(|(known, _)| *known == cpus) {
@@ -124,10 +125,12 @@ fn updates(reply: Reply) -> protobuf::Result<Vec<api::ContainerUpdate>> {
     reply.updates.into_iter().map(update).collect()
 }
 
+/// Encodes the reply to any request but CreateContainer.
 pub fn updates_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
     api::UpdatesResponse { update: updates(reply)?, ..Default::default() }.write_to_bytes()
 }
 
+/// Encodes the reply to CreateContainer, which can also adjust the new container.
 pub fn create_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
     let mut response = api::CreateContainerResponse::new();
     if let Some(cpus) = &reply.cpus {

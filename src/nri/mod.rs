@@ -1,4 +1,5 @@
-//! Talking to the runtime. Wire types stay in here; the rest sees [`Event`] and [`Reply`].
+//! Talking to the runtime over NRI. The wire types stay in here, and the rest of the plugin sees
+//! [`RuntimeEvent`] and [`Reply`].
 
 mod convert;
 mod session;
@@ -16,9 +17,10 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tokio::{
     net::UnixStream,
-    sync::{mpsc, oneshot, watch},
+    sync::watch,
     time::{Instant, sleep},
 };
 use tracing::{info, warn};
@@ -26,91 +28,45 @@ use tracing::{info, warn};
 use self::session::{Ending, Identity, Session};
 #[cfg(any(test, fuzzing))]
 pub use self::transport::check_any_stream;
-use crate::model::{
-    container::{Container, ContainerId},
-    cpuset::CpuSet,
-    millicores::{Limit, Millicores},
-    text::printable,
+use crate::{
+    model::text::printable,
+    state::{Reply, RuntimeEvent},
+    sys::host::NRI_SOCKET,
 };
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const LAST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(LONGEST_PAUSE)
+    .without_max_times();
 const SOCKET_VARIABLE: &str = "NRI_PLUGIN_SOCKET";
 
-/// A container as the runtime has it.
-#[derive(Clone, Debug, Default)]
-pub struct RuntimeContainer {
-    pub container: Container,
-    /// Empty when it has no cpuset.
-    pub cpus: CpuSet,
-    /// Below the cgroup root.
-    pub cgroup: Option<PathBuf>,
-    pub has_started: bool,
-    /// Its cgroup's own cpuset, where that has been read.
-    pub actual: Option<CpuSet>,
+/// A function that gives the reply to one of the runtime's events.
+pub trait Answerer: AsyncFn(RuntimeEvent) -> Reply {}
+impl<F: AsyncFn(RuntimeEvent) -> Reply> Answerer for F {}
+
+/// What connects a session to the rest of the plugin.
+pub struct Link<A> {
+    pub answer: A,
+    /// A change here asks for a new connection, to get a Synchronize.
+    pub reconnect: watch::Receiver<()>,
 }
 
-/// The fields of an update; those that it leaves alone are `None`.
-#[derive(Clone, Debug, Default)]
-pub struct Resize {
-    pub request: Option<Millicores>,
-    pub limit: Option<Option<Limit>>,
-    pub cpus: Option<CpuSet>,
-}
-
-#[derive(Debug)]
-pub enum Event {
-    Connected {
-        runtime: String,
-        config: String,
-    },
-    Disconnected {
-        reason: String,
-    },
-    /// Every live container, oldest first.
-    Synchronize(Vec<RuntimeContainer>),
-    Create(RuntimeContainer),
-    Created(RuntimeContainer),
-    /// Its entry point is about to run.
-    Starting(RuntimeContainer),
-    Started(RuntimeContainer),
-    Update(RuntimeContainer, Resize),
-    Updated(RuntimeContainer),
-    Stop(ContainerId),
-    Remove(ContainerId),
-    RemovePod(String),
-    /// A message could not be read, so the node's picture may be wrong.
-    Missed,
-}
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Reply {
-    /// For the container being created.
-    pub cpus: Option<CpuSet>,
-    pub mems: Option<CpuSet>,
-    pub env: Vec<(String, String)>,
-    pub updates: Vec<(ContainerId, CpuSet)>,
-}
-
-/// The session's end of its channels to the node.
-pub struct NodeLink {
-    pub events: mpsc::Sender<(Event, oneshot::Sender<Reply>)>,
-    /// Marked when only a new Synchronize will do.
-    pub resync: watch::Receiver<()>,
-}
-
+/// How the plugin reaches the runtime.
 pub enum Endpoint {
+    /// The plugin runs by itself, and connects to this socket.
     Socket(PathBuf),
     /// The runtime started this process, and passed it a connection.
     Launched(std::os::unix::net::UnixStream),
 }
 
+/// Whether the runtime started this process, as it does with each program in its plugin folder.
 pub fn was_launched() -> bool {
     env::var_os(SOCKET_VARIABLE).is_some()
 }
 
 impl Endpoint {
-    /// Call once, before any file is opened.
+    /// Takes over the connection that the runtime passed. Call it once, before any file is opened.
     pub fn inherit() -> anyhow::Result<Self> {
         let fd = env::var(SOCKET_VARIABLE).ok().and_then(|fd| fd.parse::<i32>().ok());
         let fd = fd.with_context(|| format!("{SOCKET_VARIABLE} is not a file descriptor"))?;
@@ -125,20 +81,21 @@ impl Endpoint {
     }
 }
 
-/// Returns only when a runtime that launched the plugin hangs up.
-pub async fn serve(endpoint: Endpoint, mut node: NodeLink) -> anyhow::Result<()> {
+/// Answers the runtime, and connects again whenever the connection is lost. It returns only when a
+/// runtime that launched the plugin hangs up.
+pub async fn serve(endpoint: Endpoint, mut link: Link<impl Answerer>) -> anyhow::Result<()> {
     match endpoint {
-        Endpoint::Socket(path) => keep_connected(&path, &mut node).await,
+        Endpoint::Socket(path) => keep_connected(&path, &mut link).await,
         Endpoint::Launched(socket) => {
             socket.set_nonblocking(true)?;
-            let mut session = Session::new(UnixStream::from_std(socket)?, &mut node);
+            let mut session = Session::new(UnixStream::from_std(socket)?, &mut link);
             let mut ending = session.run(&Identity::launched()).await;
             if matches!(ending, Ending::NeverSynchronized) {
                 warn!("{ending}; connecting to its socket instead");
-                let aside = session.stand_aside();
+                let idle = session.answer_with_nothing();
                 ending = tokio::select! {
-                    ending = aside => ending,
-                    never = keep_connected(Path::new(crate::sys::host::NRI_SOCKET), &mut node) => never,
+                    ending = idle => ending,
+                    never = keep_connected(Path::new(NRI_SOCKET), &mut link) => never,
                 };
             }
             info!("the runtime that launched the plugin has gone: {ending}");
@@ -147,14 +104,14 @@ pub async fn serve(endpoint: Endpoint, mut node: NodeLink) -> anyhow::Result<()>
     }
 }
 
-async fn keep_connected(path: &Path, node: &mut NodeLink) -> ! {
-    let mut delay = FIRST_RETRY;
+async fn keep_connected(path: &Path, link: &mut Link<impl Answerer>) -> ! {
+    let mut pauses = RETRY.build();
     let mut last_reason = String::new();
     loop {
         let began = Instant::now();
         let reason = match UnixStream::connect(path).await {
-            Ok(socket) => match Session::new(socket, node).run(&Identity::external()).await {
-                Ending::Resync => continue,
+            Ok(socket) => match Session::new(socket, link).run(&Identity::external()).await {
+                Ending::Reconnect => continue,
                 ending => ending.to_string(),
             },
             Err(error) => format!(
@@ -162,25 +119,16 @@ async fn keep_connected(path: &Path, node: &mut NodeLink) -> ! {
                 path.display()
             ),
         };
-        if began.elapsed() > LAST_RETRY {
-            delay = FIRST_RETRY;
+        // A connection that lasted was no failed attempt, so its end starts afresh.
+        if began.elapsed() > LONGEST_PAUSE {
+            pauses = RETRY.build();
             last_reason.clear();
         }
         if reason != last_reason {
             warn!("{}", printable(&reason));
         }
         last_reason.clone_from(&reason);
-        node.ask(Event::Disconnected { reason }).await;
-        sleep(delay).await;
-        delay = (delay * 2).min(LAST_RETRY);
-    }
-}
-
-impl NodeLink {
-    /// An empty reply when the node cannot give one, because an error would fail a container.
-    async fn ask(&self, event: Event) -> Reply {
-        let (sender, reply) = oneshot::channel();
-        let _ = self.events.send((event, sender)).await;
-        reply.await.unwrap_or_default()
+        (link.answer)(RuntimeEvent::Disconnected { reason }).await;
+        sleep(pauses.next().unwrap_or(LONGEST_PAUSE)).await;
     }
 }

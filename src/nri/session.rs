@@ -5,7 +5,7 @@ use std::{env, io, mem, time::Duration};
 use protobuf::Message as _;
 use tokio::{
     net::UnixStream,
-    sync::{mpsc, watch},
+    sync::watch,
     time::{Instant, sleep_until, timeout},
 };
 use tracing::warn;
@@ -14,12 +14,13 @@ use ttrpc::proto::{
 };
 
 use super::{
-    Event, NodeLink, convert,
+    Answerer, Link, convert,
     transport::{Channel, Message, Transport},
     wire::api,
 };
+use crate::state::{Reply, RuntimeEvent};
 
-/// In the order of their event numbers, from 1.
+/// NRI's events, in the order of their numbers, which start at 1.
 const EVENTS: [&str; 11] = [
     "RunPodSandbox",
     "StopPodSandbox",
@@ -33,12 +34,15 @@ const EVENTS: [&str; 11] = [
     "StopContainer",
     "RemoveContainer",
 ];
-/// The runtime holds Synchronize back while containers are being created.
+/// How long to wait for a Synchronize, which the runtime holds back while containers are being
+/// created.
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
-/// containerd 1.7 never lists them to a plugin that it launched.
+/// The same for a plugin that the runtime launched, to which containerd 1.7 never sends one.
 const LAUNCHED_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The name and index under which the plugin registers. The runtime calls plugins in the order of
+/// their indices.
 pub struct Identity {
     name: String,
     index: String,
@@ -46,12 +50,13 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// A late index lets us see a cpuset that another plugin has set. Setting it twice would fail
-    /// the container.
+    /// Returns the identity of a plugin that runs by itself. Its late index lets it see a cpuset
+    /// that another plugin has set, and setting that twice would fail the container.
     pub fn external() -> Self {
         Self { name: "temper".into(), index: "90".into(), can_reconnect: true }
     }
 
+    /// Returns the identity that the runtime derived from the program's file name.
     pub fn launched() -> Self {
         let default = Self::external();
         Self {
@@ -62,10 +67,11 @@ impl Identity {
     }
 }
 
+/// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
 pub enum Ending {
     #[error("reconnecting to synchronize")]
-    Resync,
+    Reconnect,
     #[error("lost the runtime: {0}")]
     Lost(#[from] io::Error),
     #[error("the runtime refused to register the plugin: {0}")]
@@ -76,51 +82,50 @@ pub enum Ending {
     BadSynchronize(protobuf::Error),
 }
 
-pub struct Session<'a> {
+/// One connection, which answers one request at a time.
+pub struct Session<'a, A> {
     transport: Transport<UnixStream>,
-    node: &'a mut NodeLink,
-    /// The parts of a Synchronize so far.
+    link: &'a mut Link<A>,
+    /// The parts of a Synchronize that have come so far.
     listed: api::SynchronizeRequest,
     synchronized: bool,
 }
 
-impl<'a> Session<'a> {
-    pub fn new(socket: UnixStream, node: &'a mut NodeLink) -> Self {
-        Self {
-            transport: Transport::new(socket),
-            node,
-            listed: Default::default(),
-            synchronized: false,
-        }
+impl<'a, A: Answerer> Session<'a, A> {
+    /// Wraps a connected socket. Nothing is sent until [`Self::run`].
+    pub fn new(socket: UnixStream, link: &'a mut Link<A>) -> Self {
+        Self::over(Transport::new(socket), link)
     }
 
+    fn over(transport: Transport<UnixStream>, link: &'a mut Link<A>) -> Self {
+        Self { transport, link, listed: Default::default(), synchronized: false }
+    }
+
+    /// Registers the plugin and answers requests until the connection ends.
     pub async fn run(&mut self, identity: &Identity) -> Ending {
-        let patience = if identity.can_reconnect { SYNC_TIMEOUT } else { LAUNCHED_SYNC_TIMEOUT };
+        let limit = if identity.can_reconnect { SYNC_TIMEOUT } else { LAUNCHED_SYNC_TIMEOUT };
         if let Err(error) = self.register(identity).await {
             return error.into();
         }
         let Err(ending) =
-            self.converse(Some(Instant::now() + patience), identity.can_reconnect).await;
+            self.answer_requests(Some(Instant::now() + limit), identity.can_reconnect).await;
         ending
     }
 
-    /// Goes on answering, with nothing, so that the runtime does not kill the process.
-    pub fn stand_aside(self) -> impl Future<Output = Ending> + use<> {
+    /// Keeps the connection open and gives empty replies, so that the runtime does not kill the
+    /// process.
+    pub fn answer_with_nothing(self) -> impl Future<Output = Ending> + use<A> {
         let transport = self.transport;
         async move {
-            let mut nobody = NodeLink { events: mpsc::channel(1).0, resync: watch::channel(()).1 };
-            let mut session = Session {
-                transport,
-                node: &mut nobody,
-                listed: Default::default(),
-                synchronized: false,
-            };
-            let Err(ending) = session.converse(None, false).await;
+            let answer = async |_: RuntimeEvent| Reply::default();
+            let mut link = Link { answer, reconnect: watch::channel(()).1 };
+            let Err(ending) =
+                Session::over(transport, &mut link).answer_requests(None, false).await;
             ending
         }
     }
 
-    async fn converse(
+    async fn answer_requests(
         &mut self,
         deadline: Option<Instant>,
         can_reconnect: bool,
@@ -129,7 +134,7 @@ impl<'a> Session<'a> {
             tokio::select! {
                 biased;
                 message = self.transport.receive() => self.handle(message?).await?,
-                Ok(()) = self.node.resync.changed(), if self.synchronized && can_reconnect => return Err(Ending::Resync),
+                Ok(()) = self.link.reconnect.changed(), if self.synchronized && can_reconnect => return Err(Ending::Reconnect),
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if !self.synchronized && deadline.is_some() => return Err(Ending::NeverSynchronized),
             }
         }
@@ -185,7 +190,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Never an error status for an event, because that would fail the user's container.
+    /// Answers one request. An event never gets an error status, because that would fail the user's
+    /// container.
     async fn respond(&mut self, request: &[u8]) -> Result<Response, Ending> {
         let mut response = Response::new();
         let status = response.status.mut_or_insert_default();
@@ -215,7 +221,7 @@ impl<'a> Session<'a> {
             Ok(payload) => response.payload = payload,
             Err(error) => {
                 warn!("cannot read a message from the runtime, and let it pass: {error}");
-                self.node.ask(Event::Missed).await;
+                (self.link.answer)(RuntimeEvent::Missed).await;
             }
         }
         Ok(response)
@@ -224,7 +230,7 @@ impl<'a> Session<'a> {
     async fn configure(&mut self, payload: &[u8]) -> protobuf::Result<Vec<u8>> {
         let request = api::ConfigureRequest::parse_from_bytes(payload).unwrap_or_default();
         let runtime = format!("{} {}", request.runtime_name, request.runtime_version);
-        self.node.ask(Event::Connected { runtime, config: request.config }).await;
+        (self.link.answer)(RuntimeEvent::Connected { runtime, config: request.config }).await;
         api::ConfigureResponse { events: (1 << EVENTS.len()) - 1, ..Default::default() }
             .write_to_bytes()
     }
@@ -237,13 +243,13 @@ impl<'a> Session<'a> {
             return api::UpdatesResponse { more: true, ..Default::default() }.write_to_bytes();
         }
         let listed = convert::live_containers(mem::take(&mut self.listed));
-        let reply = self.node.ask(Event::Synchronize(listed)).await;
+        let reply = (self.link.answer)(RuntimeEvent::Synchronize(listed)).await;
         self.synchronized = true;
-        self.node.resync.mark_unchanged();
+        self.link.reconnect.mark_unchanged();
         convert::updates_response(reply)
     }
 
-    /// How older runtimes deliver the events whose replies are empty.
+    /// Handles the request in which older runtimes deliver the events whose replies are empty.
     async fn state_change(&mut self, payload: &[u8]) -> protobuf::Result<Vec<u8>> {
         let api::StateChangeEvent { event, pod, container, .. } =
             api::StateChangeEvent::parse_from_bytes(payload)?;
@@ -251,7 +257,7 @@ impl<'a> Session<'a> {
             (1..).zip(EVENTS).find(|&(number, _)| number == event).map_or("", |(_, name)| name);
         let request = api::EventRequest { pod, container, ..Default::default() };
         if !self.event(name, &request).await?.is_empty() {
-            self.node.ask(Event::Missed).await;
+            (self.link.answer)(RuntimeEvent::Missed).await;
         }
         Ok(Vec::new())
     }
@@ -262,25 +268,25 @@ impl<'a> Session<'a> {
         request: &api::EventRequest,
     ) -> protobuf::Result<Vec<u8>> {
         let id = || request.container.id.clone();
-        let sighting = || convert::sighting(&request.pod, &request.container);
+        let container = || convert::container(&request.pod, &request.container);
         let event = match name {
             "StopPodSandbox" | "RemovePodSandbox" if !request.pod.id.is_empty() => {
-                Event::RemovePod(request.pod.id.clone())
+                RuntimeEvent::RemovePod(request.pod.id.clone())
             }
             _ if id().is_empty() => return Ok(Vec::new()),
-            "CreateContainer" => Event::Create(sighting()),
-            "PostCreateContainer" => Event::Created(sighting()),
-            "StartContainer" => Event::Starting(sighting()),
-            "PostStartContainer" => Event::Started(sighting()),
+            "CreateContainer" => RuntimeEvent::Create(container()),
+            "PostCreateContainer" => RuntimeEvent::Created(container()),
+            "StartContainer" => RuntimeEvent::Starting(container()),
+            "PostStartContainer" => RuntimeEvent::Started(container()),
             "UpdateContainer" => {
-                Event::Update(sighting(), convert::resize(&request.linux_resources.cpu))
+                RuntimeEvent::Update(container(), convert::resize(&request.linux_resources.cpu))
             }
-            "PostUpdateContainer" => Event::Updated(sighting()),
-            "StopContainer" => Event::Stop(id()),
-            "RemoveContainer" => Event::Remove(id()),
+            "PostUpdateContainer" => RuntimeEvent::Updated(container()),
+            "StopContainer" => RuntimeEvent::Stop(id()),
+            "RemoveContainer" => RuntimeEvent::Remove(id()),
             _ => return Ok(Vec::new()),
         };
-        let reply = self.node.ask(event).await;
+        let reply = (self.link.answer)(event).await;
         match name {
             "CreateContainer" => convert::create_response(reply),
             _ => convert::updates_response(reply),

@@ -7,11 +7,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use ttrpc::proto::{MESSAGE_HEADER_LENGTH, MessageHeader};
 
 const FRAME_HEADER: usize = 8;
-/// The runtime's reader fails on a longer one.
+/// The runtime's reader fails on a longer frame than this.
 const MAX_SENT_FRAME: usize = 4096;
-/// Well above ttrpc's 4 MiB, which runtimes that cannot split a Synchronize exceed.
+/// This is well above ttrpc's 4 MiB, which runtimes that cannot split a Synchronize exceed.
 const MAX_MESSAGE: usize = 64 << 20;
 
+/// One of the two ttrpc connections, by its number in the frames.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Channel {
     /// The service that we serve.
@@ -20,6 +21,7 @@ pub enum Channel {
     Runtime = 2,
 }
 
+/// One whole ttrpc message, put together from its frames.
 #[derive(Debug, PartialEq)]
 pub struct Message {
     pub channel: Channel,
@@ -27,6 +29,7 @@ pub struct Message {
     pub payload: Bytes,
 }
 
+/// The socket, with the bytes of each channel that do not make a whole message yet.
 pub struct Transport<S> {
     socket: S,
     unread: BytesMut,
@@ -37,6 +40,7 @@ pub struct Transport<S> {
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Transport<S> {
+    /// Wraps a socket on which nothing has been read yet.
     pub fn new(socket: S) -> Self {
         Self {
             socket,
@@ -47,7 +51,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Transport<S> {
         }
     }
 
-    /// Safe to cancel: all progress is kept in `self`.
+    /// Waits for the next message on either channel. It is safe to cancel, as all progress is kept
+    /// in `self`.
     pub async fn receive(&mut self) -> io::Result<Message> {
         loop {
             for (channel, buffer) in
@@ -85,6 +90,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Transport<S> {
         }
     }
 
+    /// Sends one message, cut into frames that the runtime accepts.
     pub async fn send(
         &mut self,
         channel: Channel,

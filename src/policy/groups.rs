@@ -1,56 +1,87 @@
-//! From the policy and the cgroup tree to the scheduler's groups. Pure.
+//! Turning containers and cgroups into the scheduler's groups.
+//!
+//! A group is what the scheduler keeps accounts for: a container, a pod or systemd unit with a limit,
+//! or one of two groups for every other task.
 
-use std::{collections::HashMap, path::Path};
-
-use crate::{
-    model::{
-        container::{ContainerId, Tier},
-        cpuset::CpuSet,
-        millicores::{Limit, Millicores},
-    },
-    scheduler::{ContainerPolicy, Policy, survey::Survey},
-    sys::cgroup::CgroupId,
+use std::{
+    collections::{BTreeMap, HashMap},
+    path::{Path, PathBuf},
 };
 
-/// Enough for `runc init` to start a container promptly on a full node.
-const STRAY_REQUEST: Millicores = Millicores(100);
-/// Requests may fill the shared pool but for the floor of `low` and `background`.
+use super::enforcement::{EnforcedContainer, Enforcement};
+use crate::model::{
+    container::{ContainerId, Tier},
+    cpuset::CpuSet,
+    millicores::{Limit, Millicores},
+};
+
+/// This request is enough for `runc init` to start a container promptly on a full node.
+const UNREGISTERED_REQUEST: Millicores = Millicores(100);
+/// Requests may fill the shared pool, except for the floor of `low` and `background`.
 const PROMISABLE_PER_CPU: u64 = 990;
 
+/// The kernel's number for a cgroup, which is the inode of its folder.
+pub type CgroupId = u64;
+
+/// What has been read from the cgroup tree.
+#[derive(Debug, Default)]
+pub struct CgroupScan {
+    /// The cgroups of the containers that have started.
+    pub containers: HashMap<ContainerId, CgroupId>,
+    /// The other cgroups that matter, by path: pods, the kubelet's own levels, and any with a limit.
+    pub others: BTreeMap<PathBuf, ScannedCgroup>,
+    /// The node is itself a container, as kind's nodes are.
+    pub is_nested: bool,
+}
+
+/// A cgroup that is not a container's.
+#[derive(Clone, Copy, Debug)]
+pub struct ScannedCgroup {
+    pub id: CgroupId,
+    pub limit: Option<Limit>,
+    /// It is a pod, or one of the kubelet's levels above pods.
+    pub holds_pods: bool,
+}
+
+/// What a group stands for. It stays the same from one update to the next.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum GroupKey {
     /// Tasks outside pods.
     System,
     /// Tasks in pods but in no known container.
-    Strays,
+    Unregistered,
     Container(ContainerId),
     /// A pod or unit with a limit.
     Limited(CgroupId),
 }
 
+/// One set of tasks with a tier, a request and perhaps a limit.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Group {
     pub key: GroupKey,
-    /// Whose request and shares it draws on.
+    /// The group whose request and shares it draws on, which is usually itself.
     pub account: GroupKey,
     /// The nearest ancestor whose limit also binds it.
     pub parent: Option<GroupKey>,
     pub tier: Tier,
     pub shares: u32,
-    /// What it is promised of the shared pool.
+    /// The part of its request that the shared pool must serve.
     pub promise: Millicores,
     /// How many of its threads may each take a whole core.
     pub spread: u32,
     pub limit: Option<Limit>,
     pub owned: CpuSet,
+    /// The CPUs next to its devices.
     pub near: CpuSet,
     pub has_roles: bool,
     pub has_dedicated_cpus: bool,
 }
 
+/// Everything that goes into the scheduler's maps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Groups {
     pub groups: Vec<Group>,
+    /// A task belongs to the group of its nearest ancestor cgroup that is listed here.
     pub members: HashMap<CgroupId, GroupKey>,
     pub lent: CpuSet,
     pub reserved: CpuSet,
@@ -75,40 +106,42 @@ impl Group {
     }
 }
 
-pub fn build(policy: &Policy, survey: &Survey) -> Groups {
-    let mut pods = HashMap::<&Path, Vec<&ContainerPolicy>>::new();
-    for container in &policy.containers {
+/// Makes a group for each container and each limit that needs enforcing, and assigns the cgroups to
+/// them.
+pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
+    let mut pods = HashMap::<&Path, Vec<&EnforcedContainer>>::new();
+    for container in &enforcement.containers {
         if let Some(pod) = container.pod_cgroup() {
             pods.entry(pod).or_default().push(container);
         }
     }
     let binding_limit = |path: &Path| {
-        let landmark = survey.landmarks.get(path)?;
+        let cgroup = scan.others.get(path)?;
         let implied = |limit: &Limit| {
-            pods.get(path).is_some_and(|containers| limits_imply(containers, *limit, survey))
+            pods.get(path).is_some_and(|containers| limits_imply(containers, *limit, scan))
         };
-        Some((GroupKey::Limited(landmark.id), landmark.limit.filter(|limit| !implied(limit))?))
+        Some((GroupKey::Limited(cgroup.id), cgroup.limit.filter(|limit| !implied(limit))?))
     };
     let parent_of =
         |path: &Path| path.ancestors().skip(1).find_map(binding_limit).map(|(key, _)| key);
 
-    // The system's group then also holds the other nodes, and the machine that they run on.
+    // On a nested node, the system's group also holds the other nodes and the machine below them.
     let outsiders =
-        Millicores(if survey.is_nested { policy.topology.cpus().len() as u32 * 500 } else { 0 });
+        Millicores(if scan.is_nested { enforcement.topology.cpus().len() as u32 * 500 } else { 0 });
     let mut members = HashMap::new();
     let mut groups = vec![
-        Group::new(GroupKey::System, Tier::Normal, policy.system_request.max(outsiders)),
-        Group::new(GroupKey::Strays, Tier::Normal, STRAY_REQUEST),
+        Group::new(GroupKey::System, Tier::Normal, enforcement.system_request.max(outsiders)),
+        Group::new(GroupKey::Unregistered, Tier::Normal, UNREGISTERED_REQUEST),
     ];
-    for container in &policy.containers {
+    for container in &enforcement.containers {
         let key = GroupKey::Container(container.id.clone());
-        members.extend(survey.containers.get(&container.id).map(|&id| (id, key.clone())));
-        let fellows = container
+        members.extend(scan.containers.get(&container.id).map(|&id| (id, key.clone())));
+        let in_same_pod = container
             .pod_cgroup()
             .and_then(|pod| pods.get(pod))
             .map(Vec::as_slice)
             .unwrap_or_default();
-        let group = Group::new(key, container.tier, effective_request(container, fellows));
+        let group = Group::new(key, container.tier, effective_request(container, in_same_pod));
         groups.push(Group {
             parent: container.cgroup.as_deref().and_then(parent_of),
             promise: group.promise.less(Millicores::of_cpus(container.owned.len())),
@@ -120,22 +153,22 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
             ..group
         });
     }
-    for (path, landmark) in &survey.landmarks {
+    for (path, cgroup) in &scan.others {
         let in_pods = path
             .ancestors()
-            .any(|path| survey.landmarks.get(path).is_some_and(|landmark| landmark.holds_pods));
+            .any(|path| scan.others.get(path).is_some_and(|cgroup| cgroup.holds_pods));
         let sandbox =
             pods.get(path.as_path()).and_then(|pod| pod.first()).filter(|first| first.sandboxed);
         let (account, tier) = match sandbox {
             Some(first) => (GroupKey::Container(first.id.clone()), first.tier),
-            None => (if in_pods { GroupKey::Strays } else { GroupKey::System }, Tier::Normal),
+            None => (if in_pods { GroupKey::Unregistered } else { GroupKey::System }, Tier::Normal),
         };
         let parent = parent_of(path);
         let Some((key, limit)) = binding_limit(path) else {
-            members.insert(landmark.id, parent.filter(|_| sandbox.is_none()).unwrap_or(account));
+            members.insert(cgroup.id, parent.filter(|_| sandbox.is_none()).unwrap_or(account));
             continue;
         };
-        members.insert(landmark.id, key.clone());
+        members.insert(cgroup.id, key.clone());
         groups.push(Group {
             account,
             parent,
@@ -145,18 +178,23 @@ pub fn build(policy: &Policy, survey: &Survey) -> Groups {
     }
 
     let owned = CpuSet::union(groups.iter().map(|group| &group.owned));
-    shrink_promises(&mut groups, (policy.topology.cpus() - &owned).len());
-    Groups { groups, members, lent: policy.lent.clone(), reserved: policy.reserved.clone() }
+    shrink_promises(&mut groups, (enforcement.topology.cpus() - &owned).len());
+    Groups {
+        groups,
+        members,
+        lent: enforcement.lent.clone(),
+        reserved: enforcement.reserved.clone(),
+    }
 }
 
-/// The kubelet's usual pod limit is the sum of its containers'. Enforcing that a second time would
-/// only let one container's rounding throttle another.
-fn limits_imply(containers: &[&ContainerPolicy], pod_limit: Limit, survey: &Survey) -> bool {
-    let enforced = |container: &&ContainerPolicy| {
+/// Whether the containers' own limits keep a pod within its limit. The kubelet's usual pod limit is
+/// their sum, and enforcing that too would only let one container's rounding throttle another.
+fn limits_imply(containers: &[&EnforcedContainer], pod_limit: Limit, scan: &CgroupScan) -> bool {
+    let enforced = |container: &&EnforcedContainer| {
         Some(
             container
                 .limit
-                .filter(|_| !container.sandboxed && survey.containers.contains_key(&container.id))?
+                .filter(|_| !container.sandboxed && scan.containers.contains_key(&container.id))?
                 .rate,
         )
     };
@@ -167,22 +205,24 @@ fn limits_imply(containers: &[&ContainerPolicy], pod_limit: Limit, survey: &Surv
         .is_some_and(|sum| sum <= pod_limit.rate)
 }
 
-/// Containers without a request share what a pod-level request has left over.
-fn effective_request(container: &ContainerPolicy, pod: &[&ContainerPolicy]) -> Millicores {
+/// Returns the request that a container is scheduled with. Containers without one share what a
+/// pod-level request has left over, and a sandbox's first container stands for its whole pod.
+fn effective_request(container: &EnforcedContainer, pod: &[&EnforcedContainer]) -> Millicores {
     if container.sandboxed
         && let Some(first) = pod.first()
     {
         let whole =
-            pod.iter().map(|fellow| fellow.request).sum::<Millicores>().max(container.pod_request);
+            pod.iter().map(|other| other.request).sum::<Millicores>().max(container.pod_request);
         return if first.id == container.id { whole } else { Millicores::ZERO };
     } else if container.request > Millicores::ZERO {
         return container.request;
     }
-    let spare = container.pod_request.less(pod.iter().map(|fellow| fellow.request).sum());
-    let takers = pod.iter().filter(|fellow| fellow.request == Millicores::ZERO).count();
-    Millicores(spare.0 / takers.max(1) as u32)
+    let spare = container.pod_request.less(pod.iter().map(|other| other.request).sum());
+    let sharers = pod.iter().filter(|other| other.request == Millicores::ZERO).count();
+    Millicores(spare.0 / sharers.max(1) as u32)
 }
 
+/// Scales the promises down in proportion, if they exceed the shared pool.
 fn shrink_promises(groups: &mut [Group], shared_cpus: usize) {
     let room = shared_cpus as u64 * PROMISABLE_PER_CPU;
     let total: u64 = groups.iter().map(|group| u64::from(group.promise.0)).sum();
@@ -197,43 +237,32 @@ fn shrink_promises(groups: &mut [Group], shared_cpus: usize) {
 mod tests {
     use super::*;
     use crate::{
-        config::FallbackMethod,
-        model::{cpuset::cpus, topology::uniform},
-        scheduler::{policy_for, survey::Landmark},
+        model::cpuset::cpus,
+        policy::enforcement::{enforced, enforcement_of},
     };
 
     fn limit(millicores: i64) -> Option<Limit> {
         Limit::new(millicores * 100, 0)
     }
 
-    /// Containers get cgroup ids from 100, landmarks from 0.
-    fn groups_for(containers: Vec<ContainerPolicy>, landmarks: &[(&str, i64)]) -> Groups {
-        let landmark = |(id, &(path, rate)): (u64, &(&str, i64))| {
+    /// Containers get cgroup IDs from 100, and other cgroups from 0.
+    fn groups_for(containers: Vec<EnforcedContainer>, others: &[(&str, i64)]) -> Groups {
+        let cgroup = |(id, &(path, rate)): (u64, &(&str, i64))| {
             (
                 path.into(),
-                Landmark { id, limit: limit(rate), holds_pods: path.starts_with("kubepods") },
+                ScannedCgroup { id, limit: limit(rate), holds_pods: path.starts_with("kubepods") },
             )
         };
-        let survey = Survey {
+        let scan = CgroupScan {
             containers: containers
                 .iter()
                 .map(|container| container.id.clone())
                 .zip(100..)
                 .collect(),
-            landmarks: (0..).zip(landmarks).map(landmark).collect(),
+            others: (0..).zip(others).map(cgroup).collect(),
             is_nested: false,
         };
-        let policy = Policy {
-            topology: uniform(2, 2).into(),
-            enforce: true,
-            observing: false,
-            fallback: FallbackMethod::Weight,
-            system_request: Millicores(500),
-            lent: cpus(""),
-            reserved: cpus("0"),
-            containers,
-        };
-        build(&policy, &survey)
+        build(&enforcement_of(containers), &scan)
     }
 
     fn promises(groups: &Groups) -> Vec<u32> {
@@ -243,23 +272,23 @@ mod tests {
     #[test]
     fn only_uncovered_requests_of_normal_and_above_are_promised() {
         let owner =
-            ContainerPolicy { owned: cpus("2-3"), ..policy_for("poda", "a", Tier::Critical, 2500) };
-        let groups = groups_for(vec![owner, policy_for("podb", "b", Tier::Low, 900)], &[]);
+            EnforcedContainer { owned: cpus("2-3"), ..enforced("poda", "a", Tier::Critical, 2500) };
+        let groups = groups_for(vec![owner, enforced("podb", "b", Tier::Low, 900)], &[]);
         assert_eq!(promises(&groups), [500, 100, 500, 0]);
         assert_eq!((groups.groups[2].spread, groups.groups[3].shares), (3, 921));
     }
 
     #[test]
     fn promises_that_do_not_fit_shrink_in_proportion() {
-        let groups = groups_for(vec![policy_for("poda", "a", Tier::High, 7320)], &[]);
+        let groups = groups_for(vec![enforced("poda", "a", Tier::High, 7320)], &[]);
         assert_eq!(promises(&groups), [250, 50, 3660]);
     }
 
     #[test]
     fn a_pod_level_request_goes_to_containers_without_one() {
-        let member = |id, request| ContainerPolicy {
+        let member = |id, request| EnforcedContainer {
             pod_request: Millicores(1000),
-            ..policy_for("poda", id, Tier::Normal, request)
+            ..enforced("poda", id, Tier::Normal, request)
         };
         assert_eq!(
             promises(&groups_for(vec![member("a", 400), member("b", 0), member("c", 0)], &[]))[2..],
@@ -270,21 +299,21 @@ mod tests {
     #[test]
     fn a_pods_limit_counts_only_where_it_adds_something() {
         let member =
-            |id| ContainerPolicy { limit: limit(500), ..policy_for("poda", id, Tier::Normal, 0) };
+            |id| EnforcedContainer { limit: limit(500), ..enforced("poda", id, Tier::Normal, 0) };
         for (pod_limit, parent) in [(1000, None), (700, Some(GroupKey::Limited(0)))] {
             let groups =
                 groups_for(vec![member("a"), member("b")], &[("kubepods/poda", pod_limit)]);
             assert_eq!(groups.groups[2].parent, parent);
-            assert_eq!(groups.members[&0], parent.unwrap_or(GroupKey::Strays));
+            assert_eq!(groups.members[&0], parent.unwrap_or(GroupKey::Unregistered));
         }
     }
 
     #[test]
     fn a_sandboxs_pod_runs_on_its_first_containers_account() {
-        let member = |id| ContainerPolicy {
+        let member = |id| EnforcedContainer {
             sandboxed: true,
             limit: limit(500),
-            ..policy_for("poda", id, Tier::High, 500)
+            ..enforced("poda", id, Tier::High, 500)
         };
         let account = GroupKey::Container("a".into());
         let groups = groups_for(vec![member("a"), member("b")], &[("kubepods/poda", 1000)]);

@@ -1,5 +1,6 @@
 //! The decisions, as pure functions with no I/O and no clock.
 
+pub mod enforcement;
 pub mod findings;
 pub mod groups;
 pub mod placement;

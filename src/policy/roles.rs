@@ -1,36 +1,59 @@
-//! Which thread gets which role. Pure.
+//! Deciding which of a container's threads get which role from its profile.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use crate::{
     config::profile::{Class, Fitted},
-    model::{cpuset::CpuSet, thread::Tid},
+    model::{container::ContainerId, cpuset::CpuSet, thread::Tid},
 };
 
-/// In CPUs: a thread that wants less is not hot, however idle the others are.
-const MIN_HEAT: f64 = 0.02;
-/// A challenger must want this many times what a hot thread does, and [`MIN_HEAT`] more.
+/// A thread that wants less than this share of a CPU is not hot, however idle the others are.
+const MIN_DEMAND: f64 = 0.02;
+/// To replace a hot thread, another must want this many times as much, and [`MIN_DEMAND`] more.
 const HYSTERESIS: f64 = 1.5;
 
+/// A thread that may be given a role.
 pub struct Candidate<'a> {
     pub tid: Tid,
     pub name: &'a str,
-    /// The share of recent time that it ran or waited to.
-    pub heat: f64,
+    /// The share of recent time that it ran or waited to run.
+    pub demand: f64,
 }
 
+/// How the scheduler treats one thread.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Role {
+    /// The name of the profile's group that the thread is in.
     pub group: String,
-    /// `exclusive` only with a seat.
+    /// This is `exclusive` only if the thread has a dedicated CPU.
     pub class: Class,
     /// The CPU that is kept for it.
     pub dedicated_cpu: Option<usize>,
 }
 
+/// The threads of one container that have a role. Its other threads are scheduled plainly.
 pub type Roles = BTreeMap<Tid, Role>;
 
-/// `cores` are those that the container owns.
+/// The roles in every container that has a profile.
+pub type RolesByContainer = Arc<HashMap<ContainerId, Roles>>;
+
+/// A started container with a profile, whose threads are to be given roles.
+#[derive(Clone, PartialEq)]
+pub struct ProfiledContainer {
+    pub id: ContainerId,
+    /// The path of its cgroup, below the cgroup root.
+    pub cgroup: PathBuf,
+    pub profile: Fitted,
+    /// The CPUs of each core that it owns.
+    pub cores: Vec<CpuSet>,
+}
+
+/// Gives each thread to the profile's first group that takes it. `cores` are those that the
+/// container owns, and `before` are the last roles, which are kept where they can be.
 pub fn assign(
     profile: &Fitted,
     cores: &[CpuSet],
@@ -46,38 +69,38 @@ pub fn assign(
             .filter(|thread| !roles.contains_key(&thread.tid) && admits(thread.name))
             .collect();
         if group.hottest {
-            let standing = |thread: &Candidate| match before.get(&thread.tid) {
-                Some(role) if role.group == group.name => thread.heat * HYSTERESIS + MIN_HEAT,
-                _ => thread.heat,
+            let score = |thread: &Candidate| match before.get(&thread.tid) {
+                Some(role) if role.group == group.name => thread.demand * HYSTERESIS + MIN_DEMAND,
+                _ => thread.demand,
             };
-            members.retain(|thread| standing(thread) >= MIN_HEAT);
-            members.sort_by(|a, b| standing(b).total_cmp(&standing(a)));
+            members.retain(|thread| score(thread) >= MIN_DEMAND);
+            members.sort_by(|a, b| score(b).total_cmp(&score(a)));
             members.truncate(profile.threads as usize);
         }
-        let seats = match group.class {
-            Class::Exclusive => seat(&members, cores, before, &affinity),
+        let dedicated = match group.class {
+            Class::Exclusive => dedicate_cpus(&members, cores, before, &affinity),
             _ => BTreeMap::new(),
         };
         for thread in members {
-            let seat = seats.get(&thread.tid).copied();
-            let unseated = group.class == Class::Exclusive && seat.is_none();
-            let class = if unseated { Class::Latency } else { group.class };
-            roles
-                .insert(thread.tid, Role { group: group.name.clone(), class, dedicated_cpu: seat });
+            let dedicated_cpu = dedicated.get(&thread.tid).copied();
+            let lacks_core = group.class == Class::Exclusive && dedicated_cpu.is_none();
+            let class = if lacks_core { Class::Latency } else { group.class };
+            roles.insert(thread.tid, Role { group: group.name.clone(), class, dedicated_cpu });
         }
     }
     roles
 }
 
-/// Threads that pinned themselves choose first. Otherwise nobody moves who need not.
-fn seat(
+/// Gives each thread one CPU of an owned core, while cores last. Threads that have pinned
+/// themselves choose first, and no thread moves unless it must.
+fn dedicate_cpus(
     threads: &[&Candidate],
     cores: &[CpuSet],
     before: &Roles,
     affinity: impl Fn(Tid) -> CpuSet,
 ) -> BTreeMap<Tid, usize> {
-    let last_seat = |tid: Tid| before.get(&tid)?.dedicated_cpu;
-    let held: CpuSet = threads.iter().filter_map(|thread| last_seat(thread.tid)).collect();
+    let last_cpu = |tid: Tid| before.get(&tid)?.dedicated_cpu;
+    let held: CpuSet = threads.iter().filter_map(|thread| last_cpu(thread.tid)).collect();
     let options = |thread: &&Candidate| {
         let allowed = affinity(thread.tid);
         let first_allowed = |(core, cpus): (usize, &CpuSet)| {
@@ -86,14 +109,13 @@ fn seat(
         (thread.tid, cores.iter().enumerate().filter_map(first_allowed).collect::<Vec<_>>())
     };
     let mut choosers: Vec<_> = threads.iter().map(options).collect();
-    choosers.sort_by_key(|(tid, options)| (options.len(), last_seat(*tid).is_none()));
+    choosers.sort_by_key(|(tid, options)| (options.len(), last_cpu(*tid).is_none()));
 
     let mut taken = HashSet::new();
     let choose = |(tid, options): (Tid, Vec<(usize, usize)>)| {
         let free = options.into_iter().filter(|(core, _)| !taken.contains(core));
-        let (core, cpu) = free.min_by_key(|&(core, cpu)| {
-            (last_seat(tid) != Some(cpu), cores[core].overlaps(&held))
-        })?;
+        let (core, cpu) = free
+            .min_by_key(|&(core, cpu)| (last_cpu(tid) != Some(cpu), cores[core].overlaps(&held)))?;
         taken.insert(core);
         Some((tid, cpu))
     };
@@ -105,28 +127,31 @@ mod tests {
     use super::*;
     use crate::{config::profile::built_in, model::cpuset::cpus};
 
-    fn candidates(heats: &[f64]) -> Vec<Candidate<'static>> {
-        (1..).zip(heats).map(|(tid, &heat)| Candidate { tid, name: "python", heat }).collect()
+    fn candidates(demands: &[f64]) -> Vec<Candidate<'static>> {
+        (1..).zip(demands).map(|(tid, &demand)| Candidate { tid, name: "python", demand }).collect()
     }
 
-    fn step(heats: &[f64], cores: &[&str], before: &Roles) -> Roles {
+    fn step(demands: &[f64], cores: &[&str], before: &Roles) -> Roles {
         let cores: Vec<_> = cores.iter().map(|core| cpus(core)).collect();
-        assign(&built_in("onnx", 2), &cores, &candidates(heats), before, |_| cpus("0-7"))
+        assign(&built_in("onnx", 2), &cores, &candidates(demands), before, |_| cpus("0-7"))
     }
 
-    fn seats(roles: &Roles) -> Vec<(Tid, Option<usize>)> {
+    fn dedicated(roles: &Roles) -> Vec<(Tid, Option<usize>)> {
         roles.iter().map(|(&tid, role)| (tid, role.dedicated_cpu)).collect()
     }
 
     #[test]
-    fn hot_threads_keep_their_seats_until_clearly_beaten() {
+    fn hot_threads_keep_their_cpus_until_clearly_beaten() {
         let cores = ["2-3", "4-5"];
-        assert_eq!(seats(&step(&[0.0, 0.01, 0.0], &cores, &Roles::new())), []);
+        assert_eq!(dedicated(&step(&[0.0, 0.01, 0.0], &cores, &Roles::new())), []);
         let first = step(&[0.1, 0.9, 0.8], &cores, &Roles::new());
-        assert_eq!(seats(&first), [(2, Some(2)), (3, Some(4))]);
+        assert_eq!(dedicated(&first), [(2, Some(2)), (3, Some(4))]);
         assert_eq!(step(&[0.9, 0.7, 0.8], &cores, &first), first);
         assert_eq!(step(&[0.0, 0.0, 0.0], &cores, &first), first);
-        assert_eq!(seats(&step(&[0.9, 0.2, 0.5], &cores, &first)), [(1, Some(2)), (3, Some(4))]);
+        assert_eq!(
+            dedicated(&step(&[0.9, 0.2, 0.5], &cores, &first)),
+            [(1, Some(2)), (3, Some(4))]
+        );
     }
 
     #[test]
@@ -141,7 +166,7 @@ mod tests {
         let affinity = |tid| cpus(if tid == 2 { "3" } else { "2-5" });
         let (profile, cores) = (built_in("onnx", 2), [cpus("2-3"), cpus("4-5")]);
         let roles = assign(&profile, &cores, &candidates(&[0.9, 0.9]), &before, affinity);
-        assert_eq!(seats(&roles), [(1, Some(4)), (2, Some(3))]);
+        assert_eq!(dedicated(&roles), [(1, Some(4)), (2, Some(3))]);
     }
 
     #[test]
@@ -149,7 +174,7 @@ mod tests {
         let rank = ["python3", "pt_data_worker", "pt_autograd_1", "pt_data_pin"];
         let threads: Vec<_> = (0..)
             .zip(rank.repeat(2))
-            .map(|(tid, name)| Candidate { tid, name, heat: 0.0 })
+            .map(|(tid, name)| Candidate { tid, name, demand: 0.0 })
             .collect();
         let roles = assign(&built_in("pytorch", 1), &[], &threads, &Roles::new(), |_| cpus(""));
         let classes: Vec<_> = (0..8).map(|tid| roles.get(&tid).map(|role| role.class)).collect();

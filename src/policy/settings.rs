@@ -14,6 +14,7 @@ use crate::{
     },
 };
 
+/// What the rules, the annotations and the PriorityClass decide for one container.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub tier: Tier,
@@ -21,17 +22,21 @@ pub struct Settings {
     pub profile: Option<(Fitted, Basis)>,
     /// The number of hot threads that a rule or annotation gives.
     pub threads: Option<u32>,
+    /// The placement that it asks for, which it may not get.
     pub placement: Option<Placement>,
     pub lend_idle: bool,
+    /// Its cpuset is left alone.
     pub ignore: bool,
     /// Its threads are a virtual machine's or a sandbox kernel's, in its pod's cgroup.
     pub sandboxed: bool,
-    /// Annotations and classes that were bad or refused.
+    /// What was wrong with any annotation or class that was ignored or refused.
     pub complaints: Vec<String>,
 }
 
+/// Where a setting came from. It is shown as a part of the reason.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
 pub enum Basis {
+    /// The config's rules are numbered from 1.
     #[error("by rule {0}")]
     Rule(usize),
     #[error("by annotation")]
@@ -47,6 +52,7 @@ pub enum Basis {
 }
 
 impl Settings {
+    /// Resolves every setting. A bad value never fails: it gets the default, and a complaint.
     pub fn of(container: &Container, config: &Config, topology: &Topology) -> Self {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
@@ -74,10 +80,12 @@ impl Settings {
         }
     }
 
+    /// Returns its profile, sized for this machine and its request.
     pub fn fitted(&self) -> Option<&Fitted> {
         self.profile.as_ref().map(|(profile, _)| profile)
     }
 
+    /// Returns how many threads its profile gives a core each.
     pub fn exclusive_threads(&self) -> usize {
         self.fitted().map_or(0, Fitted::exclusive_threads)
     }
@@ -154,7 +162,7 @@ impl Resolver<'_> {
             .or_else(|| self.by_annotation(name, needs_trust))
     }
 
-    /// The first matching rule that sets the field, and its number.
+    /// Returns the number of the first matching rule that sets the field, and the value.
     fn by_rule<T>(&self, field: fn(&Rule) -> Option<T>) -> Option<(usize, T)> {
         let mut rules = (1..).zip(&self.config.rules);
         rules.find_map(|(number, rule)| {

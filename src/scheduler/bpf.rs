@@ -24,8 +24,7 @@ use super::{
 };
 use crate::{
     model::{cpuset::CpuSet, topology::Topology},
-    policy::groups::{Group, GroupKey, Groups},
-    sys::cgroup::CgroupId,
+    policy::groups::{CgroupId, Group, GroupKey, Groups},
 };
 
 #[allow(clippy::all, clippy::restriction)]

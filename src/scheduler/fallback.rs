@@ -1,56 +1,63 @@
-//! Without sched_ext: holding back `low` and `background` pods through their cgroups.
+//! The fallback for when the scheduler does not run: holding back `low` and `background` pods through
+//! their cgroups.
 //!
-//! Each pod's weight goes on record before it is changed, so a later process can put it back.
+//! Each pod's weight is recorded before it is changed, so that a later process can put it back.
 
 use std::{
     collections::{BTreeMap, HashMap},
-    fs, io,
     path::{Path, PathBuf},
 };
 
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use super::{ContainerPolicy, Policy};
-use crate::{config::FallbackMethod, sys::stored::Stored};
+use crate::{
+    config::FallbackMethod,
+    model::versioned::Versioned,
+    policy::enforcement::{EnforcedContainer, Enforcement},
+    sys::{cgroup, stored},
+};
 
 const WEIGHT: &str = "cpu.weight";
 const IDLE: &str = "cpu.idle";
 const LOWEST_WEIGHT: u32 = 1;
 
+/// The content of `fallback.json` in the run folder.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Record {
-    pods: BTreeMap<PathBuf, Demotion>,
+    pods: BTreeMap<PathBuf, LoweredWeight>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Demotion {
-    /// What the kubelet made of the pod's shares.
+struct LoweredWeight {
+    /// The weight that the kubelet derived from the pod's shares.
     weight: u32,
     method: FallbackMethod,
 }
 
-impl Stored for Record {
+impl Versioned for Record {
     const FILE: &str = "fallback.json";
     const VERSION: u32 = 1;
 }
 
+/// Lowers and restores pods' weights.
 pub struct Fallback {
     root: PathBuf,
     run_dir: Option<PathBuf>,
     record: Record,
-    warned: bool,
 }
 
 impl Fallback {
+    /// Takes over the record of an earlier process. `root` is where the cgroup tree is mounted.
     pub fn new(root: &Path, run_dir: Option<PathBuf>) -> Self {
-        let record = run_dir.as_deref().map(Record::load).unwrap_or_default();
-        Self { root: root.to_owned(), run_dir, record, warned: false }
+        let record = run_dir.as_deref().map(stored::load).unwrap_or_default();
+        Self { root: root.to_owned(), run_dir, record }
     }
 
-    pub fn enforce(&mut self, policy: &Policy) {
-        let pods = scavenging_pods(&policy.containers);
-        self.restore(|pod, demotion| !pods.contains(&pod) || demotion.method != policy.fallback);
+    /// Lowers the weight of each pod that should be held back, and restores any other.
+    pub fn enforce(&mut self, enforcement: &Enforcement) {
+        let pods = scavenging_pods(&enforcement.containers);
+        self.restore(|pod, lowered| !pods.contains(&pod) || lowered.method != enforcement.fallback);
 
         let mut record = self.record.clone();
         let mut due = Vec::new();
@@ -58,68 +65,66 @@ impl Fallback {
             let folder = self.root.join(pod);
             // A weight above the lowest is new, or the kubelet has written it again for a resize.
             let Some(weight) = read(&folder, WEIGHT) else { continue };
-            let idle = policy.fallback == FallbackMethod::Idle;
+            let idle = enforcement.fallback == FallbackMethod::Idle;
             if weight > LOWEST_WEIGHT || (idle && read(&folder, IDLE) == Some(0)) {
-                record.pods.insert(pod.to_owned(), Demotion { weight, method: policy.fallback });
+                record
+                    .pods
+                    .insert(pod.to_owned(), LoweredWeight { weight, method: enforcement.fallback });
                 due.push((folder, if idle { IDLE } else { WEIGHT }));
             }
         }
         self.keep(record);
         for (folder, file) in due {
-            self.write(&folder, file, 1);
+            cgroup::or_log(cgroup::write(&folder, file, 1));
         }
     }
 
+    /// Restores every weight on record.
     pub fn undo(&mut self) {
         self.restore(|_, _| true);
     }
 
-    fn restore(&mut self, chosen: impl Fn(&Path, Demotion) -> bool) {
+    fn restore(&mut self, chosen: impl Fn(&Path, LoweredWeight) -> bool) {
         let mut record = self.record.clone();
-        record.pods.retain(|pod, demotion| {
-            if !chosen(pod, *demotion) {
-                return true;
-            }
-            let folder = self.root.join(pod);
-            let was_idle = demotion.method == FallbackMethod::Idle;
-            if was_idle {
-                self.write(&folder, IDLE, 0);
-            }
-            if was_idle || read(&folder, WEIGHT) == Some(LOWEST_WEIGHT) {
-                self.write(&folder, WEIGHT, demotion.weight);
-            }
-            false
+        // A pod whose weight cannot be put back stays on record, so that it is tried again.
+        record.pods.retain(|pod, lowered| {
+            !chosen(pod, *lowered)
+                || cgroup::or_log(lowered.undo(&self.root.join(pod)).map(Some)).is_none()
         });
         self.keep(record);
     }
 
     fn keep(&mut self, record: Record) {
         if record != self.record
-            && let Some(Err(error)) = self.run_dir.as_deref().map(|folder| record.store(folder))
+            && let Some(Err(error)) =
+                self.run_dir.as_deref().map(|folder| stored::store(&record, folder))
         {
             warn!("cannot record the pods' weights, so a kill would leave them lowered: {error}");
         }
         self.record = record;
     }
+}
 
-    fn write(&mut self, folder: &Path, file: &str, value: u32) {
-        let path = folder.join(file);
-        match fs::write(&path, value.to_string()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound && !self.warned => {
-                warn!("cannot write {value} to {}: {error}", path.display());
-                self.warned = true;
-            }
-            _ => {}
+impl LoweredWeight {
+    /// Puts the weight back, unless the kubelet has written a newer one.
+    fn undo(self, folder: &Path) -> Result<(), cgroup::Error> {
+        let was_idle = self.method == FallbackMethod::Idle;
+        if was_idle {
+            cgroup::write(folder, IDLE, 0)?;
         }
+        if was_idle || cgroup::read(folder, WEIGHT, |it| it.parse().ok())? == Some(LOWEST_WEIGHT) {
+            cgroup::write(folder, WEIGHT, self.weight)?;
+        }
+        Ok(())
     }
 }
 
-fn read(folder: &Path, file: &str) -> Option<u32> {
-    fs::read_to_string(folder.join(file)).ok()?.trim().parse().ok()
+fn read(folder: &Path, file: &'static str) -> Option<u32> {
+    cgroup::or_log(cgroup::read(folder, file, |text| text.parse().ok()))
 }
 
-/// A pod with any container of a higher tier keeps its weight.
-fn scavenging_pods(containers: &[ContainerPolicy]) -> Vec<&Path> {
+/// Returns the pods to hold back. A pod with any container of a higher tier keeps its weight.
+fn scavenging_pods(containers: &[EnforcedContainer]) -> Vec<&Path> {
     let mut pods = HashMap::new();
     for container in containers {
         if let Some(pod) = container.pod_cgroup() {
@@ -132,9 +137,11 @@ fn scavenging_pods(containers: &[ContainerPolicy]) -> Vec<&Path> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::fs;
+
     use crate::{
-        model::{container::Tier, cpuset::cpus, millicores::Millicores, topology::uniform},
-        scheduler::policy_for,
+        model::container::Tier,
+        policy::enforcement::{enforced, enforcement_of},
     };
 
     #[test]
@@ -156,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn weights_come_back_after_a_resize_and_a_kill() {
+    fn weights_come_back_after_a_resize_a_kill_and_an_error() {
         let root = tempfile::tempdir().unwrap();
         let pod = |name: &str| root.path().join("kubepods").join(name);
         for name in ["podlow", "podmixed"] {
@@ -165,30 +172,26 @@ mod tests {
         }
         let weights = || ["podlow", "podmixed"].map(|name| read(&pod(name), WEIGHT).unwrap());
         let containers = vec![
-            policy_for("podlow", "a", Tier::Low, 0),
-            policy_for("podmixed", "b", Tier::Low, 0),
-            policy_for("podmixed", "c", Tier::Normal, 0),
+            enforced("podlow", "a", Tier::Low, 0),
+            enforced("podmixed", "b", Tier::Low, 0),
+            enforced("podmixed", "c", Tier::Normal, 0),
         ];
-        let policy = Policy {
-            topology: uniform(1, 1).into(),
-            enforce: true,
-            observing: false,
-            fallback: FallbackMethod::Weight,
-            system_request: Millicores(0),
-            lent: cpus(""),
-            reserved: cpus("0"),
-            containers,
-        };
+        let enforcement = enforcement_of(containers);
         let start = || Fallback::new(root.path(), Some(root.path().into()));
 
         let mut fallback = start();
-        fallback.enforce(&policy);
+        fallback.enforce(&enforcement);
         assert_eq!(weights(), [1, 39]);
         fs::write(pod("podlow").join(WEIGHT), "79\n").unwrap();
-        fallback.enforce(&policy);
-        fallback.enforce(&policy);
+        fallback.enforce(&enforcement);
+        fallback.enforce(&enforcement);
         assert_eq!(weights(), [1, 39]);
 
+        // The first attempt to put the weight back fails, and the next process makes another.
+        let (weight, aside) = (pod("podlow").join(WEIGHT), pod("podlow").join("aside"));
+        fs::rename(&weight, &aside).and_then(|()| fs::create_dir(&weight)).unwrap();
+        start().undo();
+        fs::remove_dir(&weight).and_then(|()| fs::rename(&aside, &weight)).unwrap();
         start().undo();
         assert_eq!(weights(), [79, 39]);
     }

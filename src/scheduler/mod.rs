@@ -1,45 +1,48 @@
-//! Enforcing tiers: the BPF scheduler or, without it, cgroup weights. A thread of its own does the
-//! work, so that nothing slow stands between the runtime and its reply.
+//! Enforcing tiers, with the BPF scheduler or, without it, with cgroup weights.
+//!
+//! Loading the scheduler takes seconds, so a thread of its own does all the work.
 
 mod bpf;
+mod cgroup_scan;
+mod classifier;
 mod fallback;
 mod kernel;
 mod layout;
 mod probe;
+mod retry;
 mod supervisor;
-pub mod survey;
 mod tree_watch;
 
 use std::{
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
     time::Duration,
 };
 
 use anyhow::bail;
-use serde::{Deserialize, Serialize};
 use tokio::{
     sync::{oneshot, watch},
     time::timeout,
 };
 
-pub use self::probe::Probe;
-use self::supervisor::Supervisor;
+pub use self::classifier::ThreadClassifier;
+use self::{fallback::Fallback, probe::Probe, supervisor::Supervisor};
 use crate::{
-    config::FallbackMethod,
-    model::word::words,
     model::{
-        container::{ContainerId, Tier},
-        cpuset::CpuSet,
-        millicores::{Limit, Millicores},
+        counters::{ContainerCounters, CounterSource, Counters},
+        thread::Tid,
         topology::Topology,
     },
+    policy::enforcement::Enforcement,
+    state::{Health, NodeHandle, SchedulerState},
+    sys::cgroup,
 };
 
-/// A quarter of NRI's deadline.
+/// How long a container's start waits for the scheduler's maps. It is a quarter of NRI's deadline.
 const REGISTRATION_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The values of `--scheduler`.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum SchedulerMode {
     /// Load it where the kernel allows, and otherwise fall back on cgroup weights
@@ -50,179 +53,79 @@ pub enum SchedulerMode {
     Off,
 }
 
-/// All that is to be enforced.
-#[derive(Clone, Debug)]
-pub struct Policy {
-    pub topology: Arc<Topology>,
-    pub enforce: bool,
-    /// Why not, where it is not for want of the runtime.
-    pub observing: bool,
-    pub fallback: FallbackMethod,
-    pub system_request: Millicores,
-    pub lent: CpuSet,
-    pub reserved: CpuSet,
-    pub containers: Vec<ContainerPolicy>,
-}
+/// Something to enforce, and a sender that is dropped once it is in force.
+type Update = (Enforcement, oneshot::Sender<()>);
 
-#[derive(Clone, Debug)]
-pub struct ContainerPolicy {
-    pub id: ContainerId,
-    /// Below the cgroup root. Its parent is the pod's.
-    pub cgroup: Option<PathBuf>,
-    /// Until then its cgroup holds only the runtime's set-up, which a low tier must not slow.
-    pub has_started: bool,
-    pub tier: Tier,
-    pub request: Millicores,
-    pub pod_request: Millicores,
-    pub limit: Option<Limit>,
-    pub owned: CpuSet,
-    /// The CPUs next to its devices.
-    pub near: CpuSet,
-    pub sandboxed: bool,
-    pub has_profile: bool,
-    pub has_exclusive_threads: bool,
-}
+/// The maps of whichever load of the scheduler is running, or `None` while none is.
+type CurrentMaps = watch::Receiver<Option<Arc<Probe>>>;
 
-impl ContainerPolicy {
-    /// Without a kubelet the parent can be `system.slice`, which must not be treated as a pod.
-    pub fn pod_cgroup(&self) -> Option<&Path> {
-        let parent = self.cgroup.as_ref()?.parent()?;
-        parent.file_name()?.to_str()?.replace("kubepods", "").contains("pod").then_some(parent)
-    }
-}
-
-words! {
-    pub enum State {
-        Off = "off",
-        Starting = "starting",
-        Running = "running",
-        /// In the fallback, and about to load again.
-        Recovering = "recovering",
-        Fallback = "fallback",
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Health {
-    pub state: State,
-    pub reason: String,
-    pub loads: u32,
-    pub ejections: u32,
-    pub last_ejection: String,
-}
-
-impl Health {
-    /// Running, or soon to be. A short gap is not worth updating every borrower's cpuset twice.
-    pub fn is_expected(&self) -> bool {
-        matches!(self.state, State::Starting | State::Running | State::Recovering)
-    }
-
-    pub fn never_loaded_and_cannot(&self) -> bool {
-        self.state == State::Fallback && self.loads == 0
-    }
-}
-
-type Order = (Policy, oneshot::Sender<()>);
-
+/// The daemon's end of the scheduler's thread.
 pub struct Scheduler {
-    worker: Option<(mpsc::Sender<Order>, JoinHandle<()>)>,
-    health: watch::Receiver<Health>,
-    probe: watch::Receiver<Option<Arc<Probe>>>,
+    /// This is `None` with `--scheduler off`.
+    thread: Option<(mpsc::Sender<Update>, JoinHandle<()>)>,
+    maps: CurrentMaps,
 }
 
 impl Scheduler {
+    /// Starts loading the scheduler, and returns its first state. Later ones are sent to `node`.
     pub fn start(
-        demand: SchedulerMode,
+        mode: SchedulerMode,
         topology: Arc<Topology>,
-        run_dir: Option<PathBuf>,
-    ) -> anyhow::Result<Self> {
-        let (state, reason) = match demand {
-            SchedulerMode::Off => (State::Off, "--scheduler is off".into()),
-            _ => match kernel::check_support() {
-                Ok(()) => (State::Starting, "waiting for the runtime".into()),
-                Err(reason) if demand == SchedulerMode::Required => {
-                    bail!("--scheduler is required, but {reason}")
-                }
-                Err(reason) => (State::Fallback, reason),
-            },
+        run_dir: Option<&Path>,
+        node: NodeHandle,
+    ) -> anyhow::Result<(Self, Health)> {
+        let (publish_maps, maps) = watch::channel(None);
+        if mode == SchedulerMode::Off {
+            let health = Health::new(SchedulerState::Off, "--scheduler is off".into());
+            return Ok((Self { thread: None, maps }, health));
+        }
+        let health = match kernel::check_support() {
+            Ok(()) => Health::new(SchedulerState::Starting, "waiting for the runtime".into()),
+            Err(why) if mode == SchedulerMode::Required => {
+                bail!("--scheduler is required, but {why}")
+            }
+            Err(why) => Health::new(SchedulerState::Fallback, why),
         };
-        let (health_sender, health) = watch::channel(Health {
-            state,
-            reason,
-            loads: 0,
-            ejections: 0,
-            last_ejection: String::new(),
-        });
-        let (probe_sender, probe) = watch::channel(None);
-        let mut worker = None;
-        if demand != SchedulerMode::Off {
-            let (orders, received) = mpsc::channel();
-            let supervise = move || {
-                Supervisor::new(topology, received, run_dir, health_sender, probe_sender).run()
-            };
-            worker =
-                Some((orders, thread::Builder::new().name("scheduler".into()).spawn(supervise)?));
-        }
-        Ok(Self { worker, health, probe })
+        let (updates, received) = mpsc::channel();
+        let fallback = Fallback::new(Path::new(cgroup::ROOT), run_dir.map(Path::to_owned));
+        let supervisor =
+            Supervisor::new(topology, received, fallback, health.clone(), node, publish_maps);
+        let thread = thread::Builder::new().name("scheduler".into()).spawn(|| supervisor.run())?;
+        Ok((Self { thread: Some((updates, thread)), maps }, health))
     }
 
-    /// Builds the policy only if there is anything to enforce it.
-    pub fn apply<P: FnOnce() -> Policy>(&self, policy: P) -> Applied {
-        let (done, applied) = oneshot::channel();
-        if let Some((orders, _)) = &self.worker {
-            let _ = orders.send((policy(), done));
-        }
-        Applied((self.health.borrow().state == State::Running).then_some(applied))
+    /// Hands the thread something new to enforce. While the scheduler runs, this returns a future
+    /// that ends once that is in force, or after a short time. Dropping the future cancels nothing.
+    pub fn enforce(&self, enforcement: Enforcement) -> Option<impl Future<Output = ()> + use<>> {
+        let (done, in_force) = oneshot::channel();
+        self.thread.as_ref()?.0.send((enforcement, done)).ok()?;
+        let is_running = self.maps.borrow().is_some();
+        is_running.then_some(async { drop(timeout(REGISTRATION_TIMEOUT, in_force).await) })
     }
 
-    pub fn subscribe(&self) -> watch::Receiver<Health> {
-        self.health.clone()
+    /// Returns a reader of the scheduler's counters, which goes on working after a reload.
+    pub fn counters(&self) -> Arc<dyn CounterSource> {
+        Arc::new(self.maps.clone())
     }
 
-    pub fn health(&self) -> Health {
-        self.health.borrow().clone()
-    }
-
-    /// It holds one while the scheduler runs.
-    pub fn probe(&self) -> &watch::Receiver<Option<Arc<Probe>>> {
-        &self.probe
-    }
-
-    /// Detaches the scheduler, or undoes the fallback.
+    /// Detaches the scheduler or undoes the fallback, and waits until that is done.
     pub fn stop(self) {
-        if let Some((orders, thread)) = self.worker {
-            drop(orders);
+        if let Some((updates, thread)) = self.thread {
+            drop(updates);
             let _ = thread.join();
         }
     }
 }
 
-/// Lets a caller wait, briefly, for a policy to be in force.
-pub struct Applied(Option<oneshot::Receiver<()>>);
-
-impl Applied {
-    pub async fn wait(self) {
-        if let Some(applied) = self.0 {
-            let _ = timeout(REGISTRATION_TIMEOUT, applied).await;
-        }
+/// The maps are cloned out of the channel, so that its lock is not held during a system call.
+impl CounterSource for CurrentMaps {
+    fn container(&self, id: &str) -> Option<ContainerCounters> {
+        let maps = self.borrow().clone()?;
+        maps.counters(id)
     }
-}
 
-#[cfg(test)]
-pub fn policy_for(pod: &str, id: &str, tier: Tier, request: u32) -> ContainerPolicy {
-    ContainerPolicy {
-        id: id.into(),
-        cgroup: Some(format!("kubepods/{pod}/{id}").into()),
-        has_started: true,
-        tier,
-        request: Millicores(request),
-        pod_request: Millicores::ZERO,
-        limit: None,
-        owned: CpuSet::default(),
-        near: CpuSet::default(),
-        sandboxed: false,
-        has_profile: false,
-        has_exclusive_threads: false,
+    fn thread(&self, tid: Tid) -> Option<Counters> {
+        let maps = self.borrow().clone()?;
+        maps.tally(tid)
     }
 }

@@ -1,9 +1,9 @@
-//! Keeping something in force: load the scheduler, watch it, fall back when it goes, load it again.
+//! The scheduler's thread: load it, keep its maps current, fall back when it goes, load it again.
 
 use std::{
     mem::MaybeUninit,
     panic::{AssertUnwindSafe, catch_unwind},
-    path::{Path, PathBuf},
+    path::Path,
     sync::{
         Arc,
         mpsc::{Receiver, RecvTimeoutError},
@@ -15,154 +15,141 @@ use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use super::{
-    Health, Order, Policy, Probe, State,
+    Probe, Update,
     bpf::{Loaded, TooManyGroups},
+    cgroup_scan::CgroupScanner,
     fallback::Fallback,
     kernel,
-    survey::Survey,
-    tree_watch::TreeWatch,
+    retry::{Failures, Outage, Retry},
 };
 use crate::{
     model::{text::printable, topology::Topology},
-    policy::groups,
+    policy::{enforcement::Enforcement, groups},
+    state::{Event, Health, NodeHandle, SchedulerState},
     sys::{cgroup, hwloc::online_cpus},
 };
 
+/// How often the thread looks for an ejection when nothing else wakes it.
 const TICK: Duration = Duration::from_millis(250);
 /// How soon the fallback notices that the kubelet has written a weight again.
 const FALLBACK_PERIOD: Duration = Duration::from_secs(2);
-/// This many ejections within the window end the reloading.
-const MAX_EJECTIONS: usize = 5;
-const EJECTION_WINDOW: Duration = Duration::from_secs(600);
-/// Another scheduler that is only restarting must find the kernel free.
-const COURTESY: Duration = Duration::from_secs(30);
-/// For a predecessor to detach, or the topology to catch up with hotplug.
+/// Another scheduler may only be restarting, and must then find the kernel free.
+const AFTER_OTHER_SCHEDULER: Retry = Retry::WhenFreeFor(Duration::from_secs(30));
+const AFTER_TOO_MANY_GROUPS: Retry = Retry::After(Duration::from_secs(60));
+/// How long an earlier process may take to detach, or the topology to catch up with hotplug, before
+/// the status says `fallback`.
 const SETTLING: Duration = Duration::from_secs(10);
 
 /// The plugin is stopping.
 struct Stopped;
 
-/// Why the scheduler is not running, and when to try again.
-struct Setback {
-    state: State,
-    reason: String,
-    retry_after: Option<Duration>,
-}
-
-impl Setback {
-    fn lasting(reason: String, retry_after: Option<Duration>) -> Self {
-        Self { state: State::Fallback, reason, retry_after }
-    }
-
-    fn passing(reason: String, retry_after: Duration) -> Self {
-        Self { state: State::Recovering, reason, retry_after: Some(retry_after) }
-    }
-}
-
+/// Keeps either the scheduler or the fallback in force.
 pub struct Supervisor {
     topology: Arc<Topology>,
-    orders: Receiver<Order>,
-    /// The latest, while it asks for enforcement.
-    policy: Option<Policy>,
-    is_observing: bool,
-    /// Dropped, which answers them, once the policy is in force.
+    updates: Receiver<Update>,
+    /// The latest update, unless it asks for nothing to be enforced.
+    enforcement: Option<Enforcement>,
+    only_observes: bool,
+    /// Dropping these tells their receivers that the latest update is in force.
     waiters: Vec<oneshot::Sender<()>>,
     fallback: Fallback,
-    recent_ejections: Vec<Instant>,
+    failures: Failures,
     unsettled_since: Option<Instant>,
-    health: watch::Sender<Health>,
-    probe: watch::Sender<Option<Arc<Probe>>>,
+    health: Health,
+    node: NodeHandle,
+    maps: watch::Sender<Option<Arc<Probe>>>,
 }
 
 impl Supervisor {
+    /// Changes of `health` go to `node`, and the running scheduler's maps to `maps`.
     pub fn new(
         topology: Arc<Topology>,
-        orders: Receiver<Order>,
-        run_dir: Option<PathBuf>,
-        health: watch::Sender<Health>,
-        probe: watch::Sender<Option<Arc<Probe>>>,
+        updates: Receiver<Update>,
+        fallback: Fallback,
+        health: Health,
+        node: NodeHandle,
+        maps: watch::Sender<Option<Arc<Probe>>>,
     ) -> Self {
-        let fallback = Fallback::new(Path::new(cgroup::ROOT), run_dir);
         Self {
             topology,
-            orders,
-            policy: None,
-            is_observing: false,
+            updates,
+            enforcement: None,
+            only_observes: false,
             waiters: Vec::new(),
             fallback,
-            recent_ejections: Vec::new(),
+            failures: Failures::default(),
             unsettled_since: None,
             health,
-            probe,
+            node,
+            maps,
         }
     }
 
+    /// Runs until the sender of updates is dropped, and then leaves nothing in force.
     pub fn run(mut self) {
-        // A predecessor may have been killed in the fallback.
+        // An earlier process may have been killed in the fallback.
         self.fallback.undo();
         let mut last_logged = String::new();
-        while let Ok(setback) = self.attempt() {
-            self.probe.send_replace(None);
-            if setback.reason != last_logged && setback.state != State::Starting {
+        while let Ok(outage) = self.attempt() {
+            self.maps.send_replace(None);
+            if outage.reason != last_logged && outage.state != SchedulerState::Starting {
                 warn!(
                     "going on with cpusets and cgroup weights, without the scheduler: {}",
-                    printable(&setback.reason)
+                    printable(&outage.reason)
                 );
             }
-            self.report(setback.state, &setback.reason);
-            if self.fall_back(setback.retry_after).is_err() {
+            self.report(outage.state, &outage.reason);
+            if self.fall_back(outage.retry).is_err() {
                 break;
             }
-            last_logged =
-                if setback.state == State::Fallback { setback.reason } else { String::new() };
+            let may_repeat = outage.state == SchedulerState::Fallback;
+            last_logged = if may_repeat { outage.reason } else { String::new() };
         }
         self.fallback.undo();
     }
 
-    fn attempt(&mut self) -> Result<Setback, Stopped> {
-        if let Some(setback) = self.obstacle() {
-            return Ok(setback);
+    fn attempt(&mut self) -> Result<Outage, Stopped> {
+        if let Some(outage) = self.obstacle() {
+            return Ok(outage);
         }
-        // Unwinding detaches the scheduler, so a bug here is one more ejection.
+        // Unwinding detaches the scheduler, so a bug here counts as one more ejection.
         catch_unwind(AssertUnwindSafe(|| self.schedule()))
             .unwrap_or_else(|_| Ok(self.after_ejection("an internal error".into(), false)))
     }
 
-    fn report(&self, state: State, reason: &str) {
-        self.health.send_if_modified(|health| {
-            let changed = (health.state, health.reason.as_str()) != (state, reason);
-            (health.state, health.reason) = (state, reason.to_owned());
-            changed
-        });
+    fn report(&mut self, state: SchedulerState, reason: &str) {
+        if (self.health.state, self.health.reason.as_str()) != (state, reason) {
+            (self.health.state, self.health.reason) = (state, reason.to_owned());
+            self.node.send(Event::Scheduler(self.health.clone()));
+        }
     }
 
-    /// Waits a tick at most, and says whether a new policy came.
+    /// Waits for an update, for a tick at most, and returns whether one came.
     fn receive(&mut self) -> Result<bool, Stopped> {
         self.waiters.clear();
-        let first = match self.orders.recv_timeout(TICK) {
-            Ok(order) => order,
+        let first = match self.updates.recv_timeout(TICK) {
+            Ok(update) => update,
             Err(RecvTimeoutError::Timeout) => return Ok(false),
             Err(RecvTimeoutError::Disconnected) => return Err(Stopped),
         };
-        for (policy, waiter) in [first].into_iter().chain(self.orders.try_iter()) {
-            self.topology = policy.topology.clone();
-            self.is_observing = policy.observing;
-            self.policy = policy.enforce.then_some(policy);
+        for (next, waiter) in [first].into_iter().chain(self.updates.try_iter()) {
+            self.topology = next.topology.clone();
+            self.only_observes = next.only_observes;
+            self.enforcement = (next.has_container_list && !next.only_observes).then_some(next);
             self.waiters.push(waiter);
         }
         Ok(true)
     }
 
-    fn obstacle(&mut self) -> Option<Setback> {
+    /// Returns why it is no use loading the scheduler now, if there is a reason.
+    fn obstacle(&mut self) -> Option<Outage> {
         if let Err(reason) = kernel::check_support() {
-            return Some(Setback::lasting(reason, None));
+            return Some(Outage::lasting(reason, Retry::Never));
         }
         let reason = match (kernel::holder(), online_cpus()) {
             (Some(name), _) if !["", "temper"].contains(&name.as_str()) => {
-                return Some(Setback::lasting(
-                    format!("another sched_ext scheduler, {name}, is loaded"),
-                    Some(COURTESY),
-                ));
+                let reason = format!("another sched_ext scheduler, {name}, is loaded");
+                return Some(Outage::lasting(reason, AFTER_OTHER_SCHEDULER));
             }
             (Some(_), _) => "another temper's scheduler is loaded".to_owned(),
             (None, Some(online)) if online != *self.topology.cpus() => {
@@ -173,48 +160,47 @@ impl Supervisor {
                 return None;
             }
         };
-        let lasting = self.unsettled_since.get_or_insert_with(Instant::now).elapsed() > SETTLING;
-        let state = if lasting { State::Fallback } else { self.health.borrow().state };
-        Some(Setback { state, reason, retry_after: Some(TICK) })
+        let lasts = self.unsettled_since.get_or_insert_with(Instant::now).elapsed() > SETTLING;
+        let state = if lasts { SchedulerState::Fallback } else { self.health.state };
+        Some(Outage { state, reason, retry: Retry::After(TICK) })
     }
 
-    fn fall_back(&mut self, retry_after: Option<Duration>) -> Result<(), Stopped> {
+    /// Enforces cgroup weights until it is time to try the scheduler again.
+    fn fall_back(&mut self, retry: Retry) -> Result<(), Stopped> {
         let mut since = Instant::now();
-        let mut enforced: Option<Instant> = None;
-        while retry_after.is_none_or(|delay| since.elapsed() < delay) {
-            if enforced.is_none_or(|at| at.elapsed() > FALLBACK_PERIOD) {
-                match &self.policy {
-                    Some(policy) => self.fallback.enforce(policy),
+        let mut enforced_at: Option<Instant> = None;
+        let delay = match retry {
+            Retry::Never => Duration::MAX,
+            Retry::After(delay) | Retry::WhenFreeFor(delay) => delay,
+        };
+        while since.elapsed() < delay {
+            if enforced_at.is_none_or(|at| at.elapsed() > FALLBACK_PERIOD) {
+                match &self.enforcement {
+                    Some(enforcement) => self.fallback.enforce(enforcement),
                     None => self.fallback.undo(),
                 }
-                enforced = Some(Instant::now());
+                enforced_at = Some(Instant::now());
             }
             if self.receive()? {
-                enforced = None;
+                enforced_at = None;
             }
-            if retry_after == Some(COURTESY) && kernel::holder().is_some() {
+            if matches!(retry, Retry::WhenFreeFor(_)) && kernel::holder().is_some() {
                 since = Instant::now();
             }
         }
         Ok(())
     }
 
-    /// Runs the scheduler for as long as it lasts.
-    fn schedule(&mut self) -> Result<Setback, Stopped> {
+    /// Loads the scheduler and runs it for as long as it lasts.
+    fn schedule(&mut self) -> Result<Outage, Stopped> {
         let (sequence, topology) = (kernel::hotplug_sequence(), self.topology.clone());
         let mut storage = MaybeUninit::uninit();
         let mut loaded = match Loaded::load(&mut storage, &topology, sequence) {
             Ok(loaded) => loaded,
-            Err(error) => {
-                return Ok(Setback::lasting(
-                    format!("the scheduler cannot be loaded: {error:#}"),
-                    None,
-                ));
-            }
+            Err(error) => return Ok(self.failures.load_failed(&error)),
         };
-        let root = Path::new(cgroup::ROOT);
-        let mut survey = Survey::default();
-        let mut watch = TreeWatch::new();
+        self.failures.loaded();
+        let mut scanner = CgroupScanner::new(Path::new(cgroup::ROOT));
         loop {
             let changed = self.receive()?;
             if let Some(ejection) = loaded.ejection() {
@@ -223,51 +209,28 @@ impl Supervisor {
             if self.topology.cores() != topology.cores()
                 || (!loaded.is_attached() && online_cpus().as_ref() != Some(topology.cpus()))
             {
-                return Ok(Setback::passing("the online CPUs have changed".into(), Duration::ZERO));
+                return Ok(Outage::brief("the online CPUs have changed".into(), Duration::ZERO));
             }
-            let Some(policy) = &self.policy else {
+            let Some(enforcement) = &self.enforcement else {
                 if loaded.is_attached() {
-                    return Ok(Setback {
-                        state: State::Starting,
-                        reason: String::new(),
-                        retry_after: Some(Duration::ZERO),
-                    });
+                    // Returning detaches it. The next load then waits here, ready to attach.
+                    let outage = Outage::brief(String::new(), Duration::ZERO);
+                    return Ok(Outage { state: SchedulerState::Starting, ..outage });
+                } else if self.only_observes {
+                    self.report(SchedulerState::Off, "the mode is observe");
+                } else {
+                    self.report(SchedulerState::Starting, "waiting for the runtime");
                 }
-                let (state, reason) = match self.is_observing {
-                    true => (State::Off, "the mode is observe"),
-                    false => (State::Starting, "waiting for the runtime"),
-                };
-                self.report(state, reason);
                 continue;
             };
-
-            let walk = watch.calls_for_walk();
-            if walk {
-                survey.walk(root, &policy.containers, &watch);
-            }
-            if walk || changed {
-                survey.find_containers(root, &policy.containers);
-                let result = loaded
-                    .apply(groups::build(policy, &survey))
-                    .and_then(|()| self.attach(&mut loaded));
-                match (result, loaded.ejection()) {
-                    (_, Some(ejection)) => {
-                        return Ok(self.after_ejection(ejection.reason, ejection.asks_for_restart));
-                    }
-                    (Ok(()), None) => drop(self.probe.send_replace(Some(loaded.probe().into()))),
-                    (Err(error), None) if error.is::<TooManyGroups>() => {
-                        return Ok(Setback::lasting(error.to_string(), Some(2 * COURTESY)));
-                    }
-                    (Err(error), None) if !loaded.is_attached() => {
-                        return Ok(Setback::lasting(
-                            format!("the scheduler cannot be attached: {error:#}"),
-                            Some(COURTESY),
-                        ));
-                    }
-                    (Err(error), None) => {
-                        return Ok(self.after_ejection(format!("{error:#}"), false));
-                    }
+            if scanner.walk_if_due(&enforcement.containers) || changed {
+                let scan = scanner.find_containers(&enforcement.containers);
+                let applied = loaded.apply(groups::build(enforcement, scan));
+                let result = applied.and_then(|()| self.attach(&mut loaded));
+                if let Some(outage) = self.outage_after(result, &loaded) {
+                    return Ok(outage);
                 }
+                self.maps.send_replace(Some(loaded.probe().into()));
             }
         }
     }
@@ -280,32 +243,39 @@ impl Supervisor {
         // The kernel reports a failed start only through the exit record.
         if loaded.ejection().is_none() {
             self.fallback.undo();
-            self.health.send_modify(|health| health.loads += 1);
-            self.report(State::Running, "");
+            self.health.loads += 1;
+            // A container that starts once the status says `running` must wait for the maps.
+            self.maps.send_replace(Some(loaded.probe().into()));
+            self.report(SchedulerState::Running, "");
             info!("the scheduler is running");
         }
         Ok(())
     }
 
-    fn after_ejection(&mut self, reason: String, asks_for_restart: bool) -> Setback {
-        self.health.send_modify(|health| {
-            health.ejections += 1;
-            health.last_ejection.clone_from(&reason);
-        });
-        let reason = format!("it was ejected ({reason})");
-        if asks_for_restart {
-            return Setback::passing(reason, TICK);
+    /// Judges the result of updating the maps and attaching. An ejection explains any error best.
+    fn outage_after(&mut self, result: anyhow::Result<()>, loaded: &Loaded) -> Option<Outage> {
+        if let Some(ejection) = loaded.ejection() {
+            return Some(self.after_ejection(ejection.reason, ejection.asks_for_restart));
         }
-        self.recent_ejections.retain(|at| at.elapsed() < EJECTION_WINDOW);
-        self.recent_ejections.push(Instant::now());
-        match self.recent_ejections.len() {
-            MAX_EJECTIONS.. => Setback::lasting(
-                format!(
-                    "{reason}, {MAX_EJECTIONS} times in 10 minutes; restart temper to try again"
-                ),
-                None,
-            ),
-            count => Setback::passing(reason, TICK * (1 << count)),
+        let error = result.err()?;
+        Some(if error.is::<TooManyGroups>() {
+            Outage::lasting(error.to_string(), AFTER_TOO_MANY_GROUPS)
+        } else if !loaded.is_attached() {
+            let reason = format!("the scheduler cannot be attached: {error:#}");
+            Outage::lasting(reason, AFTER_OTHER_SCHEDULER)
+        } else {
+            self.after_ejection(format!("{error:#}"), false)
+        })
+    }
+
+    fn after_ejection(&mut self, reason: String, asks_for_restart: bool) -> Outage {
+        self.health.ejections += 1;
+        self.health.last_ejection.clone_from(&reason);
+        self.node.send(Event::Scheduler(self.health.clone()));
+        let reason = format!("it was ejected ({reason})");
+        match asks_for_restart {
+            true => Outage::brief(reason, TICK),
+            false => self.failures.ejected(reason, Instant::now()),
         }
     }
 }

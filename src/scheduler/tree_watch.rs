@@ -10,15 +10,17 @@ use std::{
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
-/// For what inotify misses, as when the node has run out of watches.
+/// A walk comes at least this often, for what inotify misses when the node has run out of watches.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 
+/// Watches cgroups for new children and changed limits.
 pub struct TreeWatch {
     inotify: Option<OwnedFd>,
     last_walk: Option<Instant>,
 }
 
 impl TreeWatch {
+    /// Starts with no watches. Without inotify, a walk is due every second.
     pub fn new() -> Self {
         Self {
             inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok(),
@@ -26,7 +28,8 @@ impl TreeWatch {
         }
     }
 
-    /// Call before reading the folder. The watch ends when the cgroup does.
+    /// Watches one cgroup until it is removed. Call this before reading the folder, so that no
+    /// change falls in between.
     pub fn add(&self, folder: &Path) {
         if let Some(inotify) = &self.inotify {
             let _ = inotify::add_watch(
@@ -37,7 +40,7 @@ impl TreeWatch {
         }
     }
 
-    /// True once for each walk that is due.
+    /// Returns true once for each walk that is due.
     pub fn calls_for_walk(&mut self) -> bool {
         let gap = self.last_walk.map_or(Duration::MAX, |at| at.elapsed());
         let due = gap > SHORTEST_GAP && (self.saw_change() || gap > LONGEST_GAP);

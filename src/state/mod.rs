@@ -1,128 +1,297 @@
-//! The containers on the node, what each should have and what it was last given. No I/O.
+//! The node as a state machine: [`Node::handle`] takes an [`Event`] and returns [`Effect`]s.
+//!
+//! Nothing here reads a file, a socket or the clock. The time arrives with each event, and
+//! `daemon` carries out the effects, so a test can play any history in microseconds. The log is the
+//! one output that is not an effect: `tracing` only queues a line.
 
-pub mod audit;
-mod events;
-pub mod member;
-#[cfg(test)]
-mod model_runtime;
-pub mod regime;
+mod checkpoint;
+mod container;
+mod effect;
+mod event;
+mod handle;
+mod lifecycle;
+mod mode;
+mod reconciler;
 #[cfg(test)]
 mod simulation;
-pub mod state_file;
+mod snapshot;
+#[cfg(test)]
+mod test_runtime;
 #[cfg(test)]
 mod tests;
-pub mod trial;
-mod views;
+mod trial;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     mem,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use anyhow::anyhow;
 use tracing::{info, warn};
 
+pub use self::{
+    checkpoint::Checkpoint,
+    effect::{Answer, CpusetWrite, Effect, Reply},
+    event::{
+        CgroupResults, ClusterView, Event, HostSwitches, NodeAnnotations, Priorities, Resize,
+        RuntimeContainer, RuntimeEvent,
+    },
+    handle::{Message, NodeHandle},
+    snapshot::{Health, NodeStatus, Pools, SchedulerState, Snapshot},
+    trial::{Arm, Trial},
+};
 use self::{
-    audit::{Readings, Verdict},
-    member::Member,
-    regime::{Overrides, Regime},
-    state_file::Saved,
-    trial::Lease,
+    container::TrackedContainer,
+    mode::{EffectiveMode, Overrides},
+    reconciler::Reconciler,
 };
 use crate::{
     config::{Config, Mode},
-    daemon::courier::{Backlog, Write},
-    kube::Priorities,
-    model::{
-        container::{Container, ContainerId},
-        cpuset::CpuSet,
-        topology::Topology,
+    model::{container::ContainerId, text::printable, topology::Topology},
+    policy::{
+        findings::FindingsByContainer,
+        placement::{self, Assignment, PlacementContext, Plan},
+        roles::RolesByContainer,
     },
-    monitor::Trial,
-    policy::placement::{self, Assignment, PlacementContext, Plan},
 };
 
-/// A creation that fails may be followed by no event at all.
-const CREATION_TIMEOUT: Duration = Duration::from_secs(60);
+/// How often the node must be sent [`Event::Tick`].
+pub const TICK: Duration = Duration::from_millis(500);
+/// How long an uninstall waits for the runtime to give its containers every CPU back.
+const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Roster {
+/// What stays fixed for the life of the process.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// The plugin may change cgroups and load the scheduler. `--scheduler off` forbids both.
+    pub is_privileged: bool,
+    /// The plugin exits if the scheduler cannot be loaded.
+    pub requires_scheduler: bool,
+    /// The plugin exits once an uninstall is complete, and does not wait for a signal.
+    pub exits_after_uninstall: bool,
+}
+
+/// What a problem in the status is about. A topic has one problem at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Topic {
+    KubernetesApi,
+    ContestedCpuset,
+    Cgroups,
+    Config,
+    Metrics,
+    NodeObject,
+    Profiles,
+}
+
+/// Everything that the plugin knows about its node.
+pub struct Node {
+    options: Options,
     topology: Arc<Topology>,
     config: Config,
     overrides: Overrides,
-    regime: Regime,
+    mode: EffectiveMode,
     priorities: Priorities,
-    scheduler_runs: bool,
-    /// Oldest first, and in step with the plan's assignments.
-    members: Vec<Member>,
+    /// The running containers, oldest first. The plan's assignments are in the same order.
+    containers: Vec<TrackedContainer>,
+    /// The containers that stopped most recently. A late event about one of them means nothing.
+    stopped: VecDeque<ContainerId>,
     plan: Plan,
-    /// What an earlier process left, until the first Synchronize uses it.
-    inherited: Option<Saved>,
-    /// An event was lost, so only a Synchronize can say what is true.
-    in_doubt: bool,
-    /// The last that stopped, whose late events mean nothing.
-    departed: VecDeque<ContainerId>,
-    repairs: u64,
+    reconciler: Reconciler,
+    /// The checkpoint of an earlier process, until the first Synchronize has used it.
+    inherited: Option<Checkpoint>,
+    /// The runtime's name and version.
+    runtime: String,
+    /// Why the node is not synchronized with the runtime, or `None` if it is.
+    not_ready: Option<String>,
+    scheduler: Health,
+    problems: BTreeMap<Topic, String>,
+    /// The monitor's last two results, the older one first.
+    findings: [FindingsByContainer; 2],
+    roles: RolesByContainer,
+    uninstall_began: Option<Instant>,
+    /// Something has changed that the scheduler, the checkpoint and the cluster have not been told.
+    has_unpublished_change: bool,
 }
 
-impl Roster {
+impl Node {
+    /// Starts with no containers. The runtime lists them in its first Synchronize.
     pub fn new(
+        options: Options,
         topology: Arc<Topology>,
         config: Config,
-        scheduler_runs: bool,
-        saved: Saved,
+        scheduler: Health,
+        checkpoint: Checkpoint,
+        now: Instant,
     ) -> Self {
-        let mut roster = Self {
+        let mut node = Self {
+            options,
             topology,
-            overrides: Overrides { annotated: saved.annotated, ..Overrides::default() },
-            regime: Regime::decide(config.mode, Overrides::default(), None),
-            priorities: saved.priorities.clone(),
+            overrides: Overrides { annotations: checkpoint.annotations, ..Overrides::default() },
+            mode: EffectiveMode::decide(config.mode, Overrides::default(), None),
             config,
-            scheduler_runs,
-            members: Vec::new(),
+            priorities: checkpoint.priorities.clone(),
+            containers: Vec::new(),
+            stopped: VecDeque::new(),
             plan: Plan::default(),
-            inherited: Some(saved),
-            in_doubt: false,
-            departed: VecDeque::new(),
-            repairs: 0,
+            reconciler: Reconciler::new(options.is_privileged, now),
+            inherited: Some(checkpoint),
+            runtime: String::new(),
+            not_ready: Some("connecting to the runtime".into()),
+            scheduler,
+            problems: BTreeMap::new(),
+            findings: Default::default(),
+            roles: Default::default(),
+            uninstall_began: None,
+            has_unpublished_change: true,
         };
-        roster.replan();
-        roster
+        node.replan();
+        node
     }
 
-    pub fn topology(&self) -> &Arc<Topology> {
-        &self.topology
+    /// Applies one event, and returns what must be done about it, in order.
+    pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        match event {
+            Event::Runtime(event) => return self.answer_runtime(event, now),
+            Event::ReplySent => {}
+            Event::Tick => effects = self.tick(now),
+            Event::Config(config) => self.reload_config(config),
+            Event::Profiles(profiles) => self.reload_config_part(
+                Topic::Profiles,
+                "profiles",
+                profiles.map(|all| Config { profiles: all.into(), ..self.config.clone() }),
+            ),
+            Event::Topology(topology) => {
+                info!("the online CPUs are {}", topology.cpus());
+                self.topology = topology;
+                self.resolve_again();
+            }
+            Event::Switches(switches) => {
+                self.set_overrides(Overrides { switches, ..self.overrides })
+            }
+            Event::Cluster(view) => self.follow_cluster(view),
+            Event::Uninstall => {
+                info!("being removed from this node, so every container gets all CPUs back");
+                self.uninstall_began = Some(now);
+                self.reconciler.prepare_to_exit();
+                self.set_overrides(Overrides { is_uninstalling: true, ..self.overrides });
+            }
+            Event::Scheduler(health) => effects.extend(self.follow_scheduler(health)),
+            Event::CpusetsWritten(results) => {
+                self.reconciler.note_written(&mut self.containers, results);
+            }
+            Event::CpusetsRead(results) => self.audit(results),
+            Event::Trial(trial) => {
+                let result = self.try_profile(&trial, now);
+                let result = result.map(|()| self.reconciler.is_settled(&self.containers, now));
+                effects.push(Effect::Answer(Answer::Trial(result)));
+            }
+            Event::Findings(latest) => {
+                self.findings = [mem::take(&mut self.findings[1]), latest];
+                effects.push(Effect::ReportToCluster);
+            }
+            Event::Roles(roles) => self.roles = roles,
+            Event::MetricsPort(problem) => self.set_problem(Topic::Metrics, problem),
+        }
+        self.set_problem(Topic::Cgroups, self.reconciler.cgroup_error());
+        effects.extend(self.publish());
+        effects
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
+    /// Passes any change on. This work grows with the number of containers, so a reply to the
+    /// runtime does not wait for it.
+    fn publish(&mut self) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        if mem::take(&mut self.has_unpublished_change) {
+            effects.push(Effect::ReportToCluster);
+            effects.push(Effect::ClassifyThreads(self.profiled_containers()));
+            // Before the first Synchronize, the earlier process's checkpoint is the better one.
+            effects.extend(self.inherited.is_none().then(|| Effect::Save(self.checkpoint())));
+            effects.extend(self.options.is_privileged.then(|| Effect::Enforce(self.enforcement())));
+        }
+        if self.not_ready.is_none() {
+            effects.extend(self.reconciler.start_writes(&self.containers));
+        }
+        effects
     }
 
-    pub fn regime(&self) -> &Regime {
-        &self.regime
+    fn tick(&mut self, now: Instant) -> Vec<Effect> {
+        if let Some(result) = self.uninstall_result(now) {
+            return vec![Effect::Exit(result)];
+        }
+        self.end_expired_trials(now);
+        let mut effects = vec![Effect::ServeMetrics(self.config.metrics_address)];
+        if self.not_ready.is_none() {
+            effects.extend(self.reconciler.tick(&self.containers, now));
+        }
+        effects
     }
 
-    pub fn overrule(&mut self, change: impl FnOnce(&mut Overrides)) {
-        let before = self.overrides;
-        change(&mut self.overrides);
-        if self.overrides != before {
-            self.replan();
+    /// Returns how a process that runs only to uninstall ends, once that is known.
+    fn uninstall_result(&self, now: Instant) -> Option<anyhow::Result<()>> {
+        let began = self.uninstall_began.filter(|_| self.options.exits_after_uninstall)?;
+        // The runtime applies a reply's updates after it has the reply, so it gets a moment.
+        if self.is_settled(now) && self.reconciler.runtime_is_quiet(now) {
+            return Some(Ok(()));
+        }
+        let why = self.not_ready.as_deref().unwrap_or("the runtime is slow");
+        (now - began > UNINSTALL_TIMEOUT)
+            .then(|| Err(anyhow!("some containers keep their cpusets: {why}")))
+    }
+
+    /// Whether every container has its cpuset, and the scheduler does not run against the mode.
+    fn is_settled(&self, now: Instant) -> bool {
+        let scheduler_lingers =
+            self.mode.mode == Mode::Observe && self.scheduler.state == SchedulerState::Running;
+        self.not_ready.is_none()
+            && self.reconciler.is_settled(&self.containers, now)
+            && !scheduler_lingers
+    }
+
+    fn reload_config(&mut self, config: Result<Config, String>) {
+        let profiles = self.config.profiles.clone();
+        let config = config.map(|config| Config { profiles, ..config });
+        self.reload_config_part(Topic::Config, "config", config);
+    }
+
+    fn reload_config_part(&mut self, topic: Topic, part: &str, config: Result<Config, String>) {
+        let error = config.as_ref().err();
+        self.set_problem(topic, error.map(|why| format!("keeping the last good {part}: {why}")));
+        if let Ok(config) = config {
+            info!("read the changed {part}");
+            self.config = config;
+            self.resolve_again();
         }
     }
 
-    /// A pod that was deleted by force keeps its tier for as long as it runs.
-    pub fn set_priorities(&mut self, mut priorities: Priorities) {
+    fn follow_cluster(&mut self, view: ClusterView) {
+        let outage = view.outage.map(|error| {
+            format!("going on with the priorities last heard, as the Kubernetes API fails: {error}")
+        });
+        self.set_problem(Topic::KubernetesApi, outage);
+        self.set_problem(Topic::NodeObject, view.node_problem);
+        if let Some(priorities) = view.priorities {
+            self.set_priorities(priorities);
+        }
+        let annotations = view.annotations.unwrap_or(self.overrides.annotations);
+        self.set_overrides(Overrides { annotations, ..self.overrides });
+        self.has_unpublished_change = true;
+    }
+
+    fn set_priorities(&mut self, mut priorities: Priorities) {
         let mut changed = false;
-        for member in &mut self.members {
-            let pod = &mut member.resolved.container.pod;
+        for tracked in &mut self.containers {
+            let pod = &mut tracked.resolved.container.pod;
             match priorities.get(&pod.uid) {
                 Some(priority) if *priority != pod.priority => {
                     pod.priority = priority.clone();
-                    member.reconsider(&self.config, &self.topology);
+                    tracked.resolve_again(&self.config, &self.topology);
                     changed = true;
                 }
                 Some(_) => {}
+                // A pod that was deleted by force keeps its tier for as long as it runs.
                 None => priorities.extend(self.priorities.remove_entry(&pod.uid)),
             }
         }
@@ -132,188 +301,90 @@ impl Roster {
         }
     }
 
-    pub fn has_synchronized(&self) -> bool {
-        self.inherited.is_none()
-    }
-
-    pub fn set_config(&mut self, config: Config) {
-        self.config = config;
-        self.reconsider();
-    }
-
-    pub fn set_topology(&mut self, topology: Arc<Topology>) {
-        self.topology = topology;
-        self.reconsider();
-    }
-
-    fn reconsider(&mut self) {
-        for member in &mut self.members {
-            member.reconsider(&self.config, &self.topology);
+    fn follow_scheduler(&mut self, health: Health) -> Option<Effect> {
+        let never_loaded = health.state == SchedulerState::Fallback && health.loads == 0;
+        if never_loaded && self.options.requires_scheduler {
+            return Some(Effect::Exit(Err(anyhow!(
+                "--scheduler is required, but {}",
+                health.reason
+            ))));
         }
+        self.scheduler = health;
         self.replan();
+        None
     }
 
-    pub fn try_profile(&mut self, trial: &Trial, now: Instant) -> Result<(), String> {
-        if self.regime.mode == Mode::Observe {
-            return Err("no profile has any effect in mode observe".into());
-        }
-        let index = self.position(&trial.container).ok_or("the container has gone")?;
-        let member = &mut self.members[index];
-        member.lease = Lease::after(member.lease.as_ref(), trial, now)?;
-        member.reconsider(&self.config, &self.topology);
-        self.replan();
-        Ok(())
-    }
-
-    /// Whether any had run out.
-    pub fn end_lapsed_trials(&mut self, now: Instant) -> bool {
-        let leases = self.members.iter_mut().map(|member| &mut member.lease);
-        let lapsed =
-            leases.filter_map(|lease| lease.take_if(|lease| lease.has_run_out(now))).count() > 0;
-        if lapsed {
-            self.reconsider();
-        }
-        lapsed
-    }
-
-    pub fn set_scheduler_runs(&mut self, runs: bool) {
-        if mem::replace(&mut self.scheduler_runs, runs) != runs {
+    fn set_overrides(&mut self, overrides: Overrides) {
+        if mem::replace(&mut self.overrides, overrides) != overrides {
             self.replan();
         }
     }
 
-    fn updates_due(&self) -> impl Iterator<Item = (&Member, &CpuSet)> {
-        self.pairs().filter_map(|(member, assignment)| {
-            Some((member, member.update_due(assignment, &self.regime, self.topology.cpus())?))
-        })
-    }
-
-    fn has_doubts(&self, now: Instant) -> bool {
-        let mut announced = self.members.iter().filter_map(|member| member.announced);
-        self.in_doubt || announced.any(|at| now.duration_since(at) > CREATION_TIMEOUT)
-    }
-
-    /// Whether a Synchronize would change anything.
-    pub fn needs_sync(&self, now: Instant) -> bool {
-        self.has_doubts(now) || self.updates_due().next().is_some()
-    }
-
-    /// For a plugin that may write cgroups. A container has none until it starts.
-    pub fn backlog(&self, now: Instant) -> Backlog {
-        let mut backlog = Backlog { writes: Vec::new(), needs_sync: self.has_doubts(now) };
-        for (member, cpus) in self.updates_due() {
-            match &member.cgroup {
-                _ if !member.has_started || member.has(cpus, self.topology.cpus()) => {}
-                None => backlog.needs_sync = true,
-                Some(cgroup) => backlog.writes.push(Write {
-                    container: member.id().to_owned(),
-                    cgroup: cgroup.clone(),
-                    cpus: cpus.clone(),
-                }),
-            }
+    fn audit(&mut self, results: CgroupResults) {
+        if self.reconciler.audit(&mut self.containers, results) {
+            self.replan();
         }
-        backlog
+        let contested = self.containers.iter().find(|tracked| tracked.cpuset.is_contested());
+        let problem = contested.map(|tracked| {
+            format!(
+                "the cpuset of {} does not stay as it is set, so it is left alone for now; \
+                 if another program manages cpusets, set mode: tiers",
+                tracked.resolved.container
+            )
+        });
+        self.set_problem(Topic::ContestedCpuset, problem);
     }
 
-    /// A reply may have overtaken a write. The write counts as the later, so any harm is mended.
-    pub fn note_written(&mut self, written: Vec<Write>) {
-        let mut written: HashMap<_, _> =
-            written.into_iter().map(|write| (write.container, write.cpus)).collect();
-        for member in &mut self.members {
-            if let Some(cpus) = written.remove(member.id()) {
-                (member.applied, member.astray) = (cpus, true);
+    /// Logs a problem when it is new, and shows it in the status until it is set to `None`.
+    fn set_problem(&mut self, topic: Topic, problem: Option<String>) {
+        let before = self.problems.remove(&topic);
+        if let Some(problem) = problem {
+            if before.as_ref() != Some(&problem) {
+                warn!("{}", printable(&problem));
             }
+            self.problems.insert(topic, problem);
         }
     }
 
-    fn setting(&self) -> PlacementContext<'_> {
+    /// Decides every container's settings again, after a change to what they are decided from.
+    fn resolve_again(&mut self) {
+        for tracked in &mut self.containers {
+            tracked.resolve_again(&self.config, &self.topology);
+        }
+        self.replan();
+    }
+
+    /// Decides the mode and the plan, and gives the reconciler its new goals.
+    fn replan(&mut self) {
+        let foreign = self.containers.iter().find(|tracked| tracked.has_another_manager());
+        let foreign = foreign.map(|tracked| tracked.resolved.container.to_string());
+        let mode = EffectiveMode::decide(self.config.mode, self.overrides, foreign);
+        mode.log_change_from(&self.mode);
+        self.mode = mode;
+
+        let resolved: Vec<_> = self.containers.iter().map(|tracked| &tracked.resolved).collect();
+        self.plan = placement::plan(self.placement_context(), &resolved, &self.plan.grants);
+        self.reconciler.set_goals(&mut self.containers, &self.plan, &self.mode, &self.topology);
+        for (tracked, assignment) in self.containers.iter_mut().zip(&self.plan.assignments) {
+            tracked.log_if_changed(assignment);
+        }
+        self.has_unpublished_change = true;
+    }
+
+    fn placement_context(&self) -> PlacementContext<'_> {
         PlacementContext {
             topology: &self.topology,
             config: &self.config,
-            mode: self.regime.mode,
-            scheduler_runs: self.scheduler_runs,
+            mode: self.mode.mode,
+            scheduler_runs: self.scheduler.is_expected(),
         }
     }
 
-    pub fn pairs(&self) -> impl Iterator<Item = (&Member, &Assignment)> {
-        self.members.iter().zip(&self.plan.assignments)
+    fn placed(&self) -> impl Iterator<Item = (&TrackedContainer, &Assignment)> {
+        self.containers.iter().zip(&self.plan.assignments)
     }
 
     fn position(&self, id: &str) -> Option<usize> {
-        self.members.iter().position(|member| member.id() == id)
-    }
-
-    fn replan(&mut self) {
-        let rival = self.members.iter().find(|member| member.has_rival());
-        let regime = Regime::decide(
-            self.config.mode,
-            self.overrides,
-            rival.map(|member| member.resolved.container.to_string()),
-        );
-        match (regime.mode, regime.reason.as_str()) {
-            _ if (regime.mode, regime.safe) == (self.regime.mode, self.regime.safe) => {}
-            (mode, "") => info!("the mode is {mode}"),
-            (mode, reason) => warn!("the mode is {mode}: {reason}"),
-        }
-        self.regime = regime;
-        let containers: Vec<_> = self.members.iter().map(|member| &member.resolved).collect();
-        self.plan = placement::plan(self.setting(), &containers, &self.plan.grants);
-        for (member, assignment) in self.members.iter_mut().zip(&self.plan.assignments) {
-            member.adopt(&self.regime);
-            member.log_if_changed(assignment);
-        }
-    }
-
-    pub fn to_audit(&self) -> Vec<(ContainerId, PathBuf)> {
-        let started = self.members.iter().filter(|member| member.has_started);
-        started
-            .filter_map(|member| Some((member.id().to_owned(), member.cgroup.clone()?)))
-            .collect()
-    }
-
-    /// Whether anything was wrong.
-    pub fn audit(&mut self, readings: Readings) -> bool {
-        let (mut readings, before): (HashMap<_, _>, _) =
-            (readings.into_iter().collect(), self.repairs);
-        let all = self.topology.cpus();
-        let or_all = |cpus: &CpuSet| if cpus.is_empty() { all } else { cpus }.clone();
-        self.members.retain_mut(|member| {
-            let Some(found) = readings.remove(member.id()) else { return true };
-            let is_ours =
-                member.is_managed(&self.regime) && !member.resolved.container.has_hooked_gpu;
-            let expected = is_ours.then(|| or_all(&member.applied));
-            let verdict = member.history.judge(expected.as_ref(), found.as_ref().map(or_all));
-            match &verdict {
-                Verdict::Fine => return true,
-                Verdict::Vanished => {
-                    warn!("{}: it has gone without an event", member.resolved.container)
-                }
-                Verdict::Drifted(cpus) => {
-                    warn!(
-                        "{}: its cpuset is {cpus}, not {}; setting it again",
-                        member.resolved.container, member.applied
-                    );
-                    (member.applied, member.astray) = (cpus.clone(), true);
-                }
-            }
-            self.repairs += 1;
-            verdict != Verdict::Vanished
-        });
-        if self.repairs > before {
-            self.replan();
-        }
-        self.repairs > before
-    }
-
-    pub fn repairs(&self) -> u64 {
-        self.repairs
-    }
-
-    /// A container whose cpuset something keeps changing back.
-    pub fn contested(&self) -> Option<&Container> {
-        self.members
-            .iter()
-            .find(|member| member.history.is_contested())
-            .map(|member| &member.resolved.container)
+        self.containers.iter().position(|tracked| tracked.id() == id)
     }
 }

@@ -1,14 +1,14 @@
 //! The placement rules over seeded random machines, lifecycles and faults. A failure prints its
 //! seed and the shortest sequence that shows it. `TEMPER_SEQUENCES` and `TEMPER_SEED` choose others.
 
-use std::{collections::BTreeMap, env, time::Duration};
+use std::{collections::BTreeMap, env};
 
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::{
-    audit::UPDATE_PATIENCE,
-    model_runtime::{Runtime, Trouble},
-    state_file::Saved,
+    Checkpoint, Event, Reply, RuntimeContainer, RuntimeEvent,
+    reconciler::{AUDIT_PERIOD, CREATION_TIMEOUT, UPDATE_PATIENCE},
+    test_runtime::{Runtime, Trouble},
 };
 use crate::{
     model::{
@@ -17,7 +17,6 @@ use crate::{
         millicores::Millicores,
         topology::{Topology, machine},
     },
-    nri::{Event, Reply, RuntimeContainer},
     policy::placement::{Assignment, ResolvedContainer},
     sys::hwloc::Source,
 };
@@ -42,7 +41,7 @@ enum Step {
 #[derive(Clone, Debug)]
 enum Fault {
     Trouble(Trouble),
-    /// With the state file as it was at an earlier step, or with none.
+    /// With the checkpoint as it was at an earlier step, or with none.
     Crash(Option<Index>),
     Vanish(Index),
     Tamper(Index),
@@ -70,6 +69,9 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         Trouble::LateReply,
         Trouble::UpdatesFail,
         Trouble::UpdatesReachOnlySpecs,
+        Trouble::WritesHang,
+        Trouble::WritesFail,
+        Trouble::ReadsFail,
     ];
     let fault = prop_oneof![
         3 => prop::sample::select(troubles).prop_map(Fault::Trouble),
@@ -115,7 +117,7 @@ struct Simulation<'a> {
     whole: &'a Topology,
     runtime: Runtime,
     gone: Vec<RuntimeContainer>,
-    state_files: Vec<Saved>,
+    checkpoints: Vec<Checkpoint>,
     /// What each container owned when the rules were last checked, if no fault came since.
     owned: BTreeMap<String, CpuSet>,
 }
@@ -126,16 +128,16 @@ fn play(whole: &Topology, steps: &[Step]) {
         whole,
         runtime,
         gone: Vec::new(),
-        state_files: vec![Saved::default()],
+        checkpoints: vec![Checkpoint::default()],
         owned: BTreeMap::new(),
     };
     for (number, step) in steps.iter().chain([&Step::Calm]).enumerate() {
         simulation.take(&number.to_string(), step);
-        let Simulation { runtime, owned, state_files, .. } = &mut simulation;
-        state_files.push(runtime.roster.saved());
+        let Simulation { runtime, owned, checkpoints, .. } = &mut simulation;
+        checkpoints.push(runtime.checkpoint.clone());
         check_ownership(runtime);
         if !runtime.in_disorder {
-            assert!(runtime.roster.backlog(runtime.now).is_empty());
+            assert!(runtime.status().settled);
             check_rules(runtime, owned);
             *owned = runtime.owned();
         }
@@ -179,7 +181,7 @@ impl Simulation<'_> {
             }
             Step::Fault(ref fault) => return self.inflict(name, fault),
             Step::Calm => return self.calm(),
-            Step::Restart => self.runtime.restart_plugin(self.runtime.roster.saved()),
+            Step::Restart => self.runtime.restart_plugin(self.runtime.checkpoint.clone()),
             _ => self.runtime.synchronize(),
         };
         // A spec that lagged behind a written cgroup catches up here.
@@ -196,10 +198,10 @@ impl Simulation<'_> {
             Fault::Trouble(_) if self.runtime.trouble == Trouble::Disconnected => {}
             Fault::Trouble(trouble) => self.runtime.trouble = trouble,
             Fault::Crash(age) => drop(self.runtime.restart_plugin(
-                age.map(|age| age.get(&self.state_files).clone()).unwrap_or_default(),
+                age.map(|age| age.get(&self.checkpoints).clone()).unwrap_or_default(),
             )),
             Fault::Vanish(index) if count > 0 => {
-                self.runtime.audit();
+                self.runtime.wait(AUDIT_PERIOD);
                 self.gone.push(self.runtime.containers.remove(index.index(count)));
             }
             Fault::Tamper(index) if count > 0 => {
@@ -213,16 +215,16 @@ impl Simulation<'_> {
             Fault::Echo(index, kind) if !self.gone.is_empty() => {
                 let old = index.get(&self.gone).clone();
                 self.runtime.send(match kind {
-                    0 => Event::Stop(old.container.id),
-                    1 => Event::Remove(old.container.id),
-                    2 => Event::Started(old),
-                    3 => Event::Starting(old),
-                    _ => Event::Update(old, Default::default()),
+                    0 => RuntimeEvent::Stop(old.container.id),
+                    1 => RuntimeEvent::Remove(old.container.id),
+                    2 => RuntimeEvent::Started(old),
+                    3 => RuntimeEvent::Starting(old),
+                    _ => RuntimeEvent::Update(old, Default::default()),
                 });
             }
             Fault::FailedCreation(size) => {
                 let container = container(name, "critical", self.request(size).0);
-                self.runtime.send(Event::Create(RuntimeContainer {
+                self.runtime.send(RuntimeEvent::Create(RuntimeContainer {
                     container,
                     ..RuntimeContainer::default()
                 }));
@@ -230,10 +232,11 @@ impl Simulation<'_> {
             Fault::Hotplug(index) => {
                 // One core at most is offline, and never the last.
                 let mut cores = self.whole.cores().to_vec();
-                if cores.len() > 1 && self.runtime.roster.topology().cores().len() == cores.len() {
+                if cores.len() > 1 && self.runtime.node.topology.cores().len() == cores.len() {
                     cores.remove(index.index(cores.len()));
                 }
-                self.runtime.roster.set_topology(Topology::new(cores, CpuSet::default()).into());
+                self.runtime
+                    .handle(Event::Topology(Topology::new(cores, CpuSet::default()).into()));
             }
             _ => {}
         }
@@ -245,23 +248,16 @@ impl Simulation<'_> {
         if !runtime.in_disorder {
             return;
         }
-        if std::mem::take(&mut runtime.trouble) == Trouble::Disconnected {
-            runtime.synchronize();
-        }
-        runtime.now += Duration::from_secs(120);
+        runtime.end_trouble();
+        runtime.now += 2 * CREATION_TIMEOUT;
         let mut clean_audits = 0;
         for _ in 0..100 {
-            runtime.audit();
-            if !runtime.roster.backlog(runtime.now).is_empty() {
-                runtime.write_cgroups();
-                if !runtime.roster.backlog(runtime.now).is_empty() {
-                    runtime.synchronize();
-                }
-                clean_audits = 0;
-            } else {
-                clean_audits =
-                    if runtime.roster.contested().is_none() { clean_audits + 1 } else { 0 };
-            }
+            let repairs = runtime.status().repairs;
+            runtime.wait(AUDIT_PERIOD);
+            let status = runtime.status();
+            let is_clean =
+                status.settled && status.problems.is_empty() && status.repairs == repairs;
+            clean_audits = if is_clean { clean_audits + 1 } else { 0 };
             if clean_audits == UPDATE_PATIENCE {
                 break;
             }
@@ -276,8 +272,8 @@ fn is_left_alone(container: &Container) -> bool {
 
 /// What holds even in the middle of a fault.
 fn check_ownership(runtime: &Runtime) {
-    let (topology, shared) = (runtime.roster.topology(), runtime.roster.pools().shared_cpus);
-    let owned: Vec<_> = runtime.roster.pairs().map(|(_, given)| &given.owned).collect();
+    let (topology, shared) = (&runtime.node.topology, runtime.status().pools.shared_cpus);
+    let owned: Vec<_> = runtime.node.placed().map(|(_, given)| &given.owned).collect();
     let all = CpuSet::union(owned.iter().copied());
     assert_eq!(
         owned.iter().map(|cpus| cpus.len()).sum::<usize>(),
@@ -293,20 +289,17 @@ fn check_ownership(runtime: &Runtime) {
 }
 
 fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
-    let (topology, pools) = (runtime.roster.topology(), runtime.roster.pools());
+    let (topology, pools) = (&runtime.node.topology, runtime.status().pools);
     assert_eq!(
-        runtime.roster.pairs().count(),
+        runtime.node.placed().count(),
         runtime.containers.len(),
         "a container is leaked or unknown"
     );
     let mut all = Vec::new();
-    for sighting in &runtime.containers {
-        let (member, given) = runtime
-            .roster
-            .pairs()
-            .find(|(member, _)| member.id() == sighting.container.id)
-            .unwrap();
-        all.push((sighting, &member.resolved, given));
+    for listed in &runtime.containers {
+        let (tracked, given) =
+            runtime.node.placed().find(|(tracked, _)| tracked.id() == listed.container.id).unwrap();
+        all.push((listed, &tracked.resolved, given));
     }
     let cores_in = |cpus: &CpuSet| {
         topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).collect::<Vec<_>>()
@@ -314,7 +307,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
     let capacity = |cpus: &CpuSet| Millicores::of_cpus(cpus.len());
     let promised = all.iter().filter(|(_, resolved, _)| !resolved.settings.tier.scavenges());
     let uncovered: Millicores = promised
-        .map(|(sighting, _, given)| sighting.container.request.less(capacity(&given.owned)))
+        .map(|(listed, _, given)| listed.container.request.less(capacity(&given.owned)))
         .sum();
     let free = cores_in(&(&pools.shared_cpus - &pools.reserved_cpus));
     let lent = CpuSet::union(
@@ -325,8 +318,8 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
     let equal_cores =
         topology.cores().iter().all(|core| core.cpus.len() == topology.cores()[0].cpus.len());
 
-    for (sighting, ResolvedContainer { settings, .. }, Assignment { placement, owned, .. }) in all {
-        let container = &sighting.container;
+    for (listed, ResolvedContainer { settings, .. }, Assignment { placement, owned, .. }) in all {
+        let container = &listed.container;
         let (cores, held, request) = (cores_in(owned), capacity(owned), container.request);
         let has_profile = container.pod.annotations.contains_key("profile.temper.nri.io");
         let threads = if has_profile { request.whole_cpus() as usize } else { 0 };
@@ -364,7 +357,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
             _ if settings.tier.scavenges() => &pools.shared_cpus | &lent,
             _ => &pools.shared_cpus | owned,
         };
-        let actual = Some(runtime.actual(sighting)).filter(|cpus| !cpus.is_empty());
+        let actual = Some(runtime.actual(listed)).filter(|cpus| !cpus.is_empty());
         assert_eq!(actual.unwrap_or(topology.cpus()), &expected, "the cpuset of {}", container.id);
     }
 }

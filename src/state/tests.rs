@@ -1,24 +1,44 @@
-//! The roster against the model runtime, by example. simulation.rs does it at random.
+//! The node against the test runtime, by example. simulation.rs does the same at random.
 
 use super::{
-    model_runtime::{Runtime, Trouble},
+    reconciler::{AUDIT_PERIOD, CREATION_TIMEOUT, UPDATE_PATIENCE},
+    test_runtime::{Runtime, Trouble, running},
     *,
 };
-use crate::{
-    model::{
-        container::{Qos, container},
-        cpuset::cpus,
-        topology::{machine, uniform},
-    },
-    nri::{Event, Reply, Resize, RuntimeContainer},
+use crate::model::{
+    container::{Container, Priority, Qos, container},
+    cpuset::cpus,
+    topology::{machine, uniform},
 };
 
-fn web_and_owner() -> Runtime {
-    let mut runtime = Runtime::new(uniform(4, 2));
+fn with_web_and_owner(mut runtime: Runtime) -> Runtime {
     runtime.create(container("web", "", 100));
     runtime.create(container("owner", "critical", 1000).guaranteed());
     assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
     runtime
+}
+
+fn web_and_owner() -> Runtime {
+    with_web_and_owner(Runtime::new(uniform(4, 2)))
+}
+
+/// The same under `--scheduler off`, where every change goes through the runtime.
+fn unprivileged_web_and_owner() -> Runtime {
+    with_web_and_owner(Runtime::with(Options::default(), uniform(4, 2)))
+}
+
+fn mode(mode: Mode) -> Event {
+    Event::Config(Ok(Config { mode, ..Config::default() }))
+}
+
+fn safe_mode() -> Event {
+    Event::Switches(HostSwitches { safe_mode: true, ..HostSwitches::default() })
+}
+
+/// Frees the owner's core by an event whose reply can carry no update.
+fn remove_owner(runtime: &mut Runtime) {
+    runtime.containers.pop();
+    assert_eq!(runtime.send(RuntimeEvent::Remove("owner".into())), Reply::default());
 }
 
 #[test]
@@ -27,8 +47,27 @@ fn a_late_remove_leaves_the_replacement_alone() {
     let replacement = Container { id: "owner-2".into(), ..runtime.containers[1].container.clone() };
     runtime.stop(1);
     runtime.create(replacement);
-    runtime.send(Event::Remove("owner".into()));
+    runtime.send(RuntimeEvent::Remove("owner".into()));
     assert_eq!(runtime.owned()["owner"], cpus("2-3"));
+}
+
+#[test]
+fn only_a_start_waits_for_the_scheduler_and_no_reply_waits_for_the_rest() {
+    let mut runtime = web_and_owner();
+    let new = RuntimeContainer { container: container("new", "low", 0), ..Default::default() };
+    let mut effects = |event| {
+        let name = |effect| match effect {
+            Effect::Answer(_) => Some("answer"),
+            Effect::Enforce(_) => Some("enforce"),
+            Effect::Save(_) => Some("save"),
+            _ => None,
+        };
+        runtime.node.handle(event, runtime.now).into_iter().filter_map(name).collect::<Vec<_>>()
+    };
+    assert_eq!(effects(Event::Runtime(RuntimeEvent::Create(new.clone()))), ["answer"]);
+    assert_eq!(effects(Event::ReplySent), ["save", "enforce"]);
+    assert_eq!(effects(Event::Runtime(RuntimeEvent::Starting(new))), ["save", "enforce", "answer"]);
+    assert_eq!(effects(Event::Tick), [""; 0]);
 }
 
 #[test]
@@ -36,44 +75,113 @@ fn a_creation_that_never_comes_about_gives_its_cores_back() {
     let mut runtime = web_and_owner();
     for attempt in ["first", "retry"] {
         let container = Container { id: attempt.into(), ..container("phantom", "critical", 2000) };
-        runtime.send(Event::Create(RuntimeContainer { container, ..RuntimeContainer::default() }));
+        runtime.send(RuntimeEvent::Create(RuntimeContainer { container, ..Default::default() }));
     }
-    assert_eq!(runtime.cpusets()[0], "0-1,6-7");
-    assert!(!runtime.roster.needs_sync(runtime.now));
-    assert!(runtime.roster.needs_sync(runtime.now + 2 * CREATION_TIMEOUT));
-    runtime.synchronize();
-    assert_eq!(runtime.cpusets()[0], "0-1,4-7");
+    runtime.wait(CREATION_TIMEOUT);
+    assert_eq!((runtime.cpusets()[0].as_str(), runtime.reconnections), ("0-1,6-7", 0));
+    runtime.wait(2 * TICK);
+    assert_eq!((runtime.cpusets()[0].as_str(), runtime.reconnections), ("0-1,4-7", 1));
 }
 
 #[test]
 fn a_change_with_no_reply_is_written_at_once_and_told_in_the_next_reply() {
     let mut runtime = web_and_owner();
-    runtime.containers.pop();
-    assert_eq!(runtime.send(Event::Remove("owner".into())), Reply::default());
-    assert!(!runtime.roster.backlog(runtime.now).needs_sync);
-    runtime.write_cgroups();
+    remove_owner(&mut runtime);
     assert_eq!(runtime.cpusets(), ["0-7"]);
-    assert!(runtime.roster.backlog(runtime.now).is_empty());
+    runtime.wait(AUDIT_PERIOD);
+    assert!(runtime.status().settled && runtime.reconnections == 0);
     runtime.create(container("next", "", 100));
-    assert_eq!(runtime.containers[0].cpus, cpus("0-7"));
-    assert!(!runtime.roster.needs_sync(runtime.now));
+    assert_eq!(runtime.containers[0].spec_cpus, cpus("0-7"));
+}
+
+#[test]
+fn a_write_that_fails_is_reported_and_goes_through_the_runtime() {
+    let mut runtime = web_and_owner();
+    runtime.trouble = Trouble::WritesFail;
+    remove_owner(&mut runtime);
+    assert_eq!(runtime.status().problems, ["cannot write a cgroup"]);
+    runtime.wait(2 * TICK);
+    assert_eq!((runtime.cpusets()[0].as_str(), runtime.reconnections), ("0-7", 1));
+}
+
+#[test]
+fn a_cgroup_that_cannot_be_read_is_reported_and_keeps_its_cores() {
+    let mut runtime = web_and_owner();
+    runtime.trouble = Trouble::ReadsFail;
+    runtime.wait(10 * AUDIT_PERIOD);
+    assert_eq!(runtime.status().problems, ["cannot read a cgroup"]);
+    assert_eq!(runtime.owned()["owner"], cpus("2-3"));
+    runtime.end_trouble();
+    runtime.wait(AUDIT_PERIOD);
+    assert_eq!(runtime.status().problems, [""; 0]);
+}
+
+#[test]
+fn a_reconnection_waits_for_a_quiet_runtime_but_not_for_ever() {
+    for (is_busy, expected_ticks) in [(false, 2), (true, 22)] {
+        let mut runtime = unprivileged_web_and_owner();
+        remove_owner(&mut runtime);
+        let ticks = (1..100).find(|_| {
+            runtime.now += TICK;
+            if is_busy {
+                runtime.send(RuntimeEvent::RemovePod("another".into()));
+            }
+            runtime.handle(Event::Tick);
+            runtime.reconnections > 0
+        });
+        assert_eq!((ticks, runtime.cpusets()[0].as_str()), (Some(expected_ticks), "0-7"));
+    }
 }
 
 #[test]
 fn cpusets_that_were_only_ever_written_are_undone_by_the_next_process() {
     let mut runtime = Runtime::new(uniform(4, 2));
-    runtime.roster.set_config(Config { mode: Mode::Observe, ..Config::default() });
+    runtime.handle(mode(Mode::Observe));
     runtime.create(container("web", "", 100));
     runtime.create(container("owner", "critical", 1000).guaranteed());
-    runtime.roster.set_config(Config::default());
-    let saved = runtime.roster.saved();
-    runtime.write_cgroups();
+    runtime.handle(mode(Mode::Full));
     assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
 
-    runtime.roster = Roster::new(uniform(4, 2).into(), Config::default(), true, saved);
-    runtime.roster.overrule(|overrides| overrides.safe_mode = true);
+    runtime.replace_plugin(runtime.checkpoint.clone());
+    runtime.handle(safe_mode());
     runtime.synchronize();
     assert_eq!(runtime.cpusets(), ["0-7", "0-7"]);
+}
+
+#[test]
+fn an_uninstall_corrects_every_spec_before_it_exits() {
+    let options =
+        Options { is_privileged: true, exits_after_uninstall: true, ..Options::default() };
+    let mut runtime = with_web_and_owner(Runtime::with(options, uniform(4, 2)));
+    let exit = |runtime: &mut Runtime| match runtime.node.handle(Event::Tick, runtime.now).pop() {
+        Some(Effect::Exit(result)) => Some(result.is_ok()),
+        _ => None,
+    };
+    runtime.handle(Event::Uninstall);
+    // A change to the node's own files must not end the safe mode that an uninstall began.
+    runtime.handle(Event::Switches(HostSwitches::default()));
+    runtime.wait(3 * TICK);
+    assert!(runtime.containers.iter().all(|container| container.spec_cpus == cpus("0-7")));
+    assert_eq!(exit(&mut runtime), None, "the scheduler still runs");
+    runtime.handle(Event::Scheduler(Health { state: SchedulerState::Off, ..running() }));
+    assert_eq!(exit(&mut runtime), Some(true));
+
+    runtime.send(RuntimeEvent::Disconnected { reason: "it has gone".into() });
+    assert_eq!(exit(&mut runtime), None);
+    runtime.now += UNINSTALL_TIMEOUT;
+    assert_eq!(exit(&mut runtime), Some(false));
+}
+
+#[test]
+fn a_required_scheduler_ends_the_plugin_only_if_it_never_loaded() {
+    let options = Options { requires_scheduler: true, ..Options::default() };
+    let mut runtime = Runtime::with(options, uniform(4, 2));
+    let exits = [1, 0].map(|loads| {
+        let health = Health { loads, state: SchedulerState::Fallback, ..running() };
+        let effects = runtime.node.handle(Event::Scheduler(health), runtime.now);
+        effects.iter().any(|effect| matches!(effect, Effect::Exit(Err(_))))
+    });
+    assert_eq!(exits, [false, true]);
 }
 
 #[test]
@@ -81,78 +189,99 @@ fn a_start_reported_after_the_exit_raises_no_doubt() {
     let mut runtime = web_and_owner();
     let brief = runtime.containers[1].clone();
     runtime.stop(1);
-    runtime.send(Event::Starting(brief.clone()));
-    runtime.send(Event::Started(brief));
-    assert!(!runtime.roster.needs_sync(runtime.now) && runtime.owned().len() == 1);
+    runtime.send(RuntimeEvent::Starting(brief.clone()));
+    runtime.send(RuntimeEvent::Started(brief));
+    assert!(runtime.status().settled && runtime.owned().len() == 1);
 }
 
 #[test]
 fn an_update_that_reached_only_the_spec_is_sent_again() {
-    let mut runtime = web_and_owner();
+    let mut runtime = unprivileged_web_and_owner();
     let listed = runtime.containers.clone();
-    runtime
-        .send(Event::Started(RuntimeContainer { actual: Some(cpus("0-7")), ..listed[0].clone() }));
-    assert_eq!(
-        runtime.roster.handle(Event::Synchronize(listed), runtime.now).updates,
-        [("web".into(), cpus("0-1,4-7"))]
-    );
+    let cgroup_cpus = Some(cpus("0-7"));
+    runtime.send(RuntimeEvent::Started(RuntimeContainer { cgroup_cpus, ..listed[0].clone() }));
+    runtime.in_disorder = true;
+    let reply = runtime.send(RuntimeEvent::Synchronize(listed));
+    assert_eq!(reply.updates, [("web".into(), cpus("0-1,4-7"))]);
+}
+
+fn pinned(tier: &str, cpuset: &str) -> RuntimeContainer {
+    let container = container("foreign", tier, 2000);
+    RuntimeContainer { container, spec_cpus: cpus(cpuset), ..RuntimeContainer::default() }
 }
 
 #[test]
 fn another_manager_of_cpusets_drops_the_node_to_tiers() {
     let mut runtime = web_and_owner();
-    let foreign = RuntimeContainer {
-        container: container("foreign", "critical", 2000),
-        cpus: cpus("7"),
-        ..RuntimeContainer::default()
-    };
-    assert_eq!(runtime.send(Event::Create(foreign.clone())).cpus, None);
-    runtime.containers.push(foreign);
-    assert_eq!(runtime.restart_plugin(runtime.roster.saved()), Reply::default());
+    assert_eq!(runtime.send(RuntimeEvent::Create(pinned("critical", "7"))).cpus, None);
+    runtime.containers.push(pinned("critical", "7"));
+    assert_eq!(runtime.restart_plugin(runtime.checkpoint.clone()), Reply::default());
     assert_eq!(runtime.cpusets(), ["0-7", "0-7", "7"]);
-    assert!(runtime.roster.regime().reason.contains("ml/foreign/main"));
+    assert!(runtime.status().mode_reason.contains("ml/foreign/main"));
     runtime.stop(2);
     assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
 
     let resize = Resize { cpus: Some(cpus("5")), ..Resize::default() };
-    let reply = runtime.send(Event::Update(runtime.containers[1].clone(), resize));
+    let reply = runtime.send(RuntimeEvent::Update(runtime.containers[1].clone(), resize));
     assert_eq!(reply.updates, [("web".into(), cpus("0-7"))]);
+}
+
+#[test]
+fn a_cpuset_that_was_set_while_the_plugin_was_away_is_not_overwritten() {
+    let returns: [fn(&mut Runtime) -> Reply; 4] = [
+        |runtime| runtime.synchronize(),
+        |runtime| runtime.restart_plugin(runtime.checkpoint.clone()),
+        |runtime| runtime.restart_plugin(Checkpoint::default()),
+        |runtime| runtime.send(RuntimeEvent::Starting(runtime.containers[2].clone())),
+    ];
+    for plugin_returns in returns {
+        for (tier, cpuset) in [("normal", "4-5"), ("normal", "0,2-7"), ("critical", "7")] {
+            let mut runtime = web_and_owner();
+            runtime.containers.push(pinned(tier, cpuset));
+            plugin_returns(&mut runtime);
+            runtime.wait(AUDIT_PERIOD);
+            assert_eq!(
+                (runtime.status().mode, runtime.cpusets()[2].as_str()),
+                (Mode::Tiers, cpuset)
+            );
+        }
+    }
 }
 
 #[test]
 fn observe_touches_nothing_and_safe_mode_undoes_even_adopted_cpusets() {
     let mut runtime = web_and_owner();
-    runtime.restart_plugin(Saved::default());
-    runtime.roster.set_config(Config { mode: Mode::Observe, ..Config::default() });
+    runtime.restart_plugin(Checkpoint::default());
+    runtime.handle(mode(Mode::Observe));
     runtime.create(container("late", "critical", 2000).annotated("profile", "onnx"));
     runtime.synchronize();
     assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3", ""]);
-    runtime.roster.overrule(|overrides| overrides.safe_mode = true);
-    runtime.synchronize();
+    runtime.handle(safe_mode());
     assert_eq!(runtime.cpusets(), ["0-7", "0-7", ""]);
 }
 
 #[test]
 fn a_late_priority_is_applied_and_outlives_the_api() {
-    let mut runtime = Runtime::new(uniform(4, 2));
+    let mut runtime = Runtime::with(Options::default(), uniform(4, 2));
     runtime.create(container("a", "", 1000).guaranteed());
-    let priority =
-        crate::model::container::Priority { class: Some("temper-critical".into()), value: Some(1) };
-    runtime.roster.set_priorities([("a".into(), priority)].into());
+    let heard = |all| Event::Cluster(ClusterView { priorities: Some(all), ..Default::default() });
+    let priority = Priority { class: Some("temper-critical".into()), value: Some(1) };
+    runtime.handle(heard([("a".into(), priority)].into()));
     runtime.synchronize();
     assert_eq!(runtime.cpusets(), ["2-3"]);
-    runtime.roster.set_priorities(Priorities::new());
-    assert_eq!(runtime.restart_plugin(runtime.roster.saved()), Reply::default());
+    runtime.handle(heard(Priorities::new()));
+    assert_eq!(runtime.restart_plugin(runtime.checkpoint.clone()), Reply::default());
 }
 
 #[test]
 fn leaving_full_mode_gives_every_cpu_back_once() {
     let mut runtime = web_and_owner();
-    runtime.roster.set_config(Config { mode: Mode::Tiers, ..Config::default() });
+    runtime.handle(mode(Mode::Tiers));
     runtime.synchronize();
     assert_eq!(runtime.cpusets(), ["0-7", "0-7"]);
-    runtime.containers[0].cpus = cpus("5");
+    runtime.containers[0].spec_cpus = cpus("5");
     assert_eq!(runtime.synchronize(), Reply::default());
+    assert_eq!(runtime.cpusets(), ["5", "0-7"]);
 }
 
 #[test]
@@ -163,12 +292,15 @@ fn memory_is_bound_only_on_request_and_only_when_confined() {
         (true, Qos::Guaranteed, Some(cpus("1"))),
     ] {
         let mut runtime = Runtime::new(machine([(cpus("0"), 0, 0, 0), (cpus("1"), 1, 1, 0)]));
-        runtime.roster.set_config(Config { bind_memory, ..Config::default() });
+        runtime.handle(Event::Config(Ok(Config { bind_memory, ..Config::default() })));
         let mut container = container("a", "critical", 1000);
         container.pod.qos = qos;
         assert_eq!(
             runtime
-                .send(Event::Create(RuntimeContainer { container, ..RuntimeContainer::default() }))
+                .send(RuntimeEvent::Create(RuntimeContainer {
+                    container,
+                    ..RuntimeContainer::default()
+                }))
                 .mems,
             mems
         );
@@ -177,31 +309,30 @@ fn memory_is_bound_only_on_request_and_only_when_confined() {
 
 #[test]
 fn the_audit_repairs_a_failed_update_and_a_lost_stop() {
-    let mut runtime = web_and_owner();
+    let mut runtime = unprivileged_web_and_owner();
     runtime.in_disorder = true;
-    let settle = |runtime: &mut Runtime, audits| {
-        runtime.trouble = Trouble::None;
-        (1..audits).for_each(|_| runtime.audit());
-        assert!(!runtime.roster.needs_sync(runtime.now), "it could still be on its way");
-        runtime.audit();
-        assert!(runtime.roster.needs_sync(runtime.now));
-        runtime.synchronize();
+    let repaired_by_audit = |runtime: &mut Runtime, audits: u32| {
+        let before = runtime.cpusets();
+        runtime.wait((audits - 1) * AUDIT_PERIOD);
+        assert_eq!(runtime.cpusets(), before, "it could still be on its way");
+        runtime.wait(AUDIT_PERIOD);
+        runtime.cpusets()
     };
     runtime.trouble = Trouble::UpdatesReachOnlySpecs;
     runtime.create(container("second", "critical", 1000).guaranteed());
-    settle(&mut runtime, crate::state::audit::UPDATE_PATIENCE);
-    assert_eq!(runtime.cpusets(), ["0-1,6-7", "2-3", "4-5"]);
+    runtime.end_trouble();
+    assert_eq!(repaired_by_audit(&mut runtime, UPDATE_PATIENCE), ["0-1,6-7", "2-3", "4-5"]);
     runtime.containers.pop();
-    settle(&mut runtime, 2);
-    assert_eq!((runtime.cpusets()[0].as_str(), runtime.roster.repairs()), ("0-1,4-7", 2));
+    assert_eq!(repaired_by_audit(&mut runtime, 2), ["0-1,4-7", "2-3"]);
+    assert_eq!(runtime.status().repairs, 2);
 }
 
 #[test]
 fn a_restart_without_state_keeps_the_grants_that_cpusets_show() {
-    let mut runtime = web_and_owner();
+    let mut runtime = unprivileged_web_and_owner();
     runtime.create(container("second", "critical", 1000).guaranteed());
     runtime.stop(1);
-    assert_eq!(runtime.restart_plugin(Saved::default()), Reply::default());
+    assert_eq!(runtime.restart_plugin(Checkpoint::default()), Reply::default());
     assert_eq!(runtime.owned()["second"], cpus("4-5"));
 }
 

@@ -1,30 +1,57 @@
-//! Finding, reading and writing cgroups (v2). Functions take the folder, so tests need no privilege.
+//! Finding, reading and writing cgroups (v2).
+//!
+//! Functions take the cgroup's folder, so their tests need no privilege.
 
 use std::{
-    fs, io,
+    fmt::Display,
+    fs,
+    io::{self, Write},
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
+    sync::Mutex,
 };
 
-use crate::model::{
-    container::Qos,
-    counters::{Pressure, Throttling},
-    cpuset::CpuSet,
-    millicores::Limit,
+use procfs_core::parse_pressure_record;
+use rustix::io::Errno;
+use tracing::warn;
+
+use crate::{
+    model::{
+        container::Qos,
+        counters::{Pressure, Throttling},
+        cpuset::CpuSet,
+        millicores::Limit,
+        text::printable,
+    },
+    policy::groups::CgroupId,
 };
 
+/// Where the cgroup tree is mounted.
 pub const ROOT: &str = "/sys/fs/cgroup";
 const CPUSET: &str = "cpuset.cpus";
-/// Where crun runs the process, and sets its cpuset.
+/// The child cgroup in which crun runs a container's process, and sets its cpuset too.
 const CRUN_CHILD: &str = "container";
 
-/// The kernel's number for a cgroup, which is its folder's inode.
-pub type CgroupId = u64;
+/// A cgroup's file exists, but cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {cause}", path.display())]
+pub struct Error {
+    action: String,
+    path: PathBuf,
+    file: &'static str,
+    cause: io::Error,
+}
 
+/// The result of using a cgroup. `Ok(None)` means that the cgroup or its file is not there, which is
+/// no error: containers exit at any moment.
+pub type Access<T> = Result<Option<T>, Error>;
+
+/// Returns the folder of the cgroup with this path below the root.
 pub fn folder(path: &Path) -> PathBuf {
     Path::new(ROOT).join(path)
 }
 
+/// Whether the tree that is mounted there is the unified one.
 pub fn is_v2(root: &Path) -> bool {
     root.join("cgroup.controllers").exists()
 }
@@ -48,7 +75,7 @@ pub fn relative_path(oci: &str) -> Option<PathBuf> {
     (stays_below && path.file_name().is_some()).then_some(path)
 }
 
-/// `a-b.slice` lives in `a.slice`.
+/// Returns the path of a systemd slice, in which `a-b.slice` is a child of `a.slice`.
 fn expand_slice(slice: &str) -> Option<PathBuf> {
     let name = slice.strip_suffix(".slice")?;
     if name == "-" {
@@ -58,7 +85,7 @@ fn expand_slice(slice: &str) -> Option<PathBuf> {
     Some(ends.map(|end| format!("{}.slice", &name[..end])).collect())
 }
 
-/// The kubelet puts the class in the pod's cgroup path, with either driver.
+/// Returns a pod's QoS class, which the kubelet puts in its cgroup's path with either driver.
 pub fn qos_of(pod_cgroup: &str) -> Qos {
     let has = |word| pod_cgroup.split(['/', '-', '.']).any(|part| part == word);
     if has("besteffort") {
@@ -70,56 +97,117 @@ pub fn qos_of(pod_cgroup: &str) -> Qos {
     }
 }
 
-pub fn id(folder: &Path) -> Option<CgroupId> {
-    Some(fs::metadata(folder).ok()?.ino())
+/// Returns the cgroup's ID, which the BPF scheduler knows it by.
+pub fn id(folder: &Path) -> Access<CgroupId> {
+    access("inspect", folder, "", |path| Ok(fs::metadata(path)?.ino()))
 }
 
-pub fn limit(folder: &Path) -> Option<Limit> {
-    let text = fs::read_to_string(folder.join("cpu.max")).ok()?;
-    let (quota, period) = text.trim().split_once(' ')?;
-    Limit::new(quota.parse().ok()?, period.parse().ok()?)
+/// Returns the folders of the cgroup's children.
+pub fn children(folder: &Path) -> Access<impl Iterator<Item = PathBuf> + use<>> {
+    let is_folder = |entry: &fs::DirEntry| entry.file_type().is_ok_and(|kind| kind.is_dir());
+    let entries = access("list", folder, "", |path| fs::read_dir(path))?;
+    Ok(entries.map(|entries| entries.flatten().filter(is_folder).map(|entry| entry.path())))
 }
 
-fn own_cpuset(folder: &Path) -> Option<CpuSet> {
-    fs::read_to_string(folder.join(CPUSET)).ok()?.parse().ok()
-}
-
-/// Empty if it has none, and None if the cgroup is not there.
-pub fn cpuset(folder: &Path) -> Option<CpuSet> {
-    let child = own_cpuset(&folder.join(CRUN_CHILD));
-    child.filter(|cpus| !cpus.is_empty()).or_else(|| own_cpuset(folder))
-}
-
-pub fn set_cpuset(folder: &Path, cpus: &CpuSet) -> io::Result<()> {
-    let child = folder.join(CRUN_CHILD);
-    let child_has_one = own_cpuset(&child).is_some_and(|cpus| !cpus.is_empty());
-    [folder].into_iter().chain(child_has_one.then_some(&*child)).try_for_each(|folder| {
-        let mut file = fs::File::options().write(true).truncate(true).open(folder.join(CPUSET))?;
-        io::Write::write_all(&mut file, cpus.to_string().as_bytes())
+/// Reads one of the cgroup's files. Text that `parse` rejects is an error.
+pub fn read<T>(folder: &Path, file: &'static str, parse: impl Fn(&str) -> Option<T>) -> Access<T> {
+    access("read", folder, file, |path| {
+        parse(fs::read_to_string(path)?.trim()).ok_or(io::ErrorKind::InvalidData.into())
     })
 }
 
-/// Its CPU time in nanoseconds, and the default scheduler's throttling.
-pub fn cpu_stat(folder: &Path) -> Option<(u64, Throttling)> {
-    let text = fs::read_to_string(folder.join("cpu.stat")).ok()?;
-    let field = |name: &str| {
-        text.lines()
-            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())
-    };
-    let throttling = Throttling {
-        periods: field("nr_periods").unwrap_or(0),
-        throttled_periods: field("nr_throttled").unwrap_or(0),
-        throttled_ns: field("throttled_usec").unwrap_or(0).saturating_mul(1000),
-    };
-    Some((field("usage_usec")?.saturating_mul(1000), throttling))
+/// Writes one of the cgroup's files, and never creates one.
+pub fn write(folder: &Path, file: &'static str, value: impl Display) -> Access<()> {
+    access(&format!("write {value} to"), folder, file, |path| {
+        let mut file = fs::File::options().write(true).truncate(true).open(path)?;
+        file.write_all(value.to_string().as_bytes())
+    })
 }
 
-pub fn pressure(folder: &Path) -> Option<Pressure> {
-    let text = fs::read_to_string(folder.join("cpu.pressure")).ok()?;
-    let field = |start: &str| {
-        text.lines().find_map(|line| line.strip_prefix(start)?.split(' ').next()?.parse().ok())
+fn access<T>(
+    action: &str,
+    folder: &Path,
+    file: &'static str,
+    operation: impl FnOnce(&Path) -> io::Result<T>,
+) -> Access<T> {
+    let path = folder.join(file);
+    match operation(&path) {
+        Ok(value) => Ok(Some(value)),
+        // An open file whose cgroup has been removed gives ENODEV.
+        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::NODEV)) => {
+            Ok(None)
+        }
+        Err(cause) => Err(Error { action: action.to_owned(), path, file, cause }),
+    }
+}
+
+/// Gives the value, if there is one, to a caller that can only go on without it. An error is logged,
+/// but once for each kind of file and cause, as it tends to repeat for every container in every round.
+pub fn or_log<T>(result: Access<T>) -> Option<T> {
+    static LOGGED: Mutex<Vec<(&str, Option<i32>)>> = Mutex::new(Vec::new());
+    result.unwrap_or_else(|error| {
+        let (mut logged, kind) = (LOGGED.lock().ok()?, (error.file, error.cause.raw_os_error()));
+        if !logged.contains(&kind) {
+            logged.push(kind);
+            warn!("{}; further errors like this are not logged", printable(&error.to_string()));
+        }
+        None
+    })
+}
+
+/// Returns the limit in `cpu.max`, or `None` if there is none.
+pub fn limit(folder: &Path) -> Access<Limit> {
+    let parse = |text: &str| match text.split_once(' ')? {
+        ("max", _) => Some(None),
+        (quota, period) => Some(Limit::new(quota.parse().ok()?, period.parse().ok()?)),
     };
-    Some(Pressure { some: field("some avg10=")?, full: field("full avg10=") })
+    read(folder, "cpu.max", parse).map(Option::flatten)
+}
+
+fn own_cpuset(folder: &Path) -> Access<CpuSet> {
+    read(folder, CPUSET, |text| text.parse().ok())
+}
+
+fn crun_cpuset(folder: &Path) -> Access<CpuSet> {
+    Ok(own_cpuset(&folder.join(CRUN_CHILD))?.filter(|cpus| !cpus.is_empty()))
+}
+
+/// Returns a container's cpuset, which is empty if none is set.
+pub fn cpuset(folder: &Path) -> Access<CpuSet> {
+    crun_cpuset(folder)?.map_or_else(|| own_cpuset(folder), |cpus| Ok(Some(cpus)))
+}
+
+/// Sets a container's cpuset, at both levels if crun has set it at both.
+pub fn set_cpuset(folder: &Path, cpus: &CpuSet) -> Access<()> {
+    let written = write(folder, CPUSET, cpus)?;
+    match crun_cpuset(folder)? {
+        Some(_) => write(&folder.join(CRUN_CHILD), CPUSET, cpus),
+        None => Ok(written),
+    }
+}
+
+/// Returns the cgroup's CPU time in nanoseconds, and its throttling by the default scheduler.
+pub fn cpu_stat(folder: &Path) -> Access<(u64, Throttling)> {
+    read(folder, "cpu.stat", |text| {
+        let field = |name: &str| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse::<u64>().ok())
+        };
+        let throttling = Throttling {
+            periods: field("nr_periods").unwrap_or(0),
+            throttled_periods: field("nr_throttled").unwrap_or(0),
+            throttled_ns: field("throttled_usec").unwrap_or(0).saturating_mul(1000),
+        };
+        Some((field("usage_usec")?.saturating_mul(1000), throttling))
+    })
+}
+
+/// Reads `cpu.pressure`, whose second line only kernels from 5.13 have.
+pub fn pressure(folder: &Path) -> Access<Pressure> {
+    read(folder, "cpu.pressure", |text| {
+        let mut averages = text.lines().flat_map(parse_pressure_record).map(|line| line.avg10);
+        Some(Pressure { some: averages.next()?, full: averages.next() })
+    })
 }
 
 #[cfg(test)]
@@ -146,13 +234,46 @@ mod tests {
     fn a_cpuset_is_written_where_crun_keeps_it_too_and_never_creates_a_file() {
         let folder = tempfile::tempdir().unwrap();
         let (scope, cpus) = (folder.path(), crate::model::cpuset::cpus("2-3"));
-        assert!(set_cpuset(scope, &cpus).is_err());
+        assert_eq!(set_cpuset(scope, &cpus).unwrap(), None);
         fs::create_dir(scope.join(CRUN_CHILD)).unwrap();
         for folder in [scope, &scope.join(CRUN_CHILD)] {
             fs::write(folder.join(CPUSET), "0-1,4-7").unwrap();
         }
         set_cpuset(scope, &cpus).unwrap();
-        assert_eq!([own_cpuset(scope), cpuset(scope)], [Some(cpus.clone()), Some(cpus)]);
+        assert_eq!(
+            [own_cpuset(scope), cpuset(scope)].map(Result::unwrap),
+            [Some(cpus.clone()), Some(cpus)]
+        );
+    }
+
+    #[test]
+    fn only_a_missing_file_is_no_error() {
+        let folder = tempfile::tempdir().unwrap();
+        let (scope, cpus) = (folder.path(), crate::model::cpuset::cpus("2-3"));
+        assert!(matches!((cpuset(scope), limit(scope)), (Ok(None), Ok(None))));
+        fs::create_dir(scope.join(CPUSET)).unwrap();
+        fs::write(scope.join("cpu.max"), "lots\n").unwrap();
+        let errors = [cpuset(scope).err(), set_cpuset(scope, &cpus).err(), limit(scope).err()];
+        let errors = errors.map(|it| it.unwrap().to_string().replace(scope.to_str().unwrap(), ""));
+        assert!(errors[0].starts_with("cannot read /cpuset.cpus: "), "{errors:?}");
+        assert!(errors[1].starts_with("cannot write 2-3 to /cpuset.cpus: "), "{errors:?}");
+        assert!(errors[2].starts_with("cannot read /cpu.max: "), "{errors:?}");
+    }
+
+    #[test]
+    fn pressure_is_read_with_or_without_its_second_line() {
+        let folder = tempfile::tempdir().unwrap();
+        let some = "some avg10=1.23 avg60=0.50 avg300=0.10 total=99\n";
+        for (text, json) in [
+            (some.to_owned(), r#"{"some":1.23,"full":null}"#),
+            (
+                some.to_owned() + &some.replace("some avg10=1", "full avg10=0"),
+                r#"{"some":1.23,"full":0.23}"#,
+            ),
+        ] {
+            fs::write(folder.path().join("cpu.pressure"), text).unwrap();
+            assert_eq!(serde_json::to_string(&pressure(folder.path()).unwrap()).unwrap(), json);
+        }
     }
 
     #[test]

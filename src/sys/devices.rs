@@ -18,7 +18,8 @@ fn listing(folder: PathBuf) -> Vec<String> {
     names
 }
 
-/// What only the running kernel knows. A GPU's node need not have the number of its index.
+/// Returns the names of a PCI device that only the running kernel knows. A GPU's device node need
+/// not have the number of its index.
 pub fn live_names(root: &Path, address: &str) -> Vec<String> {
     let device = root.join("sys/bus/pci/devices").join(address);
     let mut names = Vec::new();
@@ -40,7 +41,7 @@ pub fn live_names(root: &Path, address: &str) -> Vec<String> {
     names
 }
 
-/// Changes when a driver comes up, which can be long after the plugin does.
+/// Returns a value that changes when a driver comes up, which can be long after the plugin does.
 pub fn drivers_fingerprint() -> Vec<Vec<String>> {
     let root = Path::new("/");
     let gpus = listing(root.join(NVIDIA_GPUS));

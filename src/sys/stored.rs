@@ -1,61 +1,51 @@
-//! Versioned JSON files in the run folder.
+//! Reading and writing the versioned JSON files in the run folder.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+};
 
 use anyhow::ensure;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
+use tempfile::NamedTempFile;
 use tracing::warn;
 
-use crate::model::text::printable;
+use crate::model::{text::printable, versioned::Versioned};
 
 #[derive(Serialize, Deserialize)]
-struct Versioned<T> {
+struct File<T> {
     version: u32,
     #[serde(flatten)]
     content: T,
 }
 
-pub trait Stored: Default + Serialize + DeserializeOwned {
-    const FILE: &str;
-    const VERSION: u32;
-
-    /// A file that cannot be read is set aside, not overwritten, and counts as empty.
-    fn load(folder: &Path) -> Self {
-        let path = folder.join(Self::FILE);
-        let read = || -> anyhow::Result<Self> {
-            let bytes = fs::read(&path)?;
-            let Versioned::<()> { version, .. } = serde_json::from_slice(&bytes)?;
-            ensure!(
-                version == Self::VERSION,
-                "it has version {version}, and this temper reads {}",
-                Self::VERSION
-            );
-            Ok(serde_json::from_slice::<Versioned<Self>>(&bytes)?.content)
-        };
-        if !path.exists() {
-            return Self::default();
-        }
-        read().unwrap_or_else(|error| {
-            let aside = path.with_extension("unreadable");
-            warn!(
-                "going on without {}, now {}: {}",
-                path.display(),
-                aside.display(),
-                printable(&error.to_string())
-            );
-            let _ = fs::rename(&path, aside);
-            Self::default()
-        })
+/// Reads the value's file. A missing one gives the default. So does one that cannot be read, which
+/// is renamed so that the next write does not destroy it.
+pub fn load<T: Versioned>(folder: &Path) -> T {
+    let path = folder.join(T::FILE);
+    let read = || -> anyhow::Result<T> {
+        let bytes = fs::read(&path)?;
+        let File::<()> { version, .. } = serde_json::from_slice(&bytes)?;
+        let known = T::VERSION;
+        ensure!(version == known, "it has version {version}, and this temper reads {known}");
+        Ok(serde_json::from_slice::<File<T>>(&bytes)?.content)
+    };
+    if !path.exists() {
+        return T::default();
     }
+    read().unwrap_or_else(|error| {
+        let (aside, error) = (path.with_extension("unreadable"), printable(&error.to_string()));
+        warn!("going on without {}, now {}: {error}", path.display(), aside.display());
+        let _ = fs::rename(&path, aside);
+        T::default()
+    })
+}
 
-    /// All or nothing. There is no fsync, because nothing in it outlives a reboot.
-    fn store(&self, folder: &Path) -> io::Result<()> {
-        let path = folder.join(Self::FILE);
-        let draft = path.with_extension("draft");
-        fs::write(
-            &draft,
-            serde_json::to_vec(&Versioned { version: Self::VERSION, content: self })?,
-        )?;
-        fs::rename(draft, path)
-    }
+/// Replaces the value's file in one step. There is no fsync, as nothing in it outlives a reboot.
+pub fn store<T: Versioned>(content: &T, folder: &Path) -> io::Result<()> {
+    let mut draft = NamedTempFile::new_in(folder)?;
+    draft.write_all(&serde_json::to_vec(&File { version: T::VERSION, content })?)?;
+    draft.persist(folder.join(T::FILE))?;
+    Ok(())
 }

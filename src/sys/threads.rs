@@ -1,83 +1,85 @@
-//! A container's threads, as /proc shows them under any scheduler.
+//! Reading a container's threads from /proc, which works under any scheduler.
 
 use std::{fs, io::Read, path::Path};
 
+use procfs_core::{
+    FromRead,
+    process::{Schedstat, Stat},
+};
 use rustix::{param::clock_ticks_per_second, process::Pid, thread::sched_getaffinity};
 
+use super::cgroup;
 use crate::model::{
     cpuset::CpuSet,
     thread::{Thread, Tid},
 };
 
-/// What a tenant can make the plugin read.
+/// These bound how much a container can make the plugin read.
 const MAX_THREADS: usize = 4096;
 const MAX_CGROUPS: usize = 64;
 const MAX_MAPS_BYTES: u64 = 4 << 20;
 
-/// Includes child cgroups, which is where crun puts the process.
+/// Reads the threads of a cgroup and its descendants, in the order of their numbers. crun puts the
+/// process in a child cgroup.
 pub fn in_cgroup(folder: &Path) -> Vec<Thread> {
     let (mut folders, mut tids) = (vec![folder.to_owned()], Vec::new());
     for _ in 0..MAX_CGROUPS {
         let Some(folder) = folders.pop() else { break };
-        let listed = fs::read_to_string(folder.join("cgroup.threads")).unwrap_or_default();
-        tids.extend(listed.lines().filter_map(|tid| tid.parse::<Tid>().ok()));
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        let children = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        folders.extend(children.take(MAX_CGROUPS).map(|entry| entry.path()));
+        let parse = |text: &str| Some(text.lines().flat_map(str::parse).collect::<Vec<Tid>>());
+        tids.extend(
+            cgroup::or_log(cgroup::read(&folder, "cgroup.threads", parse)).unwrap_or_default(),
+        );
+        folders.extend(
+            cgroup::or_log(cgroup::children(&folder)).into_iter().flatten().take(MAX_CGROUPS),
+        );
     }
     tids.sort_unstable();
     tids.dedup();
     tids.into_iter().take(MAX_THREADS).filter_map(read).collect()
 }
 
-/// One system call fewer than a read to the end, which adds up over thousands of threads.
-fn small_file(tid: Tid, name: &str) -> Option<String> {
-    let mut bytes = [0; 1024];
-    let length =
-        fs::File::open(format!("/proc/{tid}/task/{tid}/{name}")).ok()?.read(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
+/// Reads a short file in one call. Reading to its end would take a second call, which adds up over
+/// thousands of threads.
+fn parse_file<T: FromRead>(tid: Tid, name: &str) -> Option<T> {
+    let (mut bytes, path) = ([0; 1024], format!("/proc/{tid}/task/{tid}/{name}"));
+    let length = fs::File::open(path).ok()?.read(&mut bytes).ok()?;
+    T::from_read(&bytes[..length]).ok()
 }
 
 fn read(tid: Tid) -> Option<Thread> {
-    let mut thread = glance_at(tid)?;
-    let precise = small_file(tid, "schedstat").unwrap_or_default();
-    let precise: Vec<u64> = precise.split_whitespace().filter_map(|n| n.parse().ok()).collect();
-    if let [ran_ns @ (1..), waited_ns, runs] = precise[..] {
-        thread = Thread { ran_ns, waited_ns, runs, ..thread };
-    }
-    Some(thread)
+    let thread = read_stat(tid)?;
+    // A kernel that keeps no scheduler statistics has no such file, or has zeros in it.
+    Some(match parse_file(tid, "schedstat") {
+        Some(Schedstat { sum_exec_runtime: ran_ns @ 1.., run_delay: waited_ns, pcount: runs }) => {
+            Thread { ran_ns, waited_ns, runs, ..thread }
+        }
+        _ => thread,
+    })
 }
 
-/// Without its waits, and with its CPU time only in ticks.
-pub fn glance_at(tid: Tid) -> Option<Thread> {
-    parse_stat(tid, &small_file(tid, "stat")?)
-}
-
-/// A name can hold anything, so only the last bracket ends it.
-fn parse_stat(tid: Tid, stat: &str) -> Option<Thread> {
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-    let fields: Vec<&str> = rest.split(' ').collect();
-    let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
+/// Reads a thread cheaply: without its waits, and with its CPU time only in ticks.
+pub fn read_stat(tid: Tid) -> Option<Thread> {
+    let stat: Stat = parse_file(tid, "stat")?;
     Some(Thread {
         tid,
-        parent: number(1)? as Tid,
-        name: name.into(),
-        started: number(19)?,
-        is_runnable: *fields.first()? == "R",
-        last_cpu: number(36)? as usize,
-        ran_ns: (number(11)? + number(12)?) * (1_000_000_000 / clock_ticks_per_second().max(1)),
+        parent: stat.ppid,
+        name: stat.comm,
+        started: stat.starttime,
+        is_runnable: stat.state == 'R',
+        last_cpu: stat.processor? as usize,
+        ran_ns: (stat.utime + stat.stime) * (1_000_000_000 / clock_ticks_per_second().max(1)),
         ..Thread::default()
     })
 }
 
-/// Empty once it has gone.
+/// Returns the CPUs that a thread may run on, or none once it has exited.
 pub fn affinity(tid: Tid) -> CpuSet {
     let mask = Pid::from_raw(tid).and_then(|pid| sched_getaffinity(Some(pid)).ok());
     let cpus = 0..rustix::thread::CpuSet::MAX_CPU;
     mask.map(|mask| cpus.filter(|&cpu| mask.is_set(cpu)).collect()).unwrap_or_default()
 }
 
-/// The files that its process has mapped, one a line among other things.
+/// Returns the text of the process's memory map, in which its libraries are named.
 pub fn mappings(tid: Tid) -> String {
     let mut bytes = Vec::new();
     if let Ok(file) = fs::File::open(format!("/proc/{tid}/maps")) {

@@ -1,5 +1,5 @@
-//! A stand-in for the Kubernetes API server on the loopback. It lists fixed objects, never sends a
-//! watch event, and keeps what the plugin writes.
+//! A stand-in for the Kubernetes API server on the loopback. It lists fixed objects and keeps what
+//! the plugin writes. Watches and requests for a DaemonSet stay open, for a test to answer.
 
 use std::{
     fs,
@@ -18,7 +18,11 @@ const NODE: &str = "node";
 pub struct ApiServer {
     port: u16,
     written: Arc<Mutex<Vec<Value>>>,
+    open: Arc<OpenRequests>,
 }
+
+/// The first line of each request that has not been answered in full, and its connection.
+type OpenRequests = Mutex<Vec<(String, TcpStream)>>;
 
 /// The lists that the server answers with.
 struct Lists {
@@ -41,12 +45,13 @@ impl ApiServer {
 
     fn serve(lists: Option<Lists>) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { port: listener.local_addr().unwrap().port(), written: Arc::default() };
-        let (lists, written) = (Arc::new(lists), server.written.clone());
+        let port = listener.local_addr().unwrap().port();
+        let server = Self { port, written: Arc::default(), open: Arc::default() };
+        let (lists, written, open) = (Arc::new(lists), server.written.clone(), server.open.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let (lists, written) = (lists.clone(), written.clone());
-                thread::spawn(move || answer(&client, lists.as_ref().as_ref(), &written));
+                let (lists, written, open) = (lists.clone(), written.clone(), open.clone());
+                thread::spawn(move || answer(&client, lists.as_ref().as_ref(), &written, &open));
             }
         });
         server
@@ -62,10 +67,19 @@ impl ApiServer {
         });
         fs::write(plugin.path("kubeconfig"), kubeconfig.to_string()).unwrap();
         let mut command = plugin.another();
-        command.args(["--node-name", NODE, "--kubeconfig"]).arg(plugin.path("kubeconfig"));
+        command.args(["--node-name", NODE, "--daemon-set", "temper", "--kubeconfig"]);
+        command.arg(plugin.path("kubeconfig"));
         // The client would go through a proxy that the host's environment names.
         plugin.process =
             command.env_remove("HTTPS_PROXY").env_remove("https_proxy").spawn().unwrap();
+    }
+
+    /// Waits for an open request whose first line has this text, and returns its connection.
+    pub fn take_request(&self, text: &str) -> TcpStream {
+        eventually(|| {
+            let mut open = self.open.lock().unwrap();
+            open.extract_if(.., |(line, _)| line.contains(text)).next().map(|(_, client)| client)
+        })
     }
 
     /// Waits until the plugin has written an object or a patch with this value at the JSON pointer.
@@ -79,6 +93,7 @@ fn answer(
     mut client: &TcpStream,
     lists: Option<&Lists>,
     written: &Mutex<Vec<Value>>,
+    open: &OpenRequests,
 ) -> io::Result<()> {
     let mut reader = BufReader::new(client);
     let head = reader.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty());
@@ -91,9 +106,12 @@ fn answer(
     let request = head.first().ok_or(io::ErrorKind::UnexpectedEof)?;
     let (code, reply) = match lists {
         None => failure(503),
-        Some(_) if request.contains("watch=true") => {
-            client.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
-            return reader.read_to_end(&mut body).map(drop);
+        Some(_) if request.contains("watch=true") || request.contains("/daemonsets/") => {
+            if request.contains("watch=true") {
+                client.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n")?;
+            }
+            open.lock().unwrap().push((request.clone(), client.try_clone()?));
+            return Ok(());
         }
         Some(lists) if request.starts_with("GET /api/v1/nodes?") => (200, lists.nodes.clone()),
         Some(lists) if request.starts_with("GET /api/v1/pods?") => (200, lists.pods.clone()),

@@ -13,6 +13,7 @@ mod fields;
 mod limits;
 mod local_clusters;
 mod mock;
+mod pre_stop;
 mod released;
 mod run;
 mod spellings;

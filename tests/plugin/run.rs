@@ -134,6 +134,15 @@ fn a_restart_keeps_grants_with_or_without_a_readable_state_file() {
 }
 
 #[test]
+fn a_cpuset_that_another_manager_set_before_the_plugin_came_is_left_alone() {
+    let mut plugin = Plugin::start();
+    let listed = [both("pinned", "normal", 2000, "4-5"), both("owner", "critical", 2000, "")];
+    let (_runtime, updates) = plugin.synchronized(&listed.concat());
+    assert_eq!(updates, [""; 0]);
+    assert!(plugin.status("table").contains("set the cpuset of ml/pinned/main"));
+}
+
+#[test]
 fn a_tenants_text_stays_text() {
     let mut plugin = Plugin::start();
     let (mut runtime, _) = plugin.synchronized(&[]);

@@ -1,33 +1,41 @@
-//! What a container's activity means, and what to do about it. Pure.
+//! Deciding what a container's activity means, and what its owner can do about it.
 
-mod runtime;
+mod activity;
+#[cfg(test)]
+mod tests;
+mod thread_pools;
+
+use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::activity::{Activity, Window};
+use super::placement::PlacedContainer;
 use crate::{
     model::word::words,
     model::{
-        container::{Placement, Tier},
+        container::{ContainerId, Placement, Tier},
+        counters::Pressure,
         cpuset::CpuSet,
         text::count,
         topology::Topology,
     },
-    monitor::{PlacedContainer, activity::Window, reading::Crowding},
 };
 
-/// Shares of time, above which each matters.
+/// Stacking, throttling and waiting each matter from this share of the time.
 const STACKED: f64 = 0.2;
 const THROTTLED: f64 = 0.05;
 const WAITING: f64 = 0.1;
-/// Use beyond the request counts from this factor, and this many CPUs more.
+/// Use beyond the request counts from this factor times the request, plus this many CPUs.
 const OVER_REQUEST: (f64, f64) = (1.1, 0.1);
-/// In CPUs: even an idle node makes a server wait this much.
+/// Even an idle node makes a server wait for this much of a CPU.
 const WAIT_ANYWAY: f64 = 0.03;
-/// Of the owned cores.
+/// An owner that uses less than this share of its cores leaves them unused.
 const UNUSED: f64 = 0.25;
 
 words! {
-    pub enum Kind {
+    /// The things that can be found. docs/observing.md explains each.
+    pub enum FindingKind {
         Stacked = "stacked-threads",
         OverRequest = "demand-above-request",
         Oversubscribed = "more-threads-than-cpus",
@@ -39,35 +47,69 @@ words! {
     }
 }
 
+/// One conclusion about a container, with the figures behind it and what to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
-    pub kind: Kind,
+    pub kind: FindingKind,
     pub evidence: String,
     pub fix: String,
 }
 
-pub struct Case<'a> {
+/// The latest findings of every container.
+pub type FindingsByContainer = Arc<HashMap<ContainerId, Vec<Finding>>>;
+
+/// What was measured of one container, and what was concluded.
+#[derive(Default)]
+pub struct Measurement {
+    /// This is zero seconds long if the container's cgroup could not be read.
+    pub window: Window,
+    pub findings: Vec<Finding>,
+    pub stacked_share: Option<f64>,
+    pub pressure: Option<Pressure>,
+}
+
+/// The result of watching some containers for a while.
+pub struct NodeMeasurement {
+    /// There is one for each container that was asked about, in that order.
+    pub containers: Vec<Measurement>,
+    /// Each CPU's number, and the share of the time that it was busy.
+    pub busy: Vec<(usize, f64)>,
+}
+
+/// The shares of their runnable time in which a container's hot threads had another of them on the
+/// same core, and on the same CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stacking {
+    pub core: f64,
+    pub cpu: f64,
+}
+
+/// Everything that the findings about one container are made from.
+pub struct Evidence<'a> {
     pub placed: &'a PlacedContainer,
     pub topology: &'a Topology,
     pub window: &'a Window,
-    /// Of its hot threads together.
+    /// The CPUs that its hot threads may run on, all together.
     pub affinity: CpuSet,
-    pub crowding: Crowding,
-    /// Slow, and seldom needed.
+    pub stacking: Stacking,
+    /// Reads the memory map of one hot thread's process. It is slow, and seldom needed.
     pub mappings: &'a dyn Fn() -> String,
 }
 
-fn finding(kind: Kind, evidence: String, fix: impl Into<String>) -> Option<Finding> {
+fn finding(kind: FindingKind, evidence: String, fix: impl Into<String>) -> Option<Finding> {
     Some(Finding { kind, evidence, fix: fix.into() })
 }
 
-/// What holds without looking at the container.
+/// Returns the one finding that needs no measurement: that the container has fewer cores than it
+/// wants.
 pub fn demotion(placed: &PlacedContainer) -> Option<Finding> {
     let demotion = placed.assignment.demotion.as_ref()?;
-    finding(Kind::Demoted, demotion.cause.clone(), demotion.advice())
+    finding(FindingKind::Demoted, demotion.cause.clone(), demotion.advice())
 }
 
-impl Case<'_> {
+impl Evidence<'_> {
+    /// Returns every finding that applies. "No contention" is said only if no kind of contention
+    /// was found.
     pub fn findings(&self) -> Vec<Finding> {
         let contention =
             [self.stacked(), self.oversubscribed(), self.throttled(), self.over_request()];
@@ -78,12 +120,13 @@ impl Case<'_> {
         contention.into_iter().chain(others).flatten().collect()
     }
 
-    /// The scheduler counts time beside a sibling all the while, but cannot see two threads that
-    /// take turns on one CPU.
+    /// Returns the share of the time that hot threads shared a core, if there are several. The
+    /// scheduler counts all time beside a sibling, but only sampling sees two threads take turns on
+    /// one CPU.
     pub fn stacked_share(&self) -> Option<f64> {
         let activity = &self.window.container;
         let counted = activity.beside_own_seconds.map(|own| own / activity.cpu_seconds.max(1e-9));
-        let share = counted.map_or(self.crowding.core, |share| share.max(self.crowding.cpu));
+        let share = counted.map_or(self.stacking.core, |share| share.max(self.stacking.cpu));
         (self.window.hot_threads().len() > 1).then_some(share.min(1.0))
     }
 
@@ -111,19 +154,19 @@ impl Case<'_> {
         };
         let evidence =
             format!("its {hot} hot threads share a core {:.0}% of the time", share * 100.0);
-        finding(Kind::Stacked, evidence, fix)
+        finding(FindingKind::Stacked, evidence, fix)
     }
 
-    /// How many threads can run at full speed, and what says so.
+    /// Returns how many threads can run at full speed, and the unit of whatever bounds that.
     fn capacity(&self) -> (usize, &'static str) {
         let PlacedContainer { resolved, assignment, .. } = self.placed;
-        let seats = resolved.settings.exclusive_threads();
+        let exclusive = resolved.settings.exclusive_threads();
         let limit =
             resolved.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
         let bounds = [
             (
-                if assignment.placement == Placement::Confined && seats > 0 {
-                    seats
+                if assignment.placement == Placement::Confined && exclusive > 0 {
+                    exclusive
                 } else {
                     usize::MAX
                 },
@@ -146,7 +189,7 @@ impl Case<'_> {
         }
         let clues = (self.mappings)() + &self.placed.resolved.container.image.to_lowercase();
         let evidence = format!("{} hot threads have {}", hot.len(), count(capacity, unit));
-        finding(Kind::Oversubscribed, evidence, runtime::setting_for(&clues, capacity))
+        finding(FindingKind::Oversubscribed, evidence, thread_pools::setting_for(&clues, capacity))
     }
 
     fn throttled(&self) -> Option<Finding> {
@@ -155,7 +198,7 @@ impl Case<'_> {
         let limit =
             limit.map_or("its pod's limit".into(), |limit| format!("its limit of {}", limit.rate));
         let evidence = format!("{limit} held it back {:.0}% of the time", share.min(1.0) * 100.0);
-        finding(Kind::Throttled, evidence, "raise or remove the CPU limit")
+        finding(FindingKind::Throttled, evidence, "raise or remove the CPU limit")
             .filter(|_| share >= THROTTLED)
     }
 
@@ -187,7 +230,7 @@ impl Case<'_> {
             }
             _ => "or rely on its tier, which holds against lower tiers only",
         };
-        finding(Kind::OverRequest, evidence, format!("request {wanted:.1} CPUs, {other}"))
+        finding(FindingKind::OverRequest, evidence, format!("request {wanted:.1} CPUs, {other}"))
     }
 
     fn unmatched_profile(&self) -> Option<Finding> {
@@ -204,7 +247,7 @@ impl Case<'_> {
             count(threads.len(), "thread")
         );
         finding(
-            Kind::UnmatchedProfile,
+            FindingKind::UnmatchedProfile,
             evidence,
             "run `temper profile learn` on it, or remove the profile",
         )
@@ -214,11 +257,12 @@ impl Case<'_> {
         let (cores, used) = (self.cores_in(&self.placed.assignment.owned), self.window.used());
         let evidence = format!("it owns {} and uses {used:.2} CPUs", count(cores, "core"));
         let fix = "lower its request or its threads, or set lend-idle.temper.nri.io: \"true\"";
-        finding(Kind::UnusedCores, evidence, fix)
+        finding(FindingKind::UnusedCores, evidence, fix)
             .filter(|_| used < cores as f64 * UNUSED && !self.placed.resolved.settings.lend_idle)
     }
 
-    /// An owner with hot threads may be free of contention only because it is an owner.
+    /// An owner with hot threads is never told this, as it may be free of contention only because
+    /// it is an owner.
     fn no_contention(&self) -> Option<Finding> {
         let (used, waiting) = (self.window.used(), self.window.waiting());
         let owns = !self.placed.assignment.owned.is_empty();
@@ -228,10 +272,11 @@ impl Case<'_> {
         let request = self.placed.resolved.container.request;
         let evidence =
             format!("it uses {used:.2} CPUs of a request of {request}, and waits for {waiting:.2}");
-        finding(Kind::NoContention, evidence, "no CPU contention here, enforcement will not help")
-            .filter(|_| knows_waits && calm && (!owns || self.window.hot_threads().is_empty()))
+        finding(
+            FindingKind::NoContention,
+            evidence,
+            "no CPU contention here, enforcement will not help",
+        )
+        .filter(|_| knows_waits && calm && (!owns || self.window.hot_threads().is_empty()))
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,4 +1,7 @@
-//! How many cores each owner holds: firm ones for certain, soft ones while there is room.
+//! Deciding how many cores each owner holds.
+//!
+//! A core is firm if the container's request covers all its CPUs, and is then held for certain. Any
+//! further core is soft, and is held only while the shared pool has room for everyone's requests.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,15 +15,17 @@ use crate::model::{
     topology::{CoreIndex, Topology},
 };
 
+/// A container that may own cores, and those that it holds so far.
 pub struct Claim<'a> {
     pub resolved: &'a ResolvedContainer,
-    /// Firm cores first.
+    /// Its cores, with the firm ones first.
     pub cores: Vec<CoreIndex>,
-    /// What it gave up in this round, and would rather have back than any other.
+    /// The cores that it gave up in this round, and would rather have back than any others.
     yielded: Vec<CoreIndex>,
 }
 
 impl<'a> Claim<'a> {
+    /// Returns the container's ID.
     pub fn id(&self) -> &'a str {
         &self.resolved.container.id
     }
@@ -30,21 +35,22 @@ impl<'a> Claim<'a> {
     }
 }
 
+/// The machine's cores while one plan is being made.
 pub struct Allocator<'a> {
     topology: &'a Topology,
     free: BTreeSet<CoreIndex>,
-    /// The requests of `normal` and higher containers that claim no core.
-    promised: Millicores,
-    /// Oldest first.
+    /// The requests of the `normal` and higher containers that may not own cores.
+    shared_requests: Millicores,
+    /// The claims, oldest first.
     pub claims: Vec<Claim<'a>>,
 }
 
 impl<'a> Allocator<'a> {
-    /// Carries over whatever part of `previous` is still possible.
+    /// Starts from whatever part of the `previous` grants is still possible.
     pub fn open(
         topology: &'a Topology,
         reserved: &CpuSet,
-        promised: Millicores,
+        shared_requests: Millicores,
         claimants: &[&'a ResolvedContainer],
         previous: &[Grant],
     ) -> Self {
@@ -71,9 +77,10 @@ impl<'a> Allocator<'a> {
                 yielded: Vec::new(),
             });
         }
-        Self { topology, free, promised, claims }
+        Self { topology, free, shared_requests, claims }
     }
 
+    /// Returns what each claim holds, by CPU numbers, which stay valid if the topology changes.
     pub fn grants(&self) -> Vec<Grant> {
         let grant = |claim: &Claim| Grant {
             container: claim.id().to_owned(),
@@ -86,6 +93,7 @@ impl<'a> Allocator<'a> {
         self.claims.iter().map(grant).collect()
     }
 
+    /// Returns how many CPUs these cores have.
     pub fn width(&self, cores: &[CoreIndex]) -> usize {
         cores.iter().map(|&core| self.topology.cores()[core].cpus.len()).sum()
     }
@@ -98,6 +106,7 @@ impl<'a> Allocator<'a> {
         claim.request().less(self.capacity(&claim.cores))
     }
 
+    /// Returns how many of the claim's cores its request covers entirely.
     pub fn firm_count(&self, claim: &Claim) -> usize {
         (0..=claim.cores.len())
             .rfind(|&n| self.capacity(&claim.cores[..n]) <= claim.request())
@@ -112,11 +121,12 @@ impl<'a> Allocator<'a> {
         choose(self.topology, &self.free, claim.resolved, &claim.cores)
     }
 
+    /// Returns what the claim still lacks.
     pub fn need(&self, claim: &Claim) -> Need {
         Need::of(claim.resolved, self.topology, &claim.cores)
     }
 
-    /// The cores that it would hold if all that it wants were firm.
+    /// Returns the cores that the claim would hold if all that it wants were firm.
     pub fn obtainable(&self, claim: &Claim) -> Vec<CoreIndex> {
         let mut cores = [claim.cores.as_slice(), &self.wanted(claim)].concat();
         let others = self.claims.iter().rev().filter(|other| other.id() != claim.id());
@@ -128,6 +138,7 @@ impl<'a> Allocator<'a> {
         cores
     }
 
+    /// Returns the free core that the claim would take next, if the shared pool had room.
     pub fn next_core(&self, claim: &Claim) -> Option<CoreIndex> {
         let own = claim.yielded.iter().rfind(|core| self.free.contains(core));
         own.copied().or_else(|| self.wanted(claim).first().copied())
@@ -135,13 +146,17 @@ impl<'a> Allocator<'a> {
 
     fn pool_suffices(&self) -> bool {
         let owned: usize = self.claims.iter().map(|claim| self.width(&claim.cores)).sum();
-        let needed: Millicores =
-            self.claims.iter().map(|claim| self.uncovered(claim)).chain([self.promised]).sum();
+        let needed: Millicores = self
+            .claims
+            .iter()
+            .map(|claim| self.uncovered(claim))
+            .chain([self.shared_requests])
+            .sum();
         Millicores::of_cpus(self.topology.cpus().len() - owned) >= needed
     }
 
-    /// Repeats until nothing moves, because with unequal cores one step can make room for another.
-    /// So planning again from the result changes nothing.
+    /// Applies the rules until nothing moves, because with unequal cores one step can make room for
+    /// another. Planning again from the result therefore changes nothing.
     pub fn settle(&mut self) {
         for _ in 0..=self.topology.cores().len() {
             let before = self.grants();

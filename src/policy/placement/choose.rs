@@ -1,4 +1,4 @@
-//! Which of the free cores to take.
+//! Choosing which of the free cores a container takes: near its devices, and close together.
 
 use std::{
     cmp::Reverse,
@@ -19,7 +19,7 @@ const NODE: Level = |core| core.numa_node;
 const PACKAGE: Level = |core| core.package;
 const MACHINE: Level = |_| 0;
 
-/// What a container still lacks. A core counts against both.
+/// The CPUs and the cores that a container still lacks. A core that it takes counts against both.
 #[derive(Clone, Copy)]
 pub struct Need {
     cpus: usize,
@@ -27,6 +27,8 @@ pub struct Need {
 }
 
 impl Need {
+    /// Works out what is left of its request and its exclusive threads, beyond the cores that it
+    /// holds.
     pub fn of(resolved: &ResolvedContainer, topology: &Topology, held: &[CoreIndex]) -> Self {
         let width = held.iter().map(|&core| topology.cores()[core].cpus.len()).sum();
         Self {
@@ -35,12 +37,14 @@ impl Need {
         }
     }
 
+    /// Whether it lacks nothing.
     pub fn is_met(self) -> bool {
         self.cpus == 0 && self.cores == 0
     }
 }
 
-/// Free cores that meet the tenant's need, best first; all of them if they fall short.
+/// Returns free cores that meet the container's need, the best first. If they fall short, it
+/// returns all of them.
 pub fn choose(
     topology: &Topology,
     free: &BTreeSet<CoreIndex>,
@@ -56,7 +60,7 @@ pub fn choose(
     all.split_off(held.len())
 }
 
-/// One core from beside the devices that are furthest below their share of the cores.
+/// Picks one core next to the devices that are furthest below their share of the cores.
 fn next_near_devices(
     topology: &Topology,
     free: &[CoreIndex],
@@ -116,7 +120,8 @@ impl Chooser<'_> {
         cores.iter().map(|&core| self.cores[core].cpus.len()).sum()
     }
 
-    /// Fast and wide cores first; then beside those held; then from the roomiest node and cache.
+    /// Takes cores from `scope` until the need is met. It prefers fast and wide cores, then those
+    /// beside the ones held, then the NUMA node and cache with most room.
     fn fill_from(&self, scope: &[CoreIndex]) -> Vec<CoreIndex> {
         let preferences = [NODE, CACHE]
             .map(|level| (level, self.split(self.held, level), self.split(scope, level)));
@@ -138,7 +143,7 @@ impl Chooser<'_> {
         order
     }
 
-    /// Compared in order.
+    /// Rates a choice. Lower is better, and earlier figures count before later ones.
     fn cost(&self, picked: &[CoreIndex]) -> [usize; 6] {
         let all = [self.held, picked].concat();
         let span = |level| self.split(&all, level).len();

@@ -1,4 +1,7 @@
-//! Who gets which CPUs. Pure: the same inputs give the same plan. docs/placement.md has the rules.
+//! Deciding which container gets which CPUs. The same inputs always give the same plan.
+//!
+//! docs/placement.md has the rules. `allocator` decides how many cores each owner holds, `choose` which
+//! ones, and `reason` puts the result in words.
 
 mod allocator;
 mod choose;
@@ -7,15 +10,15 @@ mod recover;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, path::PathBuf};
 
 pub use reason::Demotion;
-pub use recover::recover;
+pub use recover::{could_assign, recover};
 use serde::{Deserialize, Serialize};
 
 use self::{
     allocator::{Allocator, Claim},
-    reason::Grounds,
+    reason::{Ineligible, ReasonFacts},
 };
 use super::settings::Settings;
 use crate::{
@@ -28,7 +31,7 @@ use crate::{
     },
 };
 
-/// A container with its settings decided.
+/// A container with its settings decided, which is all that placement needs to know about it.
 #[derive(Clone, Debug)]
 pub struct ResolvedContainer {
     pub container: Container,
@@ -38,6 +41,7 @@ pub struct ResolvedContainer {
 }
 
 impl ResolvedContainer {
+    /// Resolves the container's settings, and finds its devices on the machine.
     pub fn new(container: Container, config: &Config, topology: &Topology) -> Self {
         Self {
             settings: Settings::of(&container, config, topology),
@@ -46,8 +50,9 @@ impl ResolvedContainer {
         }
     }
 
-    /// The profile's variables that the container leaves unset. A demoted one gets no more threads
-    /// than it has CPUs for, as threads that spin at a barrier then wait on each other.
+    /// Returns the profile's thread-count variables that the container leaves unset. A demoted
+    /// container gets no more threads than it has CPUs for, because threads that spin at a barrier
+    /// would then wait on each other.
     pub fn variables_to_set(&self, assignment: &Assignment) -> Vec<(String, String)> {
         let Some(profile) = self.settings.fitted() else {
             return Vec::new();
@@ -64,26 +69,43 @@ impl ResolvedContainer {
             .collect()
     }
 
-    /// Why it gets no cores of its own, unless it does.
-    fn bar_to_owning(&self, mode: Mode) -> Option<&'static str> {
-        if self.settings.sandboxed {
-            Some(
-                "its runtime is a sandbox, so its cpuset is left alone and its pod is scheduled as one",
-            )
-        } else if self.settings.ignore {
-            Some("its cpuset is left alone")
-        } else if self.settings.tier != Tier::Critical {
-            Some("")
-        } else if mode == Mode::Tiers {
-            Some("nothing is owned in mode tiers")
-        } else if self.settings.placement == Some(Placement::Open) {
-            Some("it asks for open placement")
-        } else if self.container.request < Millicores::ONE_CPU {
-            Some("owning a core takes a request of 1 CPU or more")
-        } else {
-            None
-        }
+    /// Returns why it may not own cores, or `None` if it may.
+    fn ineligibility(&self, mode: Mode) -> Option<Ineligible> {
+        let conditions = [
+            (self.settings.sandboxed, Ineligible::Sandboxed),
+            (self.settings.ignore, Ineligible::Ignored),
+            (self.settings.tier != Tier::Critical, Ineligible::NotCritical),
+            (mode == Mode::Tiers, Ineligible::ModeTiers),
+            (self.settings.placement == Some(Placement::Open), Ineligible::AsksForOpen),
+            (self.container.request < Millicores::ONE_CPU, Ineligible::SmallRequest),
+        ];
+        conditions.into_iter().find_map(|(applies, why)| applies.then_some(why))
     }
+}
+
+/// A container on a node, with its part of the plan.
+pub struct PlacedContainer {
+    pub resolved: ResolvedContainer,
+    pub assignment: Assignment,
+    /// The path of its cgroup, below the cgroup root.
+    pub cgroup: Option<PathBuf>,
+}
+
+impl PlacedContainer {
+    /// Returns the runtime's ID for the container.
+    pub fn id(&self) -> &ContainerId {
+        &self.resolved.container.id
+    }
+}
+
+/// Places one container by itself on four cores of two threads.
+#[cfg(test)]
+pub fn placed_alone(container: Container) -> PlacedContainer {
+    let (topology, config) = (&crate::model::topology::uniform(4, 2), &Config::default());
+    let resolved = ResolvedContainer::new(container, config, topology);
+    let context = PlacementContext { topology, config, mode: config.mode, scheduler_runs: true };
+    let assignment = plan(context, &[&resolved], &[]).assignments.remove(0);
+    PlacedContainer { resolved, assignment, cgroup: None }
 }
 
 /// The cores that a container holds, in the order that it got them. It may hold none yet.
@@ -93,34 +115,38 @@ pub struct Grant {
     pub cores: Vec<CpuSet>,
 }
 
+/// One container's part of a plan.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
     pub placement: Placement,
     pub owned: CpuSet,
+    /// Its cpuset.
     pub cpus: CpuSet,
     pub demotion: Option<Demotion>,
-    grounds: Grounds,
+    facts: ReasonFacts,
 }
 
+/// Who has which CPUs, for the whole node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     pub reserved: CpuSet,
     pub shared: CpuSet,
-    /// Owned CPUs that `low` and `background` may borrow.
+    /// The owned CPUs that `low` and `background` may borrow.
     pub lent: CpuSet,
-    /// Oldest first.
+    /// The grants, oldest first. The next plan starts from them.
     pub grants: Vec<Grant>,
-    /// One for each tenant, in their order.
+    /// There is one for each container, in the order that they were given.
     pub assignments: Vec<Assignment>,
 }
 
+/// Everything that a plan depends on besides the containers and the plan before.
 #[derive(Clone, Copy)]
 pub struct PlacementContext<'a> {
     pub topology: &'a Topology,
     pub config: &'a Config,
-    /// The one in force, which need not be the config's.
+    /// The mode in force, which need not be the config's.
     pub mode: Mode,
-    /// Only the scheduler can take a lent core back.
+    /// Cores are lent only while the scheduler runs, since nothing else can take them back.
     pub scheduler_runs: bool,
 }
 
@@ -131,16 +157,21 @@ fn settle<'a>(
 ) -> Allocator<'a> {
     let PlacementContext { topology, config, .. } = context;
     let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
-        containers.iter().partition(|resolved| resolved.bar_to_owning(context.mode).is_none());
-    let promised = others.iter().filter(|resolved| !resolved.settings.tier.scavenges());
-    let promised = promised.map(|resolved| resolved.container.request).sum();
-    let mut allocator =
-        Allocator::open(topology, &config.reserved_on(topology), promised, &claimants, previous);
+        containers.iter().partition(|resolved| resolved.ineligibility(context.mode).is_none());
+    let shared_requests = others.iter().filter(|resolved| !resolved.settings.tier.scavenges());
+    let shared_requests = shared_requests.map(|resolved| resolved.container.request).sum();
+    let mut allocator = Allocator::open(
+        topology,
+        &config.reserved_on(topology),
+        shared_requests,
+        &claimants,
+        previous,
+    );
     allocator.settle();
     allocator
 }
 
-/// The grants of [`plan`] alone.
+/// Returns only the grants that [`plan`] would make, which is quicker.
 pub fn grants(
     context: PlacementContext,
     containers: &[&ResolvedContainer],
@@ -149,7 +180,8 @@ pub fn grants(
     settle(context, containers, previous).grants()
 }
 
-/// `tenants` are in order of creation.
+/// Places the containers, which are in the order of their creation. Each keeps the cores that it
+/// has in `previous` for as long as the rules allow.
 pub fn plan(
     context: PlacementContext,
     containers: &[&ResolvedContainer],
@@ -176,7 +208,7 @@ pub fn plan(
     let borrowable = &plan.shared | &plan.lent;
     let assign = |resolved: &&ResolvedContainer| {
         // Hashing every id would be a large part of a reply's time.
-        let claim = match resolved.bar_to_owning(context.mode) {
+        let claim = match resolved.ineligibility(context.mode) {
             None => claims.get(resolved.container.id.as_str()).copied(),
             Some(_) => None,
         };
@@ -207,13 +239,13 @@ fn assign(
     };
 
     let demotion = claim.and_then(|claim| Demotion::of(allocator, claim));
-    let grounds = Grounds {
-        bar: resolved.bar_to_owning(context.mode).filter(|bar| !bar.is_empty()),
+    let facts = ReasonFacts {
+        ineligible: resolved.ineligibility(context.mode),
         cores: claim.map(|claim| (claim.cores.len(), allocator.firm_count(claim))),
         lends: owned.overlaps(&plan.lent),
         borrowed: (borrows && !settings.ignore).then(|| plan.lent.clone()),
     };
-    Assignment { placement, owned, cpus, demotion, grounds }
+    Assignment { placement, owned, cpus, demotion, facts }
 }
 
 fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {

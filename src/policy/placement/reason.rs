@@ -8,14 +8,15 @@ use super::{
 };
 use crate::model::{cpuset::CpuSet, text::count, topology::CoreIndex};
 
-/// It has fewer cores than it wants.
+/// Why a container has fewer cores than it wants, and what it could ask for instead.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Demotion {
     pub cause: String,
-    /// Sizes whose every core would be firm, the largest first.
+    /// The sizes at which every core would be firm, the largest first.
     pub fixes: Vec<Size>,
 }
 
+/// A CPU request and a number of hot threads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size {
     pub cpu: usize,
@@ -41,10 +42,11 @@ impl Demotion {
             Some(_) => "the shared pool needs the next one for other requests",
             None => "no other core can be owned",
         };
-        let (held, wish) = (count(claim.cores.len(), "core"), wish(claim.resolved));
-        Some(Self { cause: format!("demoted to {held} for {wish}: {why}"), fixes })
+        let (held, wanted) = (count(claim.cores.len(), "core"), wanted(claim.resolved));
+        Some(Self { cause: format!("demoted to {held} for {wanted}: {why}"), fixes })
     }
 
+    /// Words the sizes that would avoid the demotion.
     pub fn advice(&self) -> String {
         let fixes: Vec<_> = self.fixes.iter().map(Size::to_string).collect();
         match fixes.is_empty() {
@@ -54,7 +56,7 @@ impl Demotion {
     }
 }
 
-fn wish(resolved: &ResolvedContainer) -> String {
+fn wanted(resolved: &ResolvedContainer) -> String {
     let request = resolved.container.request;
     match resolved.settings.exclusive_threads() {
         0 => format!("a request of {request}"),
@@ -62,27 +64,48 @@ fn wish(resolved: &ResolvedContainer) -> String {
     }
 }
 
-/// What a reason needs from the plan. Every reply makes a plan, so the words wait until asked for.
+/// Why a container may not own cores.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+pub(super) enum Ineligible {
+    #[error(
+        "its runtime is a sandbox, so its cpuset is left alone and its pod is scheduled as one"
+    )]
+    Sandboxed,
+    #[error("its cpuset is left alone")]
+    Ignored,
+    #[error("its tier is not critical")]
+    NotCritical,
+    #[error("nothing is owned in mode tiers")]
+    ModeTiers,
+    #[error("it asks for open placement")]
+    AsksForOpen,
+    #[error("owning a core takes a request of 1 CPU or more")]
+    SmallRequest,
+}
+
+/// What a reason needs from the plan. Every reply makes a plan, so the wording waits until it is
+/// asked for.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Grounds {
-    /// Why it may own nothing, unless its tier says so.
-    pub bar: Option<&'static str>,
-    /// How many it holds and how many of those are firm, if it claims any.
+pub(super) struct ReasonFacts {
+    pub ineligible: Option<Ineligible>,
+    /// How many cores it holds and how many of those are firm, if it may own any.
     pub cores: Option<(usize, usize)>,
     pub lends: bool,
     pub borrowed: Option<CpuSet>,
 }
 
 impl Assignment {
-    /// Whether one tenant would own the same CPUs, for the same reason, under both.
-    pub fn reads_like(&self, other: &Self) -> bool {
-        (self.placement, &self.owned, &self.demotion, &self.grounds)
-            == (other.placement, &other.owned, &other.demotion, &other.grounds)
+    /// Whether one container would own the same CPUs, for the same reason, under both assignments.
+    pub fn has_same_reason(&self, other: &Self) -> bool {
+        (self.placement, &self.owned, &self.demotion, &self.facts)
+            == (other.placement, &other.owned, &other.demotion, &other.facts)
     }
 
+    /// Words the container's tier, what it owns and why, and anything of its settings that was
+    /// refused.
     pub fn reason(&self, resolved: &ResolvedContainer) -> String {
         let ResolvedContainer { container, settings, near } = resolved;
-        let Assignment { placement, owned, demotion, grounds, .. } = self;
+        let Assignment { placement, owned, demotion, facts, .. } = self;
         let mut reasons = vec![format!("{} {}", settings.tier, settings.tier_basis)];
         reasons.extend(
             settings
@@ -90,13 +113,19 @@ impl Assignment {
                 .as_ref()
                 .map(|(profile, basis)| format!("profile {} {basis}", profile.name)),
         );
-        reasons.extend(grounds.bar.map(String::from));
-        match (demotion, grounds.cores) {
+        // The tier has just been named, so saying that it is not critical would add nothing.
+        let ineligible = facts.ineligible.filter(|&why| why != Ineligible::NotCritical);
+        reasons.extend(ineligible.map(|why| why.to_string()));
+        match (demotion, facts.cores) {
             (Some(demotion), _) => reasons.extend([demotion.cause.clone(), demotion.advice()]),
             (None, Some((held, firm))) => {
                 let soft =
                     if held > firm { format!(", {} soft", held - firm) } else { String::new() };
-                reasons.push(format!("owns {}{soft} for {}", count(held, "core"), wish(resolved)));
+                reasons.push(format!(
+                    "owns {}{soft} for {}",
+                    count(held, "core"),
+                    wanted(resolved)
+                ));
             }
             (None, None) if settings.exclusive_threads() > 0 => {
                 reasons.push(
@@ -114,12 +143,12 @@ impl Assignment {
             let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
             reasons.push(format!("its devices are next to CPUs {near}{full}"));
         }
-        if grounds.lends {
+        if facts.lends {
             reasons.push("lends its cores while they are idle".into());
         }
         if container.has_hooked_gpu {
             reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
-        } else if let Some(lent) = &grounds.borrowed {
+        } else if let Some(lent) = &facts.borrowed {
             reasons.push(format!("may borrow CPUs {lent}"));
         }
         reasons.extend(settings.complaints.iter().cloned());

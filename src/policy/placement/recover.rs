@@ -1,9 +1,33 @@
-//! Recovering grants from the cpusets that running containers already have.
+//! Working out what an earlier process did from the cpusets that running containers have, for when
+//! its checkpoint is missing or behind.
 
 use super::{Grant, PlacementContext, ResolvedContainer, choose::choose};
-use crate::model::cpuset::CpuSet;
+use crate::{
+    config::Config,
+    model::{container::Tier, cpuset::CpuSet, topology::Topology},
+};
 
-/// Adds a grant for each owner that `known` lacks: the cores in its cpuset and in nobody else's.
+/// Whether some plan could have given the container this cpuset. If not, another program set it.
+///
+/// Every plan deals in whole cores, and leaves the reserved CPUs to all but `critical` containers.
+pub fn could_assign(
+    resolved: &ResolvedContainer,
+    cpus: &CpuSet,
+    config: &Config,
+    topology: &Topology,
+) -> bool {
+    // A cpuset that names an offline CPU was made for another machine, so its shape says nothing.
+    if cpus.is_empty() || !cpus.is_subset(topology.cpus()) {
+        return true;
+    }
+    let mut cores = topology.cores().iter().filter(|core| core.cpus.overlaps(cpus));
+    cores.all(|core| core.cpus.is_subset(cpus))
+        && (resolved.settings.tier == Tier::Critical
+            || cpus.overlaps(&config.reserved_on(topology)))
+}
+
+/// Returns the `known` grants, with one more for each owner that they lack: the cores that are in
+/// its cpuset and in nobody else's.
 pub fn recover(
     context: PlacementContext,
     running: &[(&ResolvedContainer, &CpuSet)],
@@ -19,13 +43,13 @@ pub fn recover(
 
     for &(owner, cpus) in running {
         let id = &owner.container.id;
-        if owner.bar_to_owning(context.mode).is_some()
+        if owner.ineligibility(context.mode).is_some()
             || grants.iter().any(|grant| grant.container == *id)
         {
             continue;
         }
         // A cpuset that was never narrowed, or that may hold borrowed cores, is no evidence.
-        let witnesses = running.iter().filter(|(other, cpus)| {
+        let others = running.iter().filter(|(other, cpus)| {
             let borrows = owner.settings.lend_idle && other.settings.tier.scavenges();
             other.container.id != *id
                 && !other.settings.ignore
@@ -33,8 +57,7 @@ pub fn recover(
                 && *cpus != topology.cpus()
         });
         let granted = grants.iter().flat_map(|grant| &grant.cores);
-        let taken =
-            CpuSet::union(witnesses.map(|&(_, cpus)| cpus).chain(granted).chain([&reserved]));
+        let taken = CpuSet::union(others.map(|&(_, cpus)| cpus).chain(granted).chain([&reserved]));
         let alone = cpus - &taken;
         let candidates =
             (0..cores.len()).filter(|&core| cores[core].cpus.is_subset(&alone)).collect();

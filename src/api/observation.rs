@@ -1,27 +1,25 @@
-//! Watching containers for a while: the answer to `/observe`.
+//! The query of `/observe` and its answer: what containers and their threads did for a while.
 
-use std::{thread::sleep, time::Duration};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Activity, Finding, PlacedContainer, Snapshot,
-    activity::Window,
-    reading::{self, Depth, Reading},
-};
+use super::{ContainerReport, Sources};
 use crate::{
-    api::{ContainerReport, NodeStatus},
     config::profile::{Class, Fitted},
     model::{
         counters::Pressure,
-        cpuset::CpuSet,
         thread::{Thread, Tid},
         topology::Topology,
     },
-    policy::findings::{self, Case},
-    sys::threads,
+    policy::{
+        findings::{Activity, Finding, Measurement, Window},
+        placement::PlacedContainer,
+    },
+    state::{NodeStatus, Snapshot},
 };
 
+/// Which containers to watch, and for how long. A name that is left out matches every container.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ObserveQuery {
@@ -32,8 +30,10 @@ pub struct ObserveQuery {
 }
 
 impl ObserveQuery {
+    /// The longest window, which bounds how long a request can hold a thread.
     pub const MAX_SECONDS: f64 = 60.0;
 
+    /// Returns how long to watch, or `None` if the number of seconds is out of range.
     pub fn window(&self) -> Option<Duration> {
         let seconds = self.seconds.unwrap_or(2.0);
         (0.1..=Self::MAX_SECONDS).contains(&seconds).then(|| Duration::from_secs_f64(seconds))
@@ -51,6 +51,7 @@ impl ObserveQuery {
     }
 }
 
+/// The node's status, with what its CPUs and the chosen containers did during the window.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Observation {
     #[serde(flatten)]
@@ -60,13 +61,15 @@ pub struct Observation {
     pub containers: Vec<ContainerObservation>,
 }
 
+/// How busy one CPU was, whichever tasks ran on it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CpuObservation {
     pub cpu: usize,
-    /// From 0 to 1.
+    /// The share of the window, from 0 to 1.
     pub busy: f64,
 }
 
+/// One container's placement, what it did during the window, and what that means.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ContainerObservation {
@@ -75,18 +78,19 @@ pub struct ContainerObservation {
     pub request_millicores: u32,
     pub limit_millicores: Option<u32>,
     pub applied_profile: Option<Fitted>,
-    /// One that fits its image, where it has none.
+    /// A profile that fits its image, if it has none.
     pub suggested_profile: Option<String>,
-    /// How long it was watched; 0 where its cgroup could not be read.
+    /// How long it was watched. This is 0 if its cgroup could not be read.
     pub seconds: f64,
     pub activity: Option<Activity>,
     pub stacked_share: Option<f64>,
     pub pressure: Option<Pressure>,
     pub findings: Vec<Finding>,
-    /// The busiest first.
+    /// Its threads, the busiest first.
     pub threads: Vec<ThreadObservation>,
 }
 
+/// What one thread did during the window, and the role that its profile gives it.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ThreadObservation {
@@ -98,86 +102,33 @@ pub struct ThreadObservation {
     pub runs: u64,
     pub group: Option<String>,
     pub class: Option<Class>,
+    /// The CPU that is dedicated to it.
     pub seat: Option<usize>,
     pub activity: Activity,
 }
 
-/// Each subject's findings and stacked share.
-pub fn examine(
-    cases: &[(&PlacedContainer, Option<Window>)],
-    topology: &Topology,
-) -> Vec<(Vec<Finding>, Option<f64>)> {
-    let hot_in = |window: &Window| window.hot_threads().iter().map(|thread| thread.tid).collect();
-    let hot: Vec<Vec<Tid>> =
-        cases.iter().map(|(_, window)| window.as_ref().map(hot_in).unwrap_or_default()).collect();
-    // More than the machine has cores must stack, so there is no need to look.
-    let few =
-        |set: &Vec<Tid>| if set.len() <= topology.cores().len() { set.clone() } else { Vec::new() };
-    let crowding = reading::crowding(&hot.iter().map(few).collect::<Vec<_>>(), topology);
-    let examine = |(index, (placed, window)): (usize, &(&PlacedContainer, Option<Window>))| {
-        let Some(window) = window else {
-            return (findings::demotion(placed).into_iter().collect(), None);
-        };
-        let affinities: Vec<_> = hot[index].iter().map(|&tid| threads::affinity(tid)).collect();
-        let case = Case {
-            placed,
-            topology,
-            window,
-            affinity: CpuSet::union(&affinities),
-            crowding: crowding[index],
-            mappings: &|| hot[index].first().map(|&tid| threads::mappings(tid)).unwrap_or_default(),
-        };
-        (case.findings(), case.stacked_share())
-    };
-    cases.iter().enumerate().map(examine).collect()
-}
-
-/// Blocks for the length of the window.
-pub fn observe(snapshot: &Snapshot, question: &ObserveQuery, window: Duration) -> Observation {
-    let containers: Vec<_> =
-        snapshot.containers.iter().filter(|placed| question.covers(placed)).collect();
-    let read = || {
-        let take = |placed: &&PlacedContainer| {
-            Reading::take(placed, snapshot.probe.as_deref(), Depth::Everything)
-        };
-        (containers.iter().map(take).collect::<Vec<_>>(), reading::cpu_times())
-    };
-    let (before, cpus_before) = read();
-    sleep(window);
-    let (after, cpus_after) = read();
-
-    let windows = before
-        .iter()
-        .zip(&after)
-        .map(|(before, after)| Some(Window::between(before.as_ref()?, after.as_ref()?)));
-    let cases: Vec<_> = containers.into_iter().zip(windows).collect();
-    let results = examine(&cases, &snapshot.topology);
-    let containers = cases.into_iter().zip(results).zip(after).map(
-        |(((placed, window), (findings, stacked_share)), reading)| ContainerObservation {
-            findings,
-            stacked_share,
-            pressure: reading.and_then(|reading| reading.pressure),
-            ..describe(snapshot, placed, window)
-        },
-    );
-    let cpus = cpus_after.into_iter().filter_map(|(cpu, (busy, total))| {
-        let (was_busy, was_total) = cpus_before.get(&cpu)?;
-        let busy =
-            busy.saturating_sub(*was_busy) as f64 / total.saturating_sub(*was_total).max(1) as f64;
-        Some(CpuObservation { cpu, busy: busy.min(1.0) })
-    });
+/// Watches the containers that the query covers, and blocks for the length of the window.
+pub fn observe(
+    snapshot: &Snapshot,
+    sources: &Sources,
+    query: &ObserveQuery,
+    window: Duration,
+) -> Observation {
+    let covered: Vec<_> = snapshot.containers.iter().filter(|it| query.covers(it)).collect();
+    let measured = (sources.measure)(&covered, &snapshot.topology, &*sources.counters, window);
+    let containers = covered.into_iter().zip(measured.containers);
     Observation {
         node: snapshot.node.clone(),
         topology: (*snapshot.topology).clone(),
-        cpus: cpus.collect(),
-        containers: containers.collect(),
+        cpus: measured.busy.into_iter().map(|(cpu, busy)| CpuObservation { cpu, busy }).collect(),
+        containers: containers.map(|(placed, it)| describe(snapshot, placed, it)).collect(),
     }
 }
 
 fn describe(
     snapshot: &Snapshot,
     placed: &PlacedContainer,
-    window: Option<Window>,
+    measured: Measurement,
 ) -> ContainerObservation {
     let (container, profile) = (&placed.resolved.container, placed.resolved.settings.fitted());
     let thread = |(thread, activity): (Thread, Activity)| {
@@ -194,7 +145,7 @@ fn describe(
             activity,
         }
     };
-    let Window { seconds, container: activity, threads } = window.unwrap_or_default();
+    let Window { seconds, container: activity, threads } = measured.window;
     let mut threads: Vec<_> = threads.into_iter().flatten().map(thread).collect();
     threads.sort_by(|a, b| b.activity.cpu_seconds.total_cmp(&a.activity.cpu_seconds));
     let suggestion =
@@ -207,9 +158,9 @@ fn describe(
         suggested_profile: suggestion.map(String::from),
         seconds,
         activity: (seconds > 0.0).then_some(activity),
-        stacked_share: None,
-        pressure: None,
-        findings: Vec::new(),
+        stacked_share: measured.stacked_share,
+        pressure: measured.pressure,
+        findings: measured.findings,
         threads,
     }
 }

@@ -1,4 +1,4 @@
-//! Which setting sizes a program's thread pool.
+//! Naming the setting that sizes a program's thread pool.
 
 /// Parts of a library's or an image's name, and the setting, with N for the number. Servers come
 /// before the libraries that they load.
@@ -25,7 +25,8 @@ const SETTINGS: [(&[&str], &str); 6] = [
     (&["libgomp", "libomp", "libiomp", "libopenblas", "libmkl"], "set OMP_NUM_THREADS=N"),
 ];
 
-/// `clues` are the process's mapped files and its image's name.
+/// Words the advice for running this many threads. `clues` are the process's mapped files and its
+/// image's name.
 pub fn setting_for(clues: &str, threads: usize) -> String {
     let known = SETTINGS.iter().find(|(names, _)| names.iter().any(|name| clues.contains(name)));
     let setting = known.map_or("size its thread pools to N", |(_, setting)| setting);

@@ -1,35 +1,41 @@
-//! What a pod's owner should be told. Pure.
+//! Deciding which Kubernetes Events a pod should have, and wording them.
 
 use crate::{
     config::Mode,
     model::text::printable,
-    monitor::{Finding, FindingKind, PlacedContainer},
-    policy::settings::Basis,
+    policy::{
+        findings::{Finding, FindingKind},
+        placement::PlacedContainer,
+        settings::Basis,
+    },
 };
 
-/// The API takes 1 KiB.
+/// The API refuses an Event's message of more than 1 KiB.
 const MAX_MESSAGE_BYTES: usize = 1000;
 
+/// The content of one Event about one container.
 #[derive(Debug, PartialEq)]
-pub struct Notice {
+pub struct PodEvent {
     pub reason: &'static str,
     pub is_warning: bool,
     pub message: String,
-    /// It is news when this changes.
-    pub gist: String,
+    /// A new Event is written only when this changes. It leaves out figures that always vary.
+    pub identity: String,
 }
 
-fn notice(reason: &'static str, is_warning: bool, message: &str) -> Notice {
+fn event(reason: &'static str, is_warning: bool, message: &str) -> PodEvent {
     let mut message = printable(message);
     message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
-    Notice { reason, is_warning, gist: message.clone(), message }
+    PodEvent { reason, is_warning, identity: message.clone(), message }
 }
 
+/// Returns the Events that a container should have. `lasting` are its findings that have been seen
+/// twice in a row.
 pub fn about<'a>(
     placed: &PlacedContainer,
     mode: Mode,
     lasting: impl Iterator<Item = &'a Finding>,
-) -> Vec<Notice> {
+) -> Vec<PodEvent> {
     let (settings, assignment) = (&placed.resolved.settings, &placed.assignment);
     let name = &placed.resolved.container.name;
     let prefix = if mode == Mode::Observe {
@@ -37,7 +43,7 @@ pub fn about<'a>(
     } else {
         name.clone()
     };
-    let mut notices = Vec::new();
+    let mut events = Vec::new();
 
     // An Event for every ordinary pod in a cluster would be noise.
     if !matches!(settings.tier_basis, Basis::Default | Basis::BestEffort)
@@ -53,21 +59,21 @@ pub fn about<'a>(
             .map(|profile| format!(", profile {}", profile.name))
             .unwrap_or_default();
         let (tier, basis, placement) = (settings.tier, settings.tier_basis, assignment.placement);
-        notices.push(notice(
+        events.push(event(
             "CPUPlaced",
             false,
             &format!("{prefix}: {tier} {basis}, {placement}{owning}{profile}"),
         ));
     }
     if let Some(demotion) = &assignment.demotion {
-        notices.push(notice(
+        events.push(event(
             "CPUDemoted",
             true,
             &format!("{prefix}: {}; {}", demotion.cause, demotion.advice()),
         ));
     }
     if !settings.complaints.is_empty() {
-        notices.push(notice(
+        events.push(event(
             "CPUSettingRefused",
             true,
             &format!("{name}: {}", settings.complaints.join("; ")),
@@ -76,25 +82,25 @@ pub fn about<'a>(
     let findings = lasting.filter(|finding| {
         ![FindingKind::Demoted, FindingKind::NoContention].contains(&finding.kind)
     });
-    notices.extend(findings.map(|Finding { kind, evidence, fix }| Notice {
-        gist: kind.to_string(),
-        ..notice("CPUFinding", true, &format!("{name}: {kind}: {evidence}; {fix}"))
+    events.extend(findings.map(|Finding { kind, evidence, fix }| PodEvent {
+        identity: kind.to_string(),
+        ..event("CPUFinding", true, &format!("{name}: {kind}: {evidence}; {fix}"))
     }));
-    notices
+    events
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::container::container, monitor::placed_alone};
+    use crate::{model::container::container, policy::placement::placed_alone};
 
     #[test]
-    fn only_what_is_out_of_the_ordinary_is_told() {
+    fn only_what_is_out_of_the_ordinary_gets_an_event() {
         let reasons = |container, kind| {
             let finding = Finding { kind, evidence: "é".repeat(999), fix: String::new() };
-            let notices = about(&placed_alone(container), Mode::Full, [&finding].into_iter());
-            assert!(notices.iter().all(|notice| notice.message.len() <= MAX_MESSAGE_BYTES));
-            notices.iter().map(|notice| notice.reason).collect::<Vec<_>>().join(" ")
+            let events = about(&placed_alone(container), Mode::Full, [&finding].into_iter());
+            assert!(events.iter().all(|event| event.message.len() <= MAX_MESSAGE_BYTES));
+            events.iter().map(|event| event.reason).collect::<Vec<_>>().join(" ")
         };
         assert_eq!(reasons(container("a", "", 100), FindingKind::NoContention), "");
         assert_eq!(

@@ -1,0 +1,95 @@
+//! What the scheduler, or the fallback in its place, is asked to enforce.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use crate::{
+    config::FallbackMethod,
+    model::{
+        container::{ContainerId, Tier},
+        cpuset::CpuSet,
+        millicores::{Limit, Millicores},
+        topology::Topology,
+    },
+};
+
+/// The tiers, requests, limits and owned cores of the whole node. Each replaces the one before.
+#[derive(Clone, Debug)]
+pub struct Enforcement {
+    pub topology: Arc<Topology>,
+    /// The runtime has listed its containers. Until then, enforcing would treat them all alike.
+    pub has_container_list: bool,
+    /// The mode is `observe`, so nothing is enforced.
+    pub only_observes: bool,
+    pub fallback: FallbackMethod,
+    /// The request of all the tasks outside pods.
+    pub system_request: Millicores,
+    /// The owned CPUs that `low` and `background` may use while they are idle.
+    pub lent: CpuSet,
+    pub reserved: CpuSet,
+    pub containers: Vec<EnforcedContainer>,
+}
+
+/// What the scheduler needs to know about one container.
+#[derive(Clone, Debug)]
+pub struct EnforcedContainer {
+    pub id: ContainerId,
+    /// The path of its cgroup, below the cgroup root.
+    pub cgroup: Option<PathBuf>,
+    /// Until it starts, its cgroup holds only the runtime's set-up, which a low tier must not slow.
+    pub has_started: bool,
+    pub tier: Tier,
+    pub request: Millicores,
+    pub pod_request: Millicores,
+    pub limit: Option<Limit>,
+    pub owned: CpuSet,
+    /// The CPUs next to its devices.
+    pub near: CpuSet,
+    pub sandboxed: bool,
+    pub has_profile: bool,
+    pub has_exclusive_threads: bool,
+}
+
+impl EnforcedContainer {
+    /// Returns the parent of its cgroup, if that is a pod's. Without a kubelet the parent can be
+    /// `system.slice`, which must not be treated as a pod.
+    pub fn pod_cgroup(&self) -> Option<&Path> {
+        let parent = self.cgroup.as_ref()?.parent()?;
+        parent.file_name()?.to_str()?.replace("kubepods", "").contains("pod").then_some(parent)
+    }
+}
+
+#[cfg(test)]
+pub fn enforced(pod: &str, id: &str, tier: Tier, request: u32) -> EnforcedContainer {
+    EnforcedContainer {
+        id: id.into(),
+        cgroup: Some(format!("kubepods/{pod}/{id}").into()),
+        has_started: true,
+        tier,
+        request: Millicores(request),
+        pod_request: Millicores::ZERO,
+        limit: None,
+        owned: CpuSet::default(),
+        near: CpuSet::default(),
+        sandboxed: false,
+        has_profile: false,
+        has_exclusive_threads: false,
+    }
+}
+
+/// Enforces these containers on two cores of two threads.
+#[cfg(test)]
+pub fn enforcement_of(containers: Vec<EnforcedContainer>) -> Enforcement {
+    Enforcement {
+        topology: crate::model::topology::uniform(2, 2).into(),
+        has_container_list: true,
+        only_observes: false,
+        fallback: FallbackMethod::Weight,
+        system_request: Millicores(500),
+        lent: CpuSet::default(),
+        reserved: crate::model::cpuset::cpus("0"),
+        containers,
+    }
+}

@@ -1,0 +1,79 @@
+//! What a container and its threads did during a window of time.
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{counters::Counters, thread::Thread};
+
+/// A thread that runs or waits to run for this share of the time is hot.
+const HOT: f64 = 0.3;
+
+/// The figures of a container or a thread for one window. The optional ones need the scheduler.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Activity {
+    pub cpu_seconds: f64,
+    pub wait_seconds: f64,
+    pub throttled_seconds: Option<f64>,
+    pub wait_p50_seconds: Option<f64>,
+    pub wait_p99_seconds: Option<f64>,
+    pub migrations: Option<u64>,
+    pub preemptions: Option<u64>,
+    pub beside_own_seconds: Option<f64>,
+    pub beside_strangers_seconds: Option<f64>,
+}
+
+fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
+}
+
+impl Activity {
+    /// Combines the kernel's times with the scheduler's counters. The scheduler's measure of
+    /// waiting is preferred, as it leaves throttling out.
+    pub fn new(ran_ns: u64, waited_ns: u64, counters: Option<Counters>) -> Self {
+        Self {
+            cpu_seconds: seconds(ran_ns),
+            wait_seconds: seconds(counters.map_or(waited_ns, |counters| counters.wait_ns)),
+            throttled_seconds: counters.map(|counters| seconds(counters.throttled_ns)),
+            wait_p50_seconds: counters.and_then(|counters| counters.wait_quantile(0.5)),
+            wait_p99_seconds: counters.and_then(|counters| counters.wait_quantile(0.99)),
+            migrations: counters.map(|counters| counters.migrations),
+            preemptions: counters.map(|counters| counters.preemptions),
+            beside_own_seconds: counters.map(|counters| seconds(counters.beside_own_ns)),
+            beside_strangers_seconds: counters
+                .map(|counters| seconds(counters.beside_strangers_ns)),
+        }
+    }
+}
+
+/// One container's activity between two readings.
+#[derive(Debug, Default)]
+pub struct Window {
+    pub seconds: f64,
+    pub container: Activity,
+    /// Each thread, with the counters of the window alone. This is `None` if the threads were not
+    /// read.
+    pub threads: Option<Vec<(Thread, Activity)>>,
+}
+
+impl Window {
+    /// Returns how many CPUs the container used on average.
+    pub fn used(&self) -> f64 {
+        self.container.cpu_seconds / self.seconds
+    }
+
+    /// Returns how many of its threads were waiting for a CPU on average.
+    pub fn waiting(&self) -> f64 {
+        self.container.wait_seconds / self.seconds
+    }
+
+    /// Returns the share of the window in which a thread ran or waited to run.
+    pub fn demand_of(&self, thread: &Thread) -> f64 {
+        (seconds(thread.ran_ns + thread.waited_ns) / self.seconds).min(1.0)
+    }
+
+    /// Returns the threads that wanted a CPU for much of the window.
+    pub fn hot_threads(&self) -> Vec<&Thread> {
+        let threads = self.threads.iter().flatten().map(|(thread, _)| thread);
+        threads.filter(|thread| self.demand_of(thread) >= HOT).collect()
+    }
+}

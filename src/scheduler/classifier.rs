@@ -1,0 +1,141 @@
+//! Keeping the threads of containers with a profile in their roles.
+//!
+//! Threads come, go, change their names and get busy without any event, so a thread of its own
+//! samples them. `policy::roles` decides, and the result goes into the scheduler's maps.
+
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use super::{CurrentMaps, Probe, Scheduler};
+use crate::{
+    model::{
+        container::ContainerId,
+        thread::{Thread, Tid},
+    },
+    policy::roles::{self, Candidate, ProfiledContainer, Roles},
+    state::{Event, NodeHandle},
+    sys::{cgroup, cpu_budget::CpuBudget, threads},
+};
+
+/// However many threads the containers start, classifying them takes no more than 1% of a CPU.
+const BUDGET: CpuBudget =
+    CpuBudget { shortest: Duration::from_secs(1), longest: Duration::from_secs(30), share: 0.01 };
+/// Over a shorter time than this, every thread looks either idle or fully busy.
+const SHORTEST_SAMPLE: Duration = Duration::from_millis(300);
+
+/// The daemon's end of the classifier's thread.
+pub struct ThreadClassifier {
+    sender: mpsc::Sender<Vec<ProfiledContainer>>,
+    containers: Vec<ProfiledContainer>,
+}
+
+impl ThreadClassifier {
+    /// Starts the thread, which sends `node` the roles after each round.
+    pub fn start(scheduler: &Scheduler, node: NodeHandle) -> io::Result<Self> {
+        let ((sender, received), maps) = (mpsc::channel(), scheduler.maps.clone());
+        thread::Builder::new()
+            .name("classifier".into())
+            .spawn(move || run(&received, &maps, &node))?;
+        Ok(Self { sender, containers: Vec::new() })
+    }
+
+    /// Replaces the list of containers. A change starts a round at once.
+    pub fn set_containers(&mut self, containers: Vec<ProfiledContainer>) {
+        if containers != self.containers {
+            let _ = self.sender.send(containers.clone());
+            self.containers = containers;
+        }
+    }
+}
+
+/// What the classifier remembers about one container between rounds.
+#[derive(Default)]
+struct Classified {
+    sampled_at: Option<Instant>,
+    threads: Vec<Thread>,
+    /// The smoothed share of time that each thread ran or waited to run.
+    demands: HashMap<Tid, f64>,
+    roles: Roles,
+    /// The roles that the loaded scheduler has.
+    written: Roles,
+}
+
+fn run(received: &mpsc::Receiver<Vec<ProfiledContainer>>, maps: &CurrentMaps, node: &NodeHandle) {
+    let (mut containers, mut pause) = (Vec::new(), Duration::MAX);
+    let mut classified = HashMap::<ContainerId, Classified>::new();
+    let mut last_maps: Option<Arc<Probe>> = None;
+    loop {
+        match received.recv_timeout(pause) {
+            Ok(first) => containers = received.try_iter().last().unwrap_or(first),
+            Err(mpsc::RecvTimeoutError::Timeout) => {}
+            Err(mpsc::RecvTimeoutError::Disconnected) => return,
+        }
+        let maps = maps.borrow().clone();
+        if !maps.as_ref().zip(last_maps.as_ref()).is_some_and(|(a, b)| a.is_same_load(b)) {
+            classified.values_mut().for_each(|entry| entry.written.clear());
+        }
+        pause = BUDGET.pause_after(|| {
+            let is_listed = |id: &ContainerId| containers.iter().any(|it| it.id == *id);
+            for (_, mut dropped) in classified.extract_if(|id, _| !is_listed(id)) {
+                dropped.roles.clear();
+                dropped.write(maps.as_deref());
+            }
+            for container in &containers {
+                let entry = classified.entry(container.id.clone()).or_default();
+                entry.sample(container);
+                entry.assign(container);
+                entry.write(maps.as_deref());
+            }
+        });
+        let roles = classified.iter().map(|(id, entry)| (id.clone(), entry.roles.clone()));
+        node.send(Event::Roles(Arc::new(roles.collect())));
+        if containers.is_empty() {
+            pause = Duration::MAX;
+        }
+        last_maps = maps;
+    }
+}
+
+impl Classified {
+    fn sample(&mut self, container: &ProfiledContainer) {
+        let elapsed = self.sampled_at.map(|at| at.elapsed());
+        if elapsed.is_some_and(|elapsed| elapsed < SHORTEST_SAMPLE) {
+            return;
+        }
+        let threads = threads::in_cgroup(&cgroup::folder(&container.cgroup));
+        let demand = |thread: &Thread| {
+            let recent = thread.since(&self.threads);
+            let now = (recent.ran_ns + recent.waited_ns) as f64 / elapsed?.as_nanos() as f64;
+            let before = self.demands.get(&thread.tid).copied().unwrap_or(now);
+            Some((thread.tid, f64::midpoint(before, now).min(1.0)))
+        };
+        self.demands = threads.iter().filter_map(demand).collect();
+        (self.threads, self.sampled_at) = (threads, Some(Instant::now()));
+    }
+
+    fn assign(&mut self, ProfiledContainer { profile, cores, .. }: &ProfiledContainer) {
+        let demand = |tid| self.demands.get(&tid).copied().unwrap_or(0.0);
+        let candidates: Vec<_> = (self.threads.iter())
+            .map(|it| Candidate { tid: it.tid, name: &it.name, demand: demand(it.tid) })
+            .collect();
+        self.roles = roles::assign(profile, cores, &candidates, &self.roles, threads::affinity);
+    }
+
+    /// Takes roles away before it gives any, so that no dedicated CPU ever has two threads.
+    fn write(&mut self, maps: Option<&Probe>) {
+        let Some(maps) = maps else { return };
+        for (tid, _) in self.written.extract_if(.., |tid, role| self.roles.get(tid) != Some(role)) {
+            maps.set_role(tid, None);
+        }
+        for (&tid, role) in &self.roles {
+            if !self.written.contains_key(&tid) && maps.set_role(tid, Some(role)) {
+                self.written.insert(tid, role.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! What a restart must not forget. The runtime still has the last word on which containers exist.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Node, NodeAnnotations, Priorities, container::TrackedContainer, reconciler::CpusetOrigin,
+};
+use crate::{
+    model::{
+        container::{ContainerId, Tier},
+        versioned::Versioned,
+    },
+    policy::placement::Grant,
+};
+
+/// The content of `state.json` in the run folder.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The containers, oldest first.
+    pub(super) containers: Vec<SavedContainer>,
+    pub(super) grants: Vec<Grant>,
+    /// This and the annotations are what the Kubernetes API said last, for a restart while it is down.
+    pub(super) priorities: Priorities,
+    #[serde(rename = "annotated")]
+    pub(super) annotations: NodeAnnotations,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedContainer {
+    pub id: ContainerId,
+    pub tier: Tier,
+    pub cpuset: CpusetOrigin,
+}
+
+impl Versioned for Checkpoint {
+    const FILE: &str = "state.json";
+    const VERSION: u32 = 1;
+}
+
+impl Node {
+    pub(super) fn checkpoint(&self) -> Checkpoint {
+        let save = |tracked: &TrackedContainer| SavedContainer {
+            id: tracked.id().to_owned(),
+            tier: tracked.resolved.settings.tier,
+            cpuset: tracked.cpuset.origin(),
+        };
+        Checkpoint {
+            containers: self.containers.iter().map(save).collect(),
+            grants: self.plan.grants.clone(),
+            priorities: self.priorities.clone(),
+            annotations: self.overrides.annotations,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        config::Mode,
+        model::{container::Priority, cpuset::cpus},
+        sys::stored,
+    };
+
+    #[test]
+    fn version_1_opens_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let text = r#"{"version":1,"containers":[{"id":"a","tier":"critical","cpuset":"ours"}],"grants":[{"container":"a","cores":["2,6","3,7"]}],"priorities":{"u":{"class":"temper-high","value":7}},"annotated":{"mode":"tiers","safeMode":true}}"#;
+        std::fs::write(folder.path().join("state.json"), text).unwrap();
+        let expected = Checkpoint {
+            containers: vec![SavedContainer {
+                id: "a".into(),
+                tier: Tier::Critical,
+                cpuset: CpusetOrigin::Ours,
+            }],
+            grants: vec![Grant { container: "a".into(), cores: vec![cpus("2,6"), cpus("3,7")] }],
+            priorities: [(
+                "u".into(),
+                Priority { class: Some("temper-high".into()), value: Some(7) },
+            )]
+            .into(),
+            annotations: NodeAnnotations { mode: Some(Mode::Tiers), safe_mode: true },
+        };
+        assert_eq!(stored::load::<Checkpoint>(folder.path()), expected);
+        stored::store(&expected, folder.path()).unwrap();
+        assert_eq!(std::fs::read_to_string(folder.path().join("state.json")).unwrap(), text);
+    }
+}

@@ -1,0 +1,63 @@
+//! Everything that the node can ask to have done.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use super::Checkpoint;
+use crate::{
+    model::{container::ContainerId, cpuset::CpuSet},
+    policy::{enforcement::Enforcement, roles::ProfiledContainer},
+};
+
+/// An output of the state machine. The daemon starts each one, and waits for none.
+pub enum Effect {
+    /// Answer whoever sent the event. An answer that follows [`Self::Enforce`] is held back,
+    /// briefly, until that is in force.
+    Answer(Answer),
+    /// Put this in the scheduler's maps or, without the scheduler, in cgroup weights.
+    Enforce(Enforcement),
+    /// Keep the threads of these containers in the roles that their profiles give.
+    ClassifyThreads(Vec<ProfiledContainer>),
+    /// Write these cpusets to their cgroups, then send `Event::CpusetsWritten`.
+    WriteCpusets(Vec<CpusetWrite>),
+    /// Read the cpusets of these cgroups, then send `Event::CpusetsRead`.
+    ReadCpusets(Vec<(ContainerId, PathBuf)>),
+    /// Connect to the runtime again, which is the only way to get a Synchronize.
+    Reconnect,
+    /// Replace the checkpoint file.
+    Save(Checkpoint),
+    /// Bring the Node's labels and the pods' Events up to date.
+    ReportToCluster,
+    /// Listen on this address, or on none, then send `Event::MetricsPort`.
+    ServeMetrics(Option<SocketAddr>),
+    /// End the process.
+    Exit(anyhow::Result<()>),
+}
+
+/// The answer to an event whose sender is waiting.
+pub enum Answer {
+    Runtime(Reply),
+    /// Whether the trial's cpusets are in force yet, or why the trial was refused.
+    Trial(Result<bool, String>),
+}
+
+/// The reply to an NRI request. The default changes nothing.
+#[derive(Debug, Default, PartialEq)]
+pub struct Reply {
+    /// The cpuset of the container that is being created.
+    pub cpus: Option<CpuSet>,
+    /// The NUMA nodes to bind that container's memory to.
+    pub mems: Option<CpuSet>,
+    /// Variables to add to that container's environment.
+    pub env: Vec<(String, String)>,
+    /// New cpusets for containers that exist already.
+    pub updates: Vec<(ContainerId, CpuSet)>,
+}
+
+/// A cpuset to write to one container's cgroup.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CpusetWrite {
+    pub container: ContainerId,
+    /// The path below the cgroup root.
+    pub cgroup: PathBuf,
+    pub cpus: CpuSet,
+}

@@ -1,0 +1,146 @@
+//! Everything that can happen to the node.
+
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Health, Trial};
+use crate::{
+    config::{Config, Mode, profile::Catalog},
+    model::{
+        container::{Container, ContainerId, Priority},
+        cpuset::CpuSet,
+        millicores::{Limit, Millicores},
+        topology::Topology,
+    },
+    policy::{findings::FindingsByContainer, roles::RolesByContainer},
+};
+
+/// An input of the state machine.
+pub enum Event {
+    /// The runtime said something, and waits for the answer.
+    Runtime(RuntimeEvent),
+    /// That answer has left, so the work that it did not wait for can begin.
+    ReplySent,
+    /// [`TICK`](super::TICK) has passed.
+    Tick,
+    /// The config file changed, and has been read again.
+    Config(Result<Config, String>),
+    /// The folder of profiles changed, and has been read again.
+    Profiles(Result<Catalog, String>),
+    /// A CPU went on or off line, or a device's driver came up.
+    Topology(Arc<Topology>),
+    /// The files on the node that overrule the mode have been read.
+    Switches(HostSwitches),
+    /// The Kubernetes API has said something new, or has stopped answering.
+    Cluster(ClusterView),
+    /// The plugin is leaving this node for good, and must undo its cpusets.
+    Uninstall,
+    /// The scheduler was loaded or ejected, or could not be loaded.
+    Scheduler(Health),
+    /// [`Effect::WriteCpusets`](super::Effect::WriteCpusets) has finished.
+    CpusetsWritten(CgroupResults),
+    /// [`Effect::ReadCpusets`](super::Effect::ReadCpusets) has finished.
+    CpusetsRead(CgroupResults),
+    /// `temper profile refine` wants to try a profile, and waits for the answer.
+    Trial(Trial),
+    /// The monitor has examined every container.
+    Findings(FindingsByContainer),
+    /// The thread classifier has finished a round.
+    Roles(RolesByContainer),
+    /// The metrics port is as configured, or cannot be opened for this reason.
+    MetricsPort(Option<String>),
+}
+
+/// For each container, the cpuset that its cgroup now has, `None` if the cgroup is not there, or
+/// why the file could not be used.
+pub type CgroupResults = Vec<(ContainerId, Result<Option<CpuSet>, String>)>;
+
+/// What the runtime says over NRI.
+#[derive(Debug)]
+pub enum RuntimeEvent {
+    /// The runtime has accepted the plugin. `config` is the text of the plugin's config if the
+    /// runtime launched it, and is otherwise empty.
+    Connected { runtime: String, config: String },
+    /// The connection was lost, or could not be made.
+    Disconnected { reason: String },
+    /// This is every live container, oldest first.
+    Synchronize(Vec<RuntimeContainer>),
+    /// A container is about to be created, with the cpuset that the reply gives it.
+    Create(RuntimeContainer),
+    /// The creation succeeded.
+    Created(RuntimeContainer),
+    /// The container's cgroup exists, and its entry point runs as soon as the reply arrives.
+    Starting(RuntimeContainer),
+    /// The entry point is running.
+    Started(RuntimeContainer),
+    /// The container is about to be resized.
+    Update(RuntimeContainer, Resize),
+    /// The resize has been applied.
+    Updated(RuntimeContainer),
+    /// The container has exited.
+    Stop(ContainerId),
+    /// The container is being deleted. The reply to this cannot carry updates.
+    Remove(ContainerId),
+    /// The pod sandbox with this ID has stopped, and all its containers with it.
+    RemovePod(String),
+    /// A message could not be read or handled, so the list of containers may be wrong.
+    Missed,
+}
+
+/// A container as the runtime describes it.
+#[derive(Clone, Debug, Default)]
+pub struct RuntimeContainer {
+    pub container: Container,
+    /// The cpuset in its OCI spec, which is empty if it has none.
+    pub spec_cpus: CpuSet,
+    /// The cpuset in its cgroup, for the events at which the daemon reads that.
+    pub cgroup_cpus: Option<CpuSet>,
+    /// The path of its cgroup, below the cgroup root.
+    pub cgroup: Option<PathBuf>,
+    pub has_started: bool,
+}
+
+/// The CPU fields of an UpdateContainer request. Those that it leaves alone are `None`.
+#[derive(Clone, Debug, Default)]
+pub struct Resize {
+    pub request: Option<Millicores>,
+    /// `Some(None)` removes the limit.
+    pub limit: Option<Option<Limit>>,
+    pub cpus: Option<CpuSet>,
+}
+
+/// What the node's own files ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct HostSwitches {
+    /// `temper safe-mode on` has left its marker file.
+    pub safe_mode: bool,
+    /// The kubelet's CPU manager has the static policy, and so sets cpusets itself.
+    pub kubelet_is_static: bool,
+}
+
+/// The priority of each pod on the node, by the pod's UID.
+pub type Priorities = BTreeMap<String, Priority>;
+
+/// What the annotations on the Node object ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeAnnotations {
+    pub mode: Option<Mode>,
+    pub safe_mode: bool,
+}
+
+/// What the Kubernetes API said last.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ClusterView {
+    /// This is `None` until the pods have been listed.
+    pub priorities: Option<Priorities>,
+    /// This is `None` until the Node has been read.
+    pub annotations: Option<NodeAnnotations>,
+    /// The Node's labels.
+    pub labels: BTreeMap<String, String>,
+    /// The last error, for as long as the API fails.
+    pub outage: Option<String>,
+    /// The Node does not exist, or has an annotation that cannot be read.
+    pub node_problem: Option<String>,
+}

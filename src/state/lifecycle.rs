@@ -1,0 +1,213 @@
+//! What each of the runtime's events does to the list of containers, and the reply that it gets.
+
+use std::{
+    collections::{HashMap, HashSet},
+    time::Instant,
+};
+
+use tracing::info;
+
+use super::{
+    Answer, Effect, Node, Reply, Resize, RuntimeContainer, RuntimeEvent,
+    container::TrackedContainer, reconciler::CpusetOrigin,
+};
+use crate::{
+    config::{Config, Mode},
+    model::{
+        container::{Container, ContainerId, Placement},
+        text::printable,
+    },
+    policy::placement,
+};
+
+/// How many stopped containers are remembered, so that their late events can be ignored.
+const REMEMBERED_STOPS: usize = 256;
+
+impl Node {
+    pub(super) fn answer_runtime(&mut self, event: RuntimeEvent, now: Instant) -> Vec<Effect> {
+        let (mut effects, mut reply) = (Vec::new(), Reply::default());
+        self.reconciler.note_runtime_event(now);
+        self.has_unpublished_change = true;
+        match event {
+            RuntimeEvent::Connected { runtime, config } => {
+                self.runtime = runtime;
+                effects.extend(self.take_config(&config).err().map(Err).map(Effect::Exit));
+            }
+            RuntimeEvent::Disconnected { reason } => self.not_ready = Some(reason),
+            RuntimeEvent::Missed => self.reconciler.doubt_container_list(),
+            RuntimeEvent::Synchronize(listed) => reply = self.synchronize(listed),
+            RuntimeEvent::Create(new) => reply = self.create(new, now),
+            RuntimeEvent::Created(created) => self.confirm(created),
+            RuntimeEvent::Starting(starting) => {
+                self.confirm(RuntimeContainer { has_started: true, ..starting });
+                // The scheduler must know the container before its entry point runs.
+                effects = self.publish();
+            }
+            RuntimeEvent::Started(started) => self.confirm_start(started),
+            RuntimeEvent::Update(old, resize) => reply = self.update(old, resize),
+            RuntimeEvent::Updated(updated) => self.confirm_update(updated),
+            RuntimeEvent::Stop(id) => {
+                self.remove(|container| container.id == id);
+                reply = self.reply();
+            }
+            RuntimeEvent::Remove(id) => self.remove(|container| container.id == id),
+            RuntimeEvent::RemovePod(id) => self.remove(|container| container.pod.id == id),
+        }
+        effects.push(Effect::Answer(Answer::Runtime(reply)));
+        effects
+    }
+
+    /// Uses the config that a runtime hands to a plugin that it launched.
+    fn take_config(&mut self, text: &str) -> anyhow::Result<()> {
+        if !text.trim().is_empty() {
+            let config = crate::config::input::read(text.as_bytes())
+                .and_then(|text| Config::parse(&text, &self.topology))
+                .map_err(|fault| fault.within("the plugin's file in the runtime's conf.d"))?;
+            self.config = Config { profiles: self.config.profiles.clone(), ..config };
+            self.resolve_again();
+        }
+        Ok(())
+    }
+
+    fn reply(&mut self) -> Reply {
+        Reply { updates: self.reconciler.take_updates(&mut self.containers), ..Reply::default() }
+    }
+
+    /// `origin` is `None` for a container that was created without the plugin's knowledge.
+    fn track(&self, mut new: RuntimeContainer, origin: Option<CpusetOrigin>) -> TrackedContainer {
+        let pod = &mut new.container.pod;
+        pod.priority = self.priorities.get(&pod.uid).cloned().unwrap_or_default();
+        TrackedContainer::new(new, origin, &self.config, &self.topology)
+    }
+
+    /// Replaces the list of containers with the runtime's, and keeps every grant that it can.
+    fn synchronize(&mut self, mut listed: Vec<RuntimeContainer>) -> Reply {
+        if self.not_ready.take().is_some() {
+            info!("synchronized with {}: {} containers", printable(&self.runtime), listed.len());
+        }
+        let known = self.inherited.take().unwrap_or_else(|| self.checkpoint());
+        let ages: HashMap<&str, usize> =
+            known.containers.iter().map(|saved| saved.id.as_str()).zip(0..).collect();
+        let age = |listed: &RuntimeContainer| ages.get(listed.container.id.as_str()).copied();
+        // Not every runtime says when a container was created, so the order on record comes first.
+        listed.sort_by_key(|listed| age(listed).unwrap_or(usize::MAX));
+        let mut seen = HashSet::new();
+        listed.retain(|listed| seen.insert(listed.container.id.clone()));
+
+        let mut before: HashMap<ContainerId, TrackedContainer> =
+            self.containers.drain(..).map(|tracked| (tracked.id().to_owned(), tracked)).collect();
+        for mut listed in listed {
+            let cgroup_cpus = listed.cgroup_cpus.take();
+            let origin = age(&listed).map(|age| known.containers[age].cpuset);
+            // A cpuset that the plugin had left alone may have been set by anyone since.
+            let mut tracked =
+                self.track(listed, origin.filter(|&it| it != CpusetOrigin::Unmanaged));
+            if let Some(earlier) = before.remove(tracked.id()) {
+                tracked.inherit(earlier, &self.topology);
+            }
+            tracked.cpuset.note_reading(cgroup_cpus);
+            self.containers.push(tracked);
+        }
+        let running: Vec<_> =
+            self.containers.iter().map(|it| (&it.resolved, it.cpuset.actual())).collect();
+        self.plan.grants = placement::recover(self.placement_context(), &running, &known.grants);
+        self.reconciler.trust_container_list();
+        self.replan();
+        self.reply()
+    }
+
+    fn create(&mut self, new: RuntimeContainer, now: Instant) -> Reply {
+        // The kubelet retries a failed creation under a new ID, and the retry replaces it.
+        self.containers.retain(|tracked| {
+            let (old, new) = (&tracked.resolved.container, &new.container);
+            let is_retry = old.pod.id == new.pod.id && old.name == new.name;
+            old.id != new.id && !(is_retry && tracked.unconfirmed_since.is_some())
+        });
+        let origin =
+            if new.spec_cpus.is_empty() { CpusetOrigin::Unmanaged } else { CpusetOrigin::Foreign };
+        let index = self.containers.len();
+        self.containers.push(self.track(new, Some(origin)));
+        self.replan();
+
+        let (tracked, assignment) = (&mut self.containers[index], &self.plan.assignments[index]);
+        tracked.unconfirmed_since = Some(now);
+        let cpus = tracked.cpuset.give_to_runtime();
+        let binds = self.config.bind_memory && assignment.placement == Placement::Confined;
+        let mems = cpus.as_ref().filter(|_| binds).map(|cpus| self.topology.memory_for(cpus));
+        let env = match self.mode.mode {
+            Mode::Observe => Vec::new(),
+            _ => tracked.resolved.variables_to_set(assignment),
+        };
+        Reply { cpus, mems, env, ..self.reply() }
+    }
+
+    /// Notes that a container exists. One that was created while nobody was listening is adopted.
+    fn confirm(&mut self, confirmed: RuntimeContainer) {
+        if let Some(index) = self.position(&confirmed.container.id) {
+            let tracked = &mut self.containers[index];
+            tracked.unconfirmed_since = None;
+            tracked.has_started |= confirmed.has_started;
+            tracked.cgroup = confirmed.cgroup.or(tracked.cgroup.take());
+            tracked.cpuset.note_reading(confirmed.cgroup_cpus);
+        } else if self.note_unknown(&confirmed.container.id) {
+            self.containers.push(self.track(confirmed, None));
+            self.replan();
+        }
+    }
+
+    /// A container's exit can be reported before its start is, so an unknown one is not adopted.
+    fn confirm_start(&mut self, started: RuntimeContainer) {
+        match self.position(&started.container.id) {
+            Some(_) => self.confirm(started),
+            None => drop(self.note_unknown(&started.container.id)),
+        }
+    }
+
+    fn update(&mut self, old: RuntimeContainer, resize: Resize) -> Reply {
+        let Some(index) = self.position(&old.container.id) else {
+            // It has probably stopped. If not, a Synchronize will show it with its new size.
+            self.note_unknown(&old.container.id);
+            return self.reply();
+        };
+        let tracked = &mut self.containers[index];
+        let container = &mut tracked.resolved.container;
+        container.request = resize.request.unwrap_or(container.request);
+        container.limit = resize.limit.unwrap_or(container.limit);
+        // A runtime may fill in the cpuset that the container has, which changes nothing.
+        if let Some(cpus) = resize.cpus.filter(|cpus| *cpus != old.spec_cpus) {
+            tracked.cpuset.note_requested(cpus);
+        }
+        tracked.resolve_again(&self.config, &self.topology);
+        self.replan();
+        self.reply()
+    }
+
+    /// Checks the result of a resize, which another plugin may have changed on its way.
+    fn confirm_update(&mut self, updated: RuntimeContainer) {
+        let Some(index) = self.position(&updated.container.id) else { return };
+        let size = |container: &Container| (container.request, container.limit);
+        if size(&self.containers[index].resolved.container) != size(&updated.container) {
+            self.reconciler.doubt_container_list();
+        }
+    }
+
+    /// Handles an event about a container that is not in the list, and returns whether that
+    /// container may still exist.
+    fn note_unknown(&mut self, id: &ContainerId) -> bool {
+        let may_exist = !self.stopped.contains(id);
+        if may_exist {
+            self.reconciler.doubt_container_list();
+        }
+        may_exist
+    }
+
+    fn remove(&mut self, is_gone: impl Fn(&Container) -> bool) {
+        let before = self.containers.len();
+        let gone = self.containers.extract_if(.., |tracked| is_gone(&tracked.resolved.container));
+        self.stopped.extend(gone.map(|tracked| tracked.resolved.container.id));
+        self.stopped.drain(..self.stopped.len().saturating_sub(REMEMBERED_STOPS));
+        if self.containers.len() != before {
+            self.replan();
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! The one owner of what each cpuset should be, what it is, and how to get from one to the other.
+//!
+//! There are three ways to change the cpuset of a container that exists:
+//!
+//! 1. An update in the reply to one of the runtime's requests, when there is such a request.
+//! 2. A write to the container's cgroup. The runtime's spec is then stale, until a later reply.
+//! 3. A reconnection, whose Synchronize is a request to reply to. This is the last resort, because
+//!    containerd then holds up every pod until any container that it is stopping has gone.
+//!
+//! NRI also allows an unsolicited update. It is never used, because it can deadlock containerd.
+
+mod audit;
+mod cpuset;
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use tracing::{info, warn};
+
+#[cfg(test)]
+pub use self::audit::UPDATE_PATIENCE;
+use self::audit::Verdict;
+pub use self::cpuset::{CpusetOrigin, CpusetState};
+use super::{
+    CgroupResults, CpusetWrite, Effect, TICK, container::TrackedContainer, mode::EffectiveMode,
+};
+use crate::{
+    config::Mode,
+    model::{container::ContainerId, cpuset::CpuSet, topology::Topology},
+    policy::placement::Plan,
+};
+
+/// How often every started container's cgroup is read and compared with the record.
+pub const AUDIT_PERIOD: Duration = Duration::from_secs(10);
+/// A creation that fails may be followed by no event at all, so it is doubted after this long.
+pub const CREATION_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a reconnection waits for the runtime to be quiet.
+const QUIET_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The part of reconciling that concerns the whole node. Each container has a [`CpusetState`].
+pub struct Reconciler {
+    may_write_cgroups: bool,
+    online_cpus: CpuSet,
+    /// A batch of reads or writes has not reported back. There is one at a time, so that a reading
+    /// is never older than a write that the record already counts.
+    is_busy: bool,
+    /// The first error among the reads and writes since the last audit began.
+    cgroup_error: Option<String>,
+    /// An event was lost, so only a Synchronize can say which containers exist.
+    doubts_container_list: bool,
+    /// No later reply will come in which to correct the runtime's specs.
+    is_exiting: bool,
+    needs_sync_since: Option<Instant>,
+    last_runtime_event: Instant,
+    last_audit: Option<Instant>,
+    repairs: u64,
+}
+
+impl Reconciler {
+    /// Without `may_write_cgroups`, every change goes through the runtime.
+    pub fn new(may_write_cgroups: bool, now: Instant) -> Self {
+        Self {
+            may_write_cgroups,
+            online_cpus: CpuSet::default(),
+            is_busy: false,
+            cgroup_error: None,
+            doubts_container_list: false,
+            is_exiting: false,
+            needs_sync_since: None,
+            last_runtime_event: now,
+            last_audit: None,
+            repairs: 0,
+        }
+    }
+
+    /// Decides what each cpuset should be under a new plan.
+    pub fn set_goals(
+        &mut self,
+        containers: &mut [TrackedContainer],
+        plan: &Plan,
+        mode: &EffectiveMode,
+        topology: &Topology,
+    ) {
+        self.online_cpus = topology.cpus().clone();
+        for (tracked, assignment) in containers.iter_mut().zip(&plan.assignments) {
+            let cpuset = &mut tracked.cpuset;
+            cpuset.is_managed = mode.mode == Mode::Full && !tracked.resolved.settings.ignore;
+            let desired = if cpuset.is_managed {
+                // A cpuset that was right already is the plugin's too, to undo when the time comes.
+                cpuset.origin = CpusetOrigin::Ours;
+                Some(&assignment.cpus)
+            } else {
+                // A container must not stay confined to cores that are no longer its own.
+                let undoes = cpuset.origin == CpusetOrigin::Ours && mode.undoes_cpusets();
+                undoes.then_some(topology.cpus())
+            };
+            if cpuset.desired.as_ref() != desired {
+                cpuset.desired = desired.cloned();
+            }
+        }
+    }
+
+    /// Returns the updates for a reply to carry. From here on they count as applied.
+    pub fn take_updates(&self, containers: &mut [TrackedContainer]) -> Vec<(ContainerId, CpuSet)> {
+        let due = containers.iter_mut().filter(|tracked| self.spec_is_due(tracked));
+        due.filter_map(|tracked| Some((tracked.id().to_owned(), tracked.cpuset.give_to_runtime()?)))
+            .collect()
+    }
+
+    /// Asks for the cgroups that lack their cpusets to be written, unless a batch is under way.
+    pub fn start_writes(&mut self, containers: &[TrackedContainer]) -> Option<Effect> {
+        if self.is_busy {
+            return None;
+        }
+        let writes: Vec<_> = containers.iter().filter_map(|it| self.write_for(it)).collect();
+        self.is_busy = !writes.is_empty();
+        self.is_busy.then_some(Effect::WriteCpusets(writes))
+    }
+
+    /// Records a batch of writes. A reply may have overtaken one of them. The write then counts as
+    /// the later of the two, so that at worst the cgroup is written once more.
+    pub fn note_written(&mut self, containers: &mut [TrackedContainer], results: CgroupResults) {
+        let mut results = self.finish_batch(results);
+        for tracked in containers {
+            match results.remove(tracked.id()) {
+                Some(Ok(Some(cpus))) => tracked.cpuset.note_in_cgroup(cpus),
+                Some(_) => tracked.cpuset.write_failed = true,
+                None => {}
+            }
+        }
+    }
+
+    /// Starts what time has made due: a reconnection, or an audit.
+    pub fn tick(&mut self, containers: &[TrackedContainer], now: Instant) -> Option<Effect> {
+        if self.is_busy {
+            return None;
+        }
+        if self.should_reconnect(containers, now) {
+            info!("reconnecting, for a fresh list of containers");
+            self.needs_sync_since = None;
+            return Some(Effect::Reconnect);
+        }
+        if self.last_audit.is_some_and(|last| now - last < AUDIT_PERIOD) {
+            return None;
+        }
+        (self.last_audit, self.is_busy) = (Some(now), true);
+        let started = containers.iter().filter(|tracked| tracked.has_started);
+        let cgroups = started.filter_map(|it| Some((it.id().to_owned(), it.cgroup.clone()?)));
+        Some(Effect::ReadCpusets(cgroups.collect()))
+    }
+
+    /// Compares the cgroups with the record. It corrects the record where a cpuset has drifted, and
+    /// removes a container whose cgroup has gone. Returns whether it found either.
+    pub fn audit(
+        &mut self,
+        containers: &mut Vec<TrackedContainer>,
+        results: CgroupResults,
+    ) -> bool {
+        self.cgroup_error = None;
+        let (mut results, repairs_before) = (self.finish_batch(results), self.repairs);
+        containers.retain_mut(|tracked| {
+            // A cgroup that cannot be read says nothing, least of all that its container has gone.
+            let Some(Ok(found)) = results.remove(tracked.id()) else { return true };
+            let is_ours = tracked.cpuset.is_managed && goal_of(tracked).is_some();
+            let (cpuset, container) = (&mut tracked.cpuset, &tracked.resolved.container);
+            let expected = is_ours.then(|| self.allowed_by(cpuset.actual()).clone());
+            let found = found.map(|found| self.allowed_by(&found).clone());
+            let verdict = cpuset.history.judge(expected.as_ref(), found);
+            match &verdict {
+                Verdict::Fine => return true,
+                Verdict::Vanished => warn!("{container}: it has gone without an event"),
+                Verdict::Drifted(cpus) => {
+                    let expected = cpuset.actual();
+                    warn!("{container}: its cpuset is {cpus}, not {expected}; setting it again");
+                    cpuset.note_in_cgroup(cpus.clone());
+                }
+            }
+            self.repairs += 1;
+            verdict != Verdict::Vanished
+        });
+        self.repairs > repairs_before
+    }
+
+    /// Whether every started container has its cpuset, and no Synchronize is needed.
+    pub fn is_settled(&self, containers: &[TrackedContainer], now: Instant) -> bool {
+        !self.needs_sync(containers, now)
+            && containers.iter().all(|it| self.write_for(it).is_none())
+    }
+
+    /// Notes that the runtime is busy, which makes this a bad moment to reconnect.
+    pub fn note_runtime_event(&mut self, now: Instant) {
+        self.last_runtime_event = now;
+    }
+
+    /// Whether the runtime has sent nothing for a whole tick.
+    pub fn runtime_is_quiet(&self, now: Instant) -> bool {
+        now - self.last_runtime_event >= TICK
+    }
+
+    /// Asks for a Synchronize, because an event has been lost.
+    pub fn doubt_container_list(&mut self) {
+        self.doubts_container_list = true;
+    }
+
+    /// Notes that a Synchronize has come.
+    pub fn trust_container_list(&mut self) {
+        self.doubts_container_list = false;
+    }
+
+    /// From now on a stale spec is worth a reconnection, since nobody will be there to correct it.
+    pub fn prepare_to_exit(&mut self) {
+        self.is_exiting = true;
+    }
+
+    /// Returns how many cpusets and containers the audit has put right.
+    pub fn repairs(&self) -> u64 {
+        self.repairs
+    }
+
+    /// Returns why a cgroup could not be read or written, until an audit has no such error.
+    pub fn cgroup_error(&self) -> Option<String> {
+        self.cgroup_error.clone()
+    }
+
+    fn finish_batch(
+        &mut self,
+        results: CgroupResults,
+    ) -> HashMap<ContainerId, Result<Option<CpuSet>, String>> {
+        self.is_busy = false;
+        let first_error = || results.iter().find_map(|(_, result)| result.clone().err());
+        self.cgroup_error = self.cgroup_error.take().or_else(first_error);
+        results.into_iter().collect()
+    }
+
+    /// Waits a tick at least, as a reply may soon carry what is due, and then for a quiet moment.
+    fn should_reconnect(&mut self, containers: &[TrackedContainer], now: Instant) -> bool {
+        if !self.needs_sync(containers, now) {
+            self.needs_sync_since = None;
+            return false;
+        }
+        let waited = now - *self.needs_sync_since.get_or_insert(now);
+        !waited.is_zero() && (self.runtime_is_quiet(now) || waited > QUIET_TIMEOUT)
+    }
+
+    /// Whether there is something that only a Synchronize can put right.
+    fn needs_sync(&self, containers: &[TrackedContainer], now: Instant) -> bool {
+        let needs_runtime = |tracked: &TrackedContainer| {
+            if !self.may_write_cgroups || self.is_exiting {
+                return self.spec_is_due(tracked);
+            }
+            let is_due = tracked.has_started && self.missing_cpuset(tracked).is_some();
+            is_due && self.writable_cgroup(tracked).is_none()
+        };
+        let has_timed_out = |tracked: &TrackedContainer| {
+            tracked.unconfirmed_since.is_some_and(|since| now - since > CREATION_TIMEOUT)
+        };
+        self.doubts_container_list
+            || containers.iter().any(|it| has_timed_out(it) || needs_runtime(it))
+    }
+
+    /// A container has no cgroup to write until it starts.
+    fn write_for(&self, tracked: &TrackedContainer) -> Option<CpusetWrite> {
+        let cgroup = self.writable_cgroup(tracked).filter(|_| tracked.has_started)?;
+        let cpus = self.missing_cpuset(tracked)?.clone();
+        Some(CpusetWrite { container: tracked.id().to_owned(), cgroup: cgroup.to_owned(), cpus })
+    }
+
+    fn writable_cgroup<'a>(&self, tracked: &'a TrackedContainer) -> Option<&'a Path> {
+        tracked.cgroup.as_deref().filter(|_| self.may_write_cgroups && !tracked.cpuset.write_failed)
+    }
+
+    /// Returns the cpuset that the container should have, if its cgroup has another.
+    fn missing_cpuset<'a>(&self, tracked: &'a TrackedContainer) -> Option<&'a CpuSet> {
+        goal_of(tracked).filter(|&goal| goal != self.allowed_by(tracked.cpuset.actual()))
+    }
+
+    /// Whether an update through the runtime would change the container's spec or its cgroup.
+    fn spec_is_due(&self, tracked: &TrackedContainer) -> bool {
+        let is_stale = goal_of(tracked).is_some() && tracked.cpuset.stale_spec.is_some();
+        is_stale || self.missing_cpuset(tracked).is_some()
+    }
+
+    /// Returns the CPUs that a cpuset allows, which for an empty one is all of them.
+    fn allowed_by<'a>(&'a self, cpuset: &'a CpuSet) -> &'a CpuSet {
+        if cpuset.is_empty() { &self.online_cpus } else { cpuset }
+    }
+}
+
+/// Returns the cpuset to bring a running container to. A container with a GPU from NVIDIA's legacy
+/// hook has none, because any update by the runtime can take that GPU away.
+fn goal_of(tracked: &TrackedContainer) -> Option<&CpuSet> {
+    tracked.cpuset.desired.as_ref().filter(|_| !tracked.resolved.container.has_hooked_gpu)
+}

@@ -1,0 +1,189 @@
+//! Copies of the node's state, in the shapes that the adapters need.
+
+use std::{sync::Arc, time::Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Node, container::TrackedContainer, mode::Cause};
+use crate::{
+    config::{Mode, profile::Catalog},
+    model::{cpuset::CpuSet, topology::Topology, word::words},
+    policy::{
+        enforcement::{EnforcedContainer, Enforcement},
+        findings::FindingsByContainer,
+        placement::{Assignment, PlacedContainer, Plan, ResolvedContainer},
+        roles::{ProfiledContainer, RolesByContainer},
+    },
+};
+
+/// The node at one moment, for the API, the monitor and the cluster's Events.
+pub struct Snapshot {
+    pub node: NodeStatus,
+    pub topology: Arc<Topology>,
+    pub profiles: Arc<Catalog>,
+    pub containers: Vec<PlacedContainer>,
+    pub roles: RolesByContainer,
+    pub findings: FindingsByContainer,
+    /// The monitor's result before the latest. A finding that is in both has lasted.
+    pub earlier_findings: FindingsByContainer,
+}
+
+/// The plugin's health, as `temper status` prints it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub version: String,
+    /// The plugin is connected to the runtime, and has its list of containers.
+    pub ready: bool,
+    pub runtime: String,
+    pub problems: Vec<String>,
+    pub mode: Mode,
+    /// Why the mode is not the config's. It is empty if it is.
+    pub mode_reason: String,
+    pub safe_mode: bool,
+    /// The Node's annotation is all that keeps safe mode on.
+    #[serde(default)]
+    pub safe_mode_by_annotation: bool,
+    /// Every container has its cpuset, and the scheduler is not running against the mode.
+    pub settled: bool,
+    /// How many cpusets and containers the audit has put right since the plugin started.
+    pub repairs: u64,
+    pub scheduler: Health,
+    #[serde(flatten)]
+    pub pools: Pools,
+}
+
+/// The CPUs that no container owns, and the part of them that none ever can.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pools {
+    pub reserved_cpus: CpuSet,
+    pub shared_cpus: CpuSet,
+}
+
+impl Pools {
+    /// Copies the two sets out of a plan.
+    pub fn of(plan: &Plan) -> Self {
+        Self { reserved_cpus: plan.reserved.clone(), shared_cpus: plan.shared.clone() }
+    }
+}
+
+words! {
+    /// Whether tiers are enforced by the BPF scheduler, by cgroup weights or not at all.
+    pub enum SchedulerState {
+        /// The flag or the mode forbids the scheduler.
+        Off = "off",
+        /// The scheduler is loading, or is waiting for the runtime's list of containers.
+        Starting = "starting",
+        Running = "running",
+        /// Cgroup weights stand in for the scheduler, which is about to be loaded again.
+        Recovering = "recovering",
+        /// Cgroup weights stand in for the scheduler, and may have to for long.
+        Fallback = "fallback",
+    }
+}
+
+/// The scheduler's state, and its history since the plugin started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Health {
+    pub state: SchedulerState,
+    /// Why the scheduler is not running. It is empty while it runs.
+    pub reason: String,
+    pub loads: u32,
+    pub ejections: u32,
+    /// The kernel's reason for the last ejection.
+    pub last_ejection: String,
+}
+
+impl Health {
+    /// Describes a scheduler that has not been loaded yet.
+    pub fn new(state: SchedulerState, reason: String) -> Self {
+        Self { state, reason, loads: 0, ejections: 0, last_ejection: String::new() }
+    }
+
+    /// Whether the scheduler runs or soon will. Cores stay lent through a short gap, which is not
+    /// worth changing every borrower's cpuset twice.
+    pub(super) fn is_expected(&self) -> bool {
+        !matches!(self.state, SchedulerState::Off | SchedulerState::Fallback)
+    }
+}
+
+impl Node {
+    /// Copies everything that can be reported, so that the report can be made on another thread.
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let node = NodeStatus {
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: self.not_ready.is_none(),
+            runtime: self.runtime.clone(),
+            problems: self.not_ready.iter().chain(self.problems.values()).cloned().collect(),
+            mode: self.mode.mode,
+            mode_reason: self.mode.cause.as_ref().map(Cause::to_string).unwrap_or_default(),
+            safe_mode: self.mode.is_safe(),
+            safe_mode_by_annotation: self.mode.cause == Some(Cause::SafeModeAnnotation),
+            repairs: self.reconciler.repairs(),
+            settled: self.is_settled(now),
+            scheduler: self.scheduler.clone(),
+            pools: Pools::of(&self.plan),
+        };
+        let copy = |(tracked, assignment): (&TrackedContainer, &Assignment)| PlacedContainer {
+            resolved: tracked.resolved.clone(),
+            assignment: assignment.clone(),
+            cgroup: tracked.cgroup.clone(),
+        };
+        let [earlier_findings, findings] = self.findings.clone();
+        Snapshot {
+            node,
+            topology: self.topology.clone(),
+            profiles: self.config.profiles.clone(),
+            containers: self.placed().map(copy).collect(),
+            roles: self.roles.clone(),
+            findings,
+            earlier_findings,
+        }
+    }
+
+    pub(super) fn profiled_containers(&self) -> Vec<ProfiledContainer> {
+        let profiled = |tracked: &TrackedContainer| {
+            let profile = tracked.resolved.settings.fitted().filter(|_| tracked.has_started)?;
+            let grant = self.plan.grants.iter().find(|grant| grant.container == tracked.id());
+            Some(ProfiledContainer {
+                id: tracked.id().into(),
+                cgroup: tracked.cgroup.clone()?,
+                profile: profile.clone(),
+                cores: grant.map(|grant| grant.cores.clone()).unwrap_or_default(),
+            })
+        };
+        self.containers.iter().filter_map(profiled).collect()
+    }
+
+    pub(super) fn enforcement(&self) -> Enforcement {
+        let enforced = |(tracked, assignment): (&TrackedContainer, &Assignment)| {
+            let ResolvedContainer { container, settings, near } = &tracked.resolved;
+            EnforcedContainer {
+                id: container.id.clone(),
+                cgroup: tracked.cgroup.clone(),
+                has_started: tracked.has_started,
+                tier: settings.tier,
+                request: container.request,
+                pod_request: container.pod.request,
+                limit: container.limit,
+                owned: assignment.owned.clone(),
+                near: CpuSet::union(near),
+                sandboxed: settings.sandboxed,
+                has_profile: settings.profile.is_some(),
+                has_exclusive_threads: settings.exclusive_threads() > 0,
+            }
+        };
+        Enforcement {
+            topology: self.topology.clone(),
+            has_container_list: self.inherited.is_none(),
+            only_observes: self.mode.mode == Mode::Observe,
+            fallback: self.config.fallback,
+            system_request: self.config.system_request,
+            lent: self.plan.lent.clone(),
+            reserved: self.plan.reserved.clone(),
+            containers: self.placed().map(enforced).collect(),
+        }
+    }
+}
