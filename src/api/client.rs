@@ -1,6 +1,7 @@
 //! The commands' end of the admin socket.
 
 use std::{
+    io,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -32,6 +33,16 @@ impl Client {
     /// Fetches the plugin's health and every container's placement.
     pub async fn status(&self) -> Result<Status> {
         self.call(Method::GET, "/status", String::new(), TIMEOUT).await
+    }
+
+    /// Fetches the status, or returns `None` if nothing listens on the socket. A plugin that is
+    /// hung, or that this user may not reach, is an error.
+    pub async fn status_if_running(&self) -> Result<Option<Status>> {
+        let is_down = |error: &io::Error| matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused);
+        match self.status().await {
+            Err(error) if error.downcast_ref().is_some_and(is_down) => Ok(None),
+            result => result.map(Some),
+        }
     }
 
     /// Has the plugin watch containers, which takes as long as the query's window.

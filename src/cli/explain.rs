@@ -14,6 +14,7 @@ use crate::{
 
 const MAX_THREADS: usize = 12;
 
+/// The arguments of `temper explain`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -27,11 +28,11 @@ pub struct Arguments {
     format: FormatArg,
 }
 
+/// Watches the pod for a moment, and prints each of its containers.
 pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     let client = arguments.folder.client();
-    let question =
-        arguments.target.question(&client.status().await?.containers, arguments.seconds)?;
-    show(arguments.format.output, &client.observe(&question).await?, explain)
+    let query = arguments.target.query(&client.status().await?.containers, arguments.seconds)?;
+    show(arguments.format.output, &client.observe(&query).await?, explain)
 }
 
 fn explain(Observation { node, containers, .. }: &Observation) -> String {
@@ -91,6 +92,7 @@ fn container(observed: &ContainerObservation) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
+/// Formats each finding with its evidence, and its fix on the next line.
 pub fn findings(observed: &ContainerObservation) -> String {
     let lines = observed.findings.iter().flat_map(|finding| {
         [format!("{}: {}", finding.kind, finding.evidence), format!("  -> {}", finding.fix)]
@@ -113,8 +115,10 @@ fn pair<T>(first: Option<T>, second: Option<T>, show: impl Fn(T) -> String) -> S
         .unwrap_or_default()
 }
 
+/// The headings of the columns that [`figures`] fills.
 pub const FIGURES: [&str; 4] = ["CPU%", "WAIT P50/P99", "THROT%", "SMT% OWN/OTHER"];
 
+/// Formats a container's or thread's activity over `seconds`. What was not measured is empty.
 pub fn figures(activity: &Activity, seconds: f64) -> [String; 4] {
     let percent = |part: f64, whole: f64| format!("{:.0}", 100.0 * part / whole.max(1e-6));
     let of_cpu_time = |part: f64| percent(part.min(activity.cpu_seconds), activity.cpu_seconds);
@@ -129,6 +133,7 @@ pub fn figures(activity: &Activity, seconds: f64) -> [String; 4] {
     ]
 }
 
+/// Formats a table of the busiest threads, with `most` rows at most.
 pub fn threads(observed: &ContainerObservation, most: usize) -> String {
     if observed.threads.is_empty() {
         return String::new();

@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line. It parses arguments, calls the layers below, and prints what they return.
 
 mod doctor;
 mod explain;
@@ -84,7 +84,7 @@ enum Command {
     /// List, check, learn and refine workload profiles
     #[command(subcommand)]
     Profile(profile::Command),
-    /// Check that this node can run the plugin, and say how to mend it
+    /// Check that this node can run the plugin, and say how to fix it
     Doctor {
         #[command(flatten)]
         socket: SocketArg,
@@ -189,6 +189,7 @@ enum TopologyFormat {
     Xml,
 }
 
+/// Runs the command that the arguments name.
 pub fn run() -> anyhow::Result<()> {
     // A runtime starts its plugins with no arguments.
     let launched = nri::was_launched() && std::env::args_os().len() == 1;

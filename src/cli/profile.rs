@@ -1,33 +1,24 @@
-//! `temper profile`, but for `refine`.
+//! The subcommands of `temper profile`. `refine` has a file of its own.
 
-use std::{
-    collections::BTreeMap,
-    fs::File,
-    io::Write,
-    path::{Path, PathBuf},
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::{
-    FormatArg, ProfilesArg, RunDirArg, block_on, print, refine, render, show,
-    target::{self, Target},
+    FormatArg, ProfilesArg, RunDirArg, block_on, print, refine, render, show, target::Target, warn,
 };
 use crate::{
-    api::{Client, ContainerReport},
     config::{
-        input::{BadInput, Fault},
-        profile::{Catalog, files_in, format},
+        input::BadInput,
+        profile::{self, Catalog, files_in, format},
     },
-    model::text::{count, printable_lines, warn},
-    tuning::learn::{self, Lesson, Trace},
+    model::text::{count, printable, printable_lines},
+    tuning::{self, Progress, check_new, write_new},
 };
 
-/// Short, so that workers which live for one epoch are seen.
-const LEARNING_WINDOW: u32 = 2;
-
+/// The subcommands of `temper profile`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the built-in profiles and those in the folder
@@ -76,11 +67,12 @@ pub enum Command {
 #[derive(Serialize)]
 struct Listed<'a> {
     name: &'a str,
-    /// None for a built-in one.
+    /// A built-in profile has no file.
     file: Option<String>,
     description: &'a str,
 }
 
+/// Runs one of the subcommands.
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::List { profiles, format } => {
@@ -100,8 +92,7 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::Show { name, profiles } => {
             let catalog = profiles.load()?;
-            let entry =
-                catalog.get(&name).map_err(|problem| Fault::new(None, problem).within("NAME"))?;
+            let entry = catalog.get(&name).map_err(|problem| BadInput::new("NAME", problem))?;
             print(&printable_lines(&entry.text))
         }
         Command::Check { files, profiles } => {
@@ -113,7 +104,7 @@ pub fn run(command: Command) -> Result<()> {
             let found = catalog.entries().filter(|entry| entry.file.is_some()).count();
             print(&format!("{}, with no fault", count(found, "profile")))
         }
-        Command::Schema => print(&crate::config::profile::schema()),
+        Command::Schema => print(&profile::schema()),
         Command::Refine(arguments) => block_on(refine::run(arguments)),
         Command::Learn { target, seconds, name, save, folder } => block_on(async {
             save.as_deref().map(check_new).transpose()?;
@@ -127,7 +118,9 @@ pub fn run(command: Command) -> Result<()> {
                 ),
                 "`temper profile refine --try` shows whether it helps.".into(),
             ];
-            let text = record(&client, container, seconds, &name).await?.to_yaml(&heading);
+            let learned =
+                tuning::record(&client, container, seconds, &name, &progress_bar()?).await?;
+            let text = learned.to_yaml(&heading);
             match save {
                 Some(file) => {
                     write_new(&file, &text).map(|()| warn(&format!("wrote {}", file.display())))
@@ -138,63 +131,18 @@ pub fn run(command: Command) -> Result<()> {
     }
 }
 
-pub fn progress(steps: u64, what: &str) -> Result<ProgressBar> {
+/// Returns a callback that draws a progress bar, or prints each new message where stderr is no
+/// terminal. Dropping it clears the bar.
+pub fn progress_bar() -> Result<impl Fn(Progress)> {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg} ({eta} left)")?;
-    let bar = ProgressBar::new(steps).with_style(style).with_message(what.to_owned());
-    if bar.is_hidden() {
-        warn(what);
-    }
-    bar.tick();
-    Ok(bar)
-}
-
-pub async fn record(
-    client: &Client,
-    container: &ContainerReport,
-    seconds: u32,
-    name: &str,
-) -> Result<Lesson> {
-    let windows = seconds.div_ceil(LEARNING_WINDOW);
-    let question = target::about(container, f64::from(seconds) / f64::from(windows));
-    let bar = progress(windows.into(), &format!("recording for {seconds} s"))?;
-    let mut traces = BTreeMap::<_, Trace>::new();
-    for _ in 0..windows {
-        let mut observed = client.observe(&question).await?.containers.into_iter();
-        let observed = observed
-            .find(|observed| observed.report.id == container.id && observed.activity.is_some());
-        let observed =
-            observed.context("the container has stopped, or its cgroup cannot be read")?;
-        for thread in observed.threads {
-            let (activity, trace) = (thread.activity, traces.entry(thread.tid).or_default());
-            let wanted = activity.cpu_seconds
-                + activity.wait_seconds
-                + activity.throttled_seconds.unwrap_or(0.0);
-            trace.demand += (wanted / observed.seconds).min(1.0) / f64::from(windows);
-            trace.runs_per_second += thread.runs as f64 / observed.seconds / f64::from(windows);
-            (trace.name, trace.parent) = (thread.name, thread.parent_pid);
+    let bar = ProgressBar::no_length().with_style(style);
+    Ok(move |Progress { done, total, message }: Progress| {
+        let message = printable(message);
+        if bar.is_hidden() && bar.message() != message {
+            warn(&message);
         }
-        bar.inc(1);
-    }
-    bar.finish_and_clear();
-    let lesson = learn::learn(name, &traces);
-    ensure!(
-        !lesson.profile.groups.is_empty(),
-        "none of its {} was busy, so a profile would not help; record it under its usual load",
-        count(traces.len(), "thread")
-    );
-    Ok(lesson)
-}
-
-/// Before the long part, so that its result is not lost.
-pub fn check_new(file: &Path) -> Result<(), BadInput> {
-    let problem = match File::create_new(file).and_then(|_| std::fs::remove_file(file)) {
-        Ok(()) => return Ok(()),
-        Err(error) => format!("cannot make it: {error}; name a new file"),
-    };
-    Err(Fault::new(None, problem).within(file.display()))
-}
-
-pub fn write_new(file: &Path, text: &str) -> Result<()> {
-    let written = File::create_new(file).and_then(|mut file| file.write_all(text.as_bytes()));
-    written.with_context(|| format!("cannot write {}", file.display()))
+        bar.set_length(total);
+        bar.set_position(done);
+        bar.set_message(message);
+    })
 }

@@ -17,6 +17,7 @@ use crate::{
 const OWNER_MARKS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqstuvwxyz";
 const MAP_WIDTH: usize = 72;
 
+/// Formats aligned columns. Cells are escaped, and an empty one shows as `-`.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
@@ -29,6 +30,7 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     table.trim_fmt()
 }
 
+/// Groups the cores by NUMA node and last-level cache.
 pub fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
     let mut caches = BTreeMap::<_, Vec<_>>::new();
     for core in topology.cores() {
@@ -37,6 +39,7 @@ pub fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
     caches
 }
 
+/// Formats a summary of the machine, and a row for each core.
 pub fn topology(topology: &Topology) -> String {
     let caches = by_cache(topology);
     let nodes: CpuSet = caches.keys().map(|&(node, _)| node).collect();
@@ -65,26 +68,30 @@ pub fn topology(topology: &Topology) -> String {
     format!("{}\n\n{cores}", summary.map(|(n, noun)| count(n, noun)).join(", "))
 }
 
-/// A letter for each owner's cores.
+/// The letters that stand for each owner's cores in a map of the machine.
 pub struct Marks<'a>(Vec<(&'a CpuSet, char)>);
 
 impl<'a> Marks<'a> {
+    /// Gives each owner a letter, in order. When the letters run out, the rest share `#`.
     pub fn of(containers: impl IntoIterator<Item = &'a ContainerReport>) -> Self {
         let owned = containers.into_iter().map(|container| &container.owned_cpus);
         let letters = OWNER_MARKS.chars().chain(std::iter::repeat('#'));
         Self(owned.filter(|cpus| !cpus.is_empty()).zip(letters).collect())
     }
 
+    /// Returns the letter of the container that owns any of `cpus`.
     pub fn owner(&self, cpus: &CpuSet) -> Option<char> {
         self.0.iter().find(|(owned, _)| owned.overlaps(cpus)).map(|&(_, mark)| mark)
     }
 
+    /// Returns a core's mark: its owner's letter, `r` if it is reserved, or `.` if it is shared.
     pub fn core(&self, core: &Core, pools: &Pools) -> char {
         let unowned = if core.cpus.overlaps(&pools.reserved_cpus) { 'r' } else { '.' };
         self.owner(&core.cpus).unwrap_or(unowned)
     }
 }
 
+/// Formats a table of the containers, and a map of who owns each core.
 pub fn plan(topology: &Topology, pools: &Pools, containers: &[ContainerReport]) -> String {
     let marks = Marks::of(containers);
     let row = |container: &ContainerReport| {
@@ -128,6 +135,7 @@ pub fn plan(topology: &Topology, pools: &Pools, containers: &[ContainerReport]) 
     )
 }
 
+/// Formats the plugin's mode, runtime, scheduler and problems, a line each.
 pub fn health(status: &NodeStatus) -> Vec<String> {
     let health = &status.scheduler;
     let mut lines = vec![
@@ -153,6 +161,7 @@ pub fn health(status: &NodeStatus) -> Vec<String> {
     lines.iter().map(|line| printable(line)).collect()
 }
 
+/// Formats `temper status`: the plugin's health, the throttled containers and the plan.
 pub fn status(Status { node, containers, topology }: &Status) -> String {
     let mut lines = health(node);
     for container in containers {

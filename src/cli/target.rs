@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 
 use crate::{
     api::{ContainerReport, ObserveQuery},
-    config::input::{BadInput, Fault},
+    config::input::BadInput,
     model::{text::quoted, word::nearest},
+    tuning::query_for,
 };
 
+/// The arguments that name a pod, or one of its containers.
 #[derive(clap::Args)]
 pub struct Target {
     /// A pod on this node, as NAME or NAMESPACE/NAME
@@ -22,10 +24,10 @@ pub struct Target {
 
 impl Target {
     fn fault(&self, problem: String) -> BadInput {
-        Fault::new(None, problem).within(format!("pod {}", quoted(&self.pod)))
+        BadInput::new(format!("pod {}", quoted(&self.pod)), problem)
     }
 
-    /// Oldest first, and never empty.
+    /// Returns the containers that the arguments name, oldest first. There is one at least.
     fn containers<'a>(
         &self,
         all: &'a [ContainerReport],
@@ -74,16 +76,14 @@ impl Target {
         self.fault(format!("choose one of its containers with -c: {}", names.join(", ")))
     }
 
-    pub fn question(
-        &self,
-        all: &[ContainerReport],
-        seconds: f64,
-    ) -> Result<ObserveQuery, BadInput> {
+    /// Returns the query that observes the named containers for `seconds`.
+    pub fn query(&self, all: &[ContainerReport], seconds: f64) -> Result<ObserveQuery, BadInput> {
         let found = self.containers(all)?;
         let container = (found.len() == 1).then(|| found[0].container.clone());
-        Ok(ObserveQuery { container, ..about(found[0], seconds) })
+        Ok(ObserveQuery { container, ..query_for(found[0], seconds) })
     }
 
+    /// Returns the named container. For a pod with several, the error lists them.
     pub fn one<'a>(&self, all: &'a [ContainerReport]) -> Result<&'a ContainerReport, BadInput> {
         match self.containers(all)?[..] {
             [only] => Ok(only),
@@ -92,19 +92,11 @@ impl Target {
     }
 }
 
-pub fn about(report: &ContainerReport, seconds: f64) -> ObserveQuery {
-    ObserveQuery {
-        namespace: Some(report.namespace.clone()),
-        pod: Some(report.pod.clone()),
-        container: Some(report.container.clone()),
-        seconds: Some(seconds),
-    }
-}
-
+/// Parses `--seconds`, within the range that the plugin will observe for.
 pub fn parse_window(text: &str) -> Result<f64, String> {
-    let question = ObserveQuery { seconds: text.parse().ok(), ..ObserveQuery::default() };
-    question
+    let query = ObserveQuery { seconds: text.parse().ok(), ..ObserveQuery::default() };
+    query
         .window()
-        .and(question.seconds)
+        .and(query.seconds)
         .ok_or(format!("give seconds from 0.1 to {}", ObserveQuery::MAX_SECONDS))
 }

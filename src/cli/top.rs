@@ -27,12 +27,13 @@ const LEVELS: [char; 9] = ['_', '▁', '▂', '▃', '▄', '▅', '▆', '▇',
 const LEGEND: &str = "a bar for each of a core's CPUs;  r reserved  . shared  letters: owners";
 const KEYS: &str = "↑↓ choose a container   q quit";
 
+/// The flags of `temper top`.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// How long each picture is watched for
+    /// How long to measure for each refresh
     #[arg(long, default_value = "2", value_parser = parse_window)]
     seconds: f64,
-    /// Print one picture, as it does for JSON or a pipe
+    /// Print once and exit, as it does for JSON or a pipe
     #[arg(long)]
     once: bool,
     #[command(flatten)]
@@ -41,12 +42,13 @@ pub struct Arguments {
     format: FormatArg,
 }
 
+/// Shows the live view on a terminal, and otherwise prints one observation.
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let (client, question) = (
+    let (client, query) = (
         arguments.folder.client(),
         ObserveQuery { seconds: Some(arguments.seconds), ..ObserveQuery::default() },
     );
-    let observe = move || block_on(client.observe(&question));
+    let observe = move || block_on(client.observe(&query));
     let first = observe()?;
     if arguments.once || matches!(arguments.format.output, Format::Json) || !stdout().is_terminal()
     {
@@ -79,7 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
 struct View {
     observation: Observation,
-    /// By id, since the order changes.
+    /// The selected container is remembered by id, since the order of rows changes.
     chosen: Option<String>,
     error: Option<String>,
 }
@@ -110,7 +112,7 @@ fn watch(
     }
 }
 
-/// By tier, and the busiest first, in steps coarse enough that rows hold still.
+/// Sorts by tier and then the busiest first, in steps coarse enough that rows hold still.
 fn in_order(observation: &Observation) -> Vec<&ContainerObservation> {
     let mut all: Vec<_> = observation.containers.iter().collect();
     all.sort_by_key(|observed| {

@@ -1,97 +1,137 @@
-//! Judging the facts, with a fix for each that is wrong. Pure.
+//! Judging the facts about a node, with a fix for each that is wrong. Nothing here does I/O.
 
 use serde::Serialize;
 
-use super::facts::Facts;
+use super::{facts::Facts, runtime::parse_version};
 use crate::model::{text::count, word::words};
 
 words! {
+    /// How much a finding matters.
     pub enum Verdict {
+        /// Nothing needs to change.
         Fine = "ok",
         /// The plugin works, but does less.
         Warning = "warning",
+        /// The plugin cannot work at all.
         Failure = "failure",
     }
 }
 
+/// One line of `temper doctor`.
 #[derive(Debug, Serialize)]
 pub struct Check {
+    /// Scripts may rely on this name.
     pub name: &'static str,
+    /// How much the finding matters.
     pub verdict: Verdict,
+    /// What was found, for a person to read.
     pub found: String,
-    /// Empty where it is fine.
+    /// What to do about it, which is empty where it is fine.
     pub fix: &'static str,
 }
 
-/// Major and minor, from such as `v1.7.24~ds1`.
-pub fn version(text: &str) -> Option<(u32, u32)> {
-    let mut parts = text.trim_start_matches('v').split(['.', '-', '+', '~']);
-    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
-}
-
-fn fine(name: &'static str, found: impl Into<String>) -> Check {
+fn check(name: &'static str, found: impl Into<String>) -> Check {
     Check { name, verdict: Verdict::Fine, found: found.into(), fix: "" }
 }
 
 impl Check {
-    fn unless(
+    fn warn(self, problem: Option<impl Into<String>>, fix: &'static str) -> Self {
+        self.report(Verdict::Warning, problem, fix)
+    }
+
+    fn fail(self, problem: Option<impl Into<String>>, fix: &'static str) -> Self {
+        self.report(Verdict::Failure, problem, fix)
+    }
+
+    /// Replaces the result if there is a problem, so the last problem in a chain is the one shown.
+    fn report(
         self,
-        wrong: bool,
         verdict: Verdict,
-        found: impl Into<String>,
+        problem: Option<impl Into<String>>,
         fix: &'static str,
     ) -> Self {
-        if wrong { Self { verdict, found: found.into(), fix, ..self } } else { self }
+        let Some(found) = problem else { return self };
+        Self { verdict, found: found.into(), fix, ..self }
     }
 }
 
+/// Runs every check, in the order that they are shown.
 pub fn run(facts: &Facts) -> Vec<Check> {
-    use Verdict::{Failure, Warning};
     let kernel = &facts.kernel;
     let policy = facts.kubelet_policy.as_deref();
-    let other = facts.scheduler.as_deref().filter(|name| *name != "temper");
-    let node = facts.plugin.as_ref().map(|status| &status.node);
-    let containers = facts.plugin.iter().flat_map(|status| &status.containers);
+    let status = facts.plugin.as_ref().ok().and_then(Option::as_ref);
+    let node = status.map(|status| &status.node);
+    let containers = status.iter().flat_map(|status| &status.containers);
     let hooked = containers.filter(|container| container.reason.contains("legacy hook")).count();
-    let dropped =
-        node.map(|node| node.mode_reason.as_str()).filter(|why| why.contains("set the cpuset"));
-    let problems = node.map(|node| node.problems.join("; ")).unwrap_or_default();
+    let overruled = node.filter(|node| node.mode_reason.contains("set the cpuset"));
+    let listed = |items: &[String], gap| (!items.is_empty()).then(|| items.join(gap));
     let keep_one = "keep one cpuset manager, or set mode: tiers";
     let use_cdi = "switch NVIDIA's device plugin to CDI, or pass it --pass-device-specs; until then such containers keep all CPUs";
     vec![
-        fine("kernel", format!("{kernel}, with sched_ext")).unless(
-            !facts.has_sched_ext, Warning, format!("{kernel}, without sched_ext"),
-            "use 6.12 or later with CONFIG_SCHED_CLASS_EXT; until then tiers are only cgroup weights"),
-        fine("btf", "present").unless(!facts.has_btf, Warning, "missing", "use a kernel built with CONFIG_DEBUG_INFO_BTF"),
-        fine("cgroups", "v2").unless(!facts.has_cgroup_v2, Warning, "not v2", "boot with systemd.unified_cgroup_hierarchy=1; until then only cpusets work"),
-        fine("nri-socket", "present").unless(!facts.has_nri_socket, Failure, "missing, or closed to this user", "as root, run `temper install --nri-only`"),
-        runtime(facts.runtime.as_deref()),
-        fine("kubelet-policy", policy.unwrap_or("no kubelet found")).unless(
-            policy == Some("static"), Warning, "static", "set cpuManagerPolicy: none; until then the mode is tiers, and nothing owns cores"),
-        fine("cpuset-managers", "no other known one")
-            .unless(dropped.is_some(), Warning, dropped.unwrap_or_default(), keep_one)
-            .unless(!facts.cpuset_managers.is_empty(), Warning, facts.cpuset_managers.join(", "), keep_one),
-        fine("schedulers", "no other").unless(other.is_some(), Warning, other.unwrap_or_default(), "stop it; the kernel takes one sched_ext scheduler at a time"),
-        fine("isolcpus", "none").unless(
-            !facts.isolated_cpus.is_empty(), Warning, format!("CPUs {}", facts.isolated_cpus), "remove isolcpus= from the kernel's command line, as sched_ext refuses it"),
-        fine("gpu-injection", "no sign of NVIDIA's legacy hook")
-            .unless(facts.has_nvidia_hook && node.is_none(), Warning, "NVIDIA's runtime is not set to CDI", use_cdi)
-            .unless(hooked > 0, Warning, format!("{} got a GPU from NVIDIA's legacy hook", count(hooked, "container")), use_cdi),
-        fine("plugin", node.map_or("not running".into(), |node| format!("mode {}, scheduler {}", node.mode, node.scheduler.state)))
-            .unless(!problems.is_empty(), Warning, problems, "see its log"),
+        check("kernel", format!("{kernel}, with sched_ext")).warn(
+            (!facts.has_sched_ext).then(|| format!("{kernel}, without sched_ext")),
+            "use 6.12 or later with CONFIG_SCHED_CLASS_EXT; until then tiers are only cgroup weights",
+        ),
+        check("btf", "present")
+            .warn((!facts.has_btf).then_some("missing"), "use a kernel built with CONFIG_DEBUG_INFO_BTF"),
+        check("cgroups", "v2").warn(
+            (!facts.has_cgroup_v2).then_some("not v2"),
+            "boot with systemd.unified_cgroup_hierarchy=1; until then only cpusets work",
+        ),
+        check("nri-socket", "present").fail(
+            (!facts.has_nri_socket).then_some("missing, or closed to this user"),
+            "as root, run `temper install --nri-only`",
+        ),
+        match &facts.runtime {
+            Ok(found) => runtime(found),
+            Err(error) => check("runtime", "").warn(Some(error.to_string()), CHECK_BY_HAND),
+        },
+        check("nri-config", "nothing found that turns NRI off")
+            .warn(facts.nri_obstacle.as_ref(), "see `temper install --nri-only --dry-run`"),
+        check("kubelet-policy", policy.unwrap_or("no kubelet found")).warn(
+            policy.filter(|&policy| policy == "static"),
+            "set cpuManagerPolicy: none; until then the mode is tiers, and nothing owns cores",
+        ),
+        check("cpuset-managers", "no other known one")
+            .warn(overruled.map(|node| &node.mode_reason), keep_one)
+            .warn(listed(&facts.cpuset_managers, ", "), keep_one),
+        check("schedulers", "no other").warn(
+            facts.scheduler.as_ref().filter(|name| *name != "temper"),
+            "stop it; the kernel takes one sched_ext scheduler at a time",
+        ),
+        check("isolcpus", "none").warn(
+            (!facts.isolated_cpus.is_empty()).then(|| format!("CPUs {}", facts.isolated_cpus)),
+            "remove isolcpus= from the kernel's command line, as sched_ext refuses it",
+        ),
+        check("gpu-injection", "no sign of NVIDIA's legacy hook")
+            .warn((facts.has_nvidia_hook && node.is_none()).then_some("NVIDIA's runtime is not set to CDI"), use_cdi)
+            .warn((hooked > 0).then(|| format!("{} got a GPU from NVIDIA's legacy hook", count(hooked, "container"))), use_cdi),
+        check("plugin", node.map_or("not running".into(), |node| format!("mode {}, scheduler {}", node.mode, node.scheduler.state)))
+            .warn(node.and_then(|node| listed(&node.problems, "; ")), "see its log")
+            .fail(facts.plugin.as_ref().err().map(|error| format!("{error:#}")), "ask as root; if it is hung, restart it"),
     ]
 }
 
-fn runtime(found: Option<&str>) -> Check {
-    let (name, number) = found.and_then(|found| found.split_once(' ')).unwrap_or_default();
+const CHECK_BY_HAND: &str = "check by hand for containerd 1.7 or CRI-O 1.28, or later";
+
+/// Judges a runtime by its name and version, such as `cri-o 1.30.1`.
+fn runtime(found: &str) -> Check {
+    let (name, version) = found.split_once(' ').unwrap_or((found, ""));
+    let version = parse_version(version);
     let older = |program: &str, than| {
-        name.replace('-', "") == program && version(number).is_some_and(|version| version < than)
+        let is_older = name.replace('-', "") == program && version.is_some_and(|it| it < than);
+        is_older.then_some(found)
     };
-    let found = found.unwrap_or("neither containerd nor crio is on PATH");
-    fine("runtime", found)
-        .unless(name.is_empty(), Verdict::Warning, found, "check by hand for containerd 1.7 or CRI-O 1.28, or later")
-        .unless(older("containerd", (2, 0)), Verdict::Warning, found, "prefer containerd 2: early 1.7 releases cannot list a full node's containers to a plugin")
-        .unless(older("containerd", (1, 7)) || older("crio", (1, 28)), Verdict::Failure, found, "upgrade to containerd 1.7 or CRI-O 1.28, or later")
+    check("runtime", found)
+        .warn(version.is_none().then_some(found), CHECK_BY_HAND)
+        .warn(
+            older("containerd", (2, 0)),
+            "prefer containerd 2: early 1.7 releases cannot list a full node's containers to a plugin",
+        )
+        .fail(
+            older("containerd", (1, 7)).or(older("crio", (1, 28))),
+            "upgrade to containerd 1.7 or CRI-O 1.28, or later",
+        )
 }
 
 #[cfg(test)]
@@ -99,7 +139,7 @@ mod tests {
     use std::{fs, os::unix::net::UnixListener};
 
     use super::*;
-    use crate::install::facts::gather;
+    use crate::install::{Root, facts::gather};
 
     #[test]
     fn each_fault_on_a_node_is_found() {
@@ -110,8 +150,8 @@ mod tests {
         };
         let wrong = || {
             let facts = Facts {
-                runtime: Some("containerd v2.1.0".into()),
-                ..gather(root.path(), &root.path().join("nri"), None)
+                runtime: Ok("containerd v2.1.0".into()),
+                ..gather(&Root::new(root.path()).unwrap(), &root.path().join("nri"), Ok(None))
             };
             let checks = run(&facts).into_iter().filter(|check| check.verdict != Verdict::Fine);
             checks.map(|check| check.name).collect::<Vec<_>>().join(" ")
@@ -121,22 +161,49 @@ mod tests {
         write("sys/kernel/sched_ext/root/ops", "temper\n");
         write("sys/kernel/btf/vmlinux", "");
         write("sys/fs/cgroup/cgroup.controllers", "");
-        write("etc/nvidia-container-runtime/config.toml", "mode = \"cdi\"\n");
+        write(
+            "etc/nvidia-container-runtime/config.toml",
+            "[nvidia-container-runtime]\nmode = \"cdi\"\n",
+        );
         assert_eq!(wrong(), "");
 
         write("var/lib/kubelet/cpu_manager_state", r#"{"policyName":"static"}"#);
         write("proc/7/comm", "nri-resource-po\n");
         write("sys/kernel/sched_ext/root/ops", "layered\n");
         write("sys/devices/system/cpu/isolated", "2-3\n");
-        write("etc/nvidia-container-runtime/config.toml", "mode = \"legacy\" # not cdi\n");
-        assert_eq!(wrong(), "kubelet-policy cpuset-managers schedulers isolcpus gpu-injection");
+        write(
+            "etc/nvidia-container-runtime/config.toml",
+            "[nvidia-container-runtime]\nmode = \"legacy\" # not cdi\n",
+        );
+        write("etc/containerd/config.toml", "version = 2");
+        assert_eq!(
+            wrong(),
+            "nri-config kubelet-policy cpuset-managers schedulers isolcpus gpu-injection"
+        );
+    }
+
+    #[test]
+    fn a_stopped_containerd_beside_crio_is_not_the_runtime() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("run/containerd/containerd.sock", ""),
+            ("etc/containerd/config.toml", "version = 2"),
+            ("etc/crio/crio.conf", "crio.nri.enable_nri = true"),
+            ("proc/7/comm", "crio\n"),
+            ("proc/7/cmdline", "crio\0"),
+        ] {
+            crate::sys::file::replace(&root.path().join(path), text.as_bytes(), 0o644).unwrap();
+        }
+        let facts = gather(&Root::new(root.path()).unwrap(), root.path(), Ok(None));
+        assert_eq!(facts.runtime.unwrap(), "crio of unknown version");
+        assert_eq!(facts.nri_obstacle, None);
     }
 
     #[test]
     fn old_runtimes_are_named() {
         let verdicts =
             ["containerd 1.6.20~ds1", "containerd v1.7.16", "cri-o 1.27.1", "crio 1.28.0"]
-                .map(|found| runtime(Some(found)).verdict);
+                .map(|found| runtime(found).verdict);
         assert_eq!(verdicts, [Verdict::Failure, Verdict::Warning, Verdict::Failure, Verdict::Fine]);
     }
 }

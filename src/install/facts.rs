@@ -1,7 +1,11 @@
-//! What `doctor` finds on the node. It only reads.
+//! What `temper doctor` finds on the node. Nothing here changes it.
 
-use std::{fs, os::unix::fs::FileTypeExt, path::Path, process::Command};
+use std::{fs, os::unix::fs::FileTypeExt, path::Path};
 
+use anyhow::Result;
+use toml_edit::DocumentMut;
+
+use super::{Root, Step, runtime::Runtime};
 use crate::{
     api::Status,
     sys::{cgroup, host},
@@ -11,65 +15,89 @@ use crate::{
 const CPUSET_MANAGERS: [&str; 7] =
     ["nri-resource", "topology-aware", "balloons", "cri-resmgr", "koordlet", "dracpu", "katalyst"];
 
-#[derive(Default)]
+/// Everything that the checks judge.
 pub struct Facts {
+    /// The kernel's release, as `uname -r` prints it.
     pub kernel: String,
+    /// Whether the kernel was built with sched_ext.
     pub has_sched_ext: bool,
+    /// Whether the kernel describes its own types, which loading the scheduler needs.
     pub has_btf: bool,
+    /// Whether the unified hierarchy is mounted at /sys/fs/cgroup.
     pub has_cgroup_v2: bool,
+    /// Whether the NRI socket exists, and this user can see it.
     pub has_nri_socket: bool,
-    /// Its name and version.
-    pub runtime: Option<String>,
+    /// The name and version of the kubelet's runtime, or why it was not found.
+    pub runtime: Result<String>,
+    /// What in the runtime's config keeps NRI off, if anything does.
+    pub nri_obstacle: Option<String>,
+    /// The policy of the kubelet's CPU manager, if there is a kubelet.
     pub kubelet_policy: Option<String>,
+    /// The running programs and NRI plugins that are known to set cpusets.
     pub cpuset_managers: Vec<String>,
+    /// The name of the sched_ext scheduler that is loaded.
     pub scheduler: Option<String>,
+    /// The CPU list that `isolcpus=` gave, which is empty without it.
     pub isolated_cpus: String,
+    /// Whether NVIDIA's runtime is installed, and not set to use CDI.
     pub has_nvidia_hook: bool,
-    pub plugin: Option<Status>,
+    /// The plugin's status. It is `None` if none runs, and an error if one does not answer.
+    pub plugin: Result<Option<Status>>,
 }
 
-pub fn gather(root: &Path, nri_socket: &Path, plugin: Option<Status>) -> Facts {
-    let read =
-        |path: &str| fs::read_to_string(root.join(path)).ok().map(|text| text.trim().to_owned());
-    let listing = |path: &str| fs::read_dir(root.join(path)).into_iter().flatten().flatten();
-    let programs =
-        listing("proc").filter_map(|entry| fs::read_to_string(entry.path().join("comm")).ok());
-    let plugins =
-        listing("opt/nri/plugins").map(|entry| entry.file_name().to_string_lossy().into_owned());
-    let mut managers: Vec<_> = (programs.chain(plugins).map(|name| name.trim().to_owned()))
+/// Looks at the node under `root`.
+pub fn gather(root: &Root, nri_socket: &Path, plugin: Result<Option<Status>>) -> Facts {
+    let read = |path: &Path| root.read(path).map(|text| text.trim().to_owned());
+    let programs = root.list("/proc").into_iter().filter_map(|folder| read(&folder.join("comm")));
+    let plugins = root.list("/opt/nri/plugins");
+    let plugins = plugins.iter().filter_map(|file| Some(file.file_name()?.to_str()?.to_owned()));
+    let mut cpuset_managers: Vec<_> = (programs.chain(plugins))
         .filter(|name| CPUSET_MANAGERS.iter().any(|part| name.contains(part)))
         .collect();
-    managers.sort();
-    managers.dedup();
-    let connected =
-        plugin.as_ref().map(|status| status.node.runtime.clone()).filter(|name| !name.is_empty());
-    let is_cdi = |line: &str| {
-        line.split('#')
-            .next()
-            .is_some_and(|line| line.trim().starts_with("mode") && line.contains("cdi"))
+    cpuset_managers.sort();
+    cpuset_managers.dedup();
+
+    let runtime = Runtime::find(root, None);
+    let nri_obstacle = runtime.as_ref().ok().and_then(|runtime| nri_obstacle(root, runtime));
+    let status = plugin.as_ref().ok().and_then(Option::as_ref);
+    let runtime = match status.filter(|status| !status.node.runtime.is_empty()) {
+        Some(connected) => Ok(connected.node.runtime.clone()),
+        None => runtime.map(|runtime| {
+            let version = runtime.version.as_deref().unwrap_or("of unknown version");
+            format!("{} {version}", runtime.kind.program())
+        }),
     };
+    let read = |path: &str| read(Path::new(path));
+    let real = |path: &str| root.resolve(path).unwrap_or_default();
     Facts {
-        kernel: read("proc/sys/kernel/osrelease").unwrap_or_default(),
-        has_sched_ext: root.join("sys/kernel/sched_ext").exists(),
-        has_btf: root.join("sys/kernel/btf/vmlinux").exists(),
-        has_cgroup_v2: cgroup::is_v2(&root.join("sys/fs/cgroup")),
+        kernel: read("/proc/sys/kernel/osrelease").unwrap_or_default(),
+        has_sched_ext: root.has("/sys/kernel/sched_ext"),
+        has_btf: root.has("/sys/kernel/btf/vmlinux"),
+        has_cgroup_v2: cgroup::is_v2(&real("/sys/fs/cgroup")),
         has_nri_socket: fs::metadata(nri_socket).is_ok_and(|file| file.file_type().is_socket()),
-        runtime: connected.or_else(|| ["containerd", "crio"].into_iter().find_map(version_of)),
-        kubelet_policy: host::kubelet_cpu_policy(root),
-        cpuset_managers: managers,
-        scheduler: read("sys/kernel/sched_ext/root/ops"),
-        isolated_cpus: read("sys/devices/system/cpu/isolated").unwrap_or_default(),
-        has_nvidia_hook: read("etc/nvidia-container-runtime/config.toml")
-            .is_some_and(|text| !text.lines().any(is_cdi)),
+        runtime,
+        nri_obstacle,
+        kubelet_policy: host::kubelet_cpu_policy(&real("/")),
+        cpuset_managers,
+        scheduler: read("/sys/kernel/sched_ext/root/ops"),
+        isolated_cpus: read("/sys/devices/system/cpu/isolated").unwrap_or_default(),
+        has_nvidia_hook: read("/etc/nvidia-container-runtime/config.toml")
+            .is_some_and(|config| nvidia_mode(&config).is_none_or(|mode| !mode.contains("cdi"))),
         plugin,
     }
 }
 
-fn version_of(program: &str) -> Option<String> {
-    let output = Command::new(program).arg("--version").output().ok()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    Some(format!(
-        "{program} {}",
-        text.split_whitespace().find(|word| super::checks::version(word).is_some())?
-    ))
+fn nri_obstacle(root: &Root, runtime: &Runtime) -> Option<String> {
+    match runtime.nri_changes(root, None) {
+        Ok(changes) => changes.edits.iter().find_map(|step| match step {
+            Step::Edit { file, .. } => Some(format!("NRI is off until {} changes", file.display())),
+            _ => None,
+        }),
+        Err(error) => Some(format!("{error:#}")),
+    }
+}
+
+fn nvidia_mode(config: &str) -> Option<String> {
+    let config: DocumentMut = config.parse().ok()?;
+    Some(config.get("nvidia-container-runtime")?.get("mode")?.as_str()?.to_owned())
 }

@@ -3,6 +3,7 @@
 pub mod cgroup;
 pub mod cpu_budget;
 pub mod devices;
+pub mod file;
 pub mod host;
 pub mod hwloc;
 pub mod stored;

@@ -1,4 +1,5 @@
-//! From a recording of a container's threads to a profile. Pure, and knows no program.
+//! From a recording of a container's threads to a profile. It does no I/O, and knows no
+//! particular program.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,33 +11,40 @@ use crate::{
     model::{text::count, thread::Tid},
 };
 
-/// In CPUs, and as a share of the hottest thread.
+/// A hot thread wants at least this many CPUs.
 const HOT: f64 = 0.25;
+/// A hot thread also wants at least this share of what the hottest one wants.
 const HOT_AMONG_PEERS: f64 = 0.4;
-/// Less than this is a launcher or a shell, which only waits for its children.
+/// A process that wants fewer CPUs than this is a launcher or a shell, which only waits for its
+/// children.
 const WORKING: f64 = 0.01;
 /// A light thread that runs this many times a second has something waiting on it.
 const OFTEN: f64 = 20.0;
 const MAX_GENERATIONS: usize = 4;
 
-/// One thread over the whole recording.
+/// What one thread did over the whole recording.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
+    /// Its name when it was last seen.
     pub name: String,
-    /// The process that started its own.
+    /// The parent of its process.
     pub parent: Tid,
-    /// The share of the recording that it ran or waited to.
+    /// The share of the recording that it spent running or waiting to run.
     pub demand: f64,
+    /// How often it was put on a CPU.
     pub runs_per_second: f64,
 }
 
-pub struct Lesson {
+/// A profile that was guessed from a recording, and has not been measured.
+pub struct LearnedProfile {
+    /// It has no groups if no thread stood out.
     pub profile: Fitted,
     /// The evidence for each group.
     notes: Vec<String>,
 }
 
-impl Lesson {
+impl LearnedProfile {
+    /// Writes the profile with `heading` and the evidence for each group as comments.
     pub fn to_yaml(&self, heading: &[String]) -> String {
         format::write(&self.profile, heading, &self.notes)
     }
@@ -45,7 +53,7 @@ impl Lesson {
         if members.is_empty() {
             return;
         }
-        let names: BTreeSet<_> = members.iter().map(|trace| family(&trace.name)).collect();
+        let names: BTreeSet<_> = members.iter().map(|trace| name_glob(&trace.name)).collect();
         let demand: f64 = members.iter().map(|trace| trace.demand).sum();
         let names = names.into_iter().collect();
         self.profile.groups.push(Group { name: name.into(), class, names, hottest });
@@ -54,29 +62,31 @@ impl Lesson {
     }
 }
 
-/// A glob for a name and its numbered siblings, with nothing in it that could act on a terminal.
-fn family(name: &str) -> String {
+/// Returns a glob for a name and its numbered siblings, with nothing in it that could act on a
+/// terminal.
+fn name_glob(name: &str) -> String {
     let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
     let plain = |c: char| if c == ' ' || c.is_ascii_graphic() { c } else { '?' };
     stem.chars().map(plain).chain((stem != name).then_some('*')).collect()
 }
 
-/// A profile with no groups, if nothing stands out.
-pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
-    // A fork server or a shell may stand in between.
-    let employer = |trace: &Trace| {
+/// Groups threads by name, demand and parentage. Busy child processes with names of their own
+/// become `yield` workers. If there are none, the hot threads become `exclusive`.
+pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> LearnedProfile {
+    // A fork server or a shell may stand between a worker and the process that it works for.
+    let working_parent = |trace: &Trace| {
         let ancestors = successors(traces.get(&trace.parent), |child| traces.get(&child.parent));
         ancestors.take(MAX_GENERATIONS).find(|ancestor| ancestor.demand >= WORKING)
     };
     let is_worker = |trace: &Trace| {
-        employer(trace).is_some_and(|main| family(&main.name) != family(&trace.name))
+        working_parent(trace).is_some_and(|main| name_glob(&main.name) != name_glob(&trace.name))
     };
-    let mut families = BTreeMap::<String, Vec<&Trace>>::new();
+    let mut by_name = BTreeMap::<String, Vec<&Trace>>::new();
     for trace in traces.values() {
-        families.entry(family(&trace.name)).or_default().push(trace);
+        by_name.entry(name_glob(&trace.name)).or_default().push(trace);
     }
     let demand = |members: &[&Trace]| members.iter().map(|trace| trace.demand).sum::<f64>();
-    let (workers, others): (Vec<_>, Vec<_>) = families.into_values().partition(|members| {
+    let (workers, others): (Vec<_>, Vec<_>) = by_name.into_values().partition(|members| {
         let children: Vec<_> = members.iter().copied().filter(|trace| is_worker(trace)).collect();
         demand(&children) >= HOT && demand(&children) > demand(members) / 2.0
     });
@@ -84,14 +94,15 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
     let hottest = others.iter().flatten().map(|trace| trace.demand).fold(0.0, f64::max);
     let is_hot = |trace: &&Trace| trace.demand >= HOT.max(hottest * HOT_AMONG_PEERS);
     let workers: Vec<_> = workers.concat().into_iter().filter(|trace| trace.demand > 0.0).collect();
-    let is_parent = |trace: &&Trace| {
+    let starts_workers = |trace: &&Trace| {
         let started =
-            |worker: &&Trace| employer(worker).is_some_and(|main| main.name == trace.name);
+            |worker: &&Trace| working_parent(worker).is_some_and(|main| main.name == trace.name);
         workers.iter().any(started) && trace.demand >= WORKING
     };
     let hot: Vec<_> = others.iter().flatten().copied().filter(is_hot).collect();
-    let main: Vec<_> = others.iter().flatten().copied().filter(is_parent).collect();
-    let light = others.iter().filter(|members| !members.iter().any(|t| is_hot(t) || is_parent(t)));
+    let main: Vec<_> = others.iter().flatten().copied().filter(starts_workers).collect();
+    let light =
+        others.iter().filter(|members| !members.iter().any(|t| is_hot(t) || starts_workers(t)));
     let responsive: Vec<_> =
         light.flatten().copied().filter(|trace| trace.runs_per_second >= OFTEN).collect();
 
@@ -102,18 +113,18 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
         groups: Vec::new(),
         thread_variables: Vec::new(),
     };
-    let mut lesson = Lesson { profile, notes: Vec::new() };
+    let mut learned = LearnedProfile { profile, notes: Vec::new() };
     if workers.is_empty() {
-        lesson.add("hot", Class::Exclusive, true, &hot, "far busier than the rest");
+        learned.add("hot", Class::Exclusive, true, &hot, "far busier than the rest");
     } else {
-        lesson.add(
+        learned.add(
             "main",
             Class::Latency,
             false,
             &main,
             "the workers' parent, which waits on them",
         );
-        lesson.add(
+        learned.add(
             "workers",
             Class::Yield,
             false,
@@ -121,10 +132,10 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> Lesson {
             "busy child processes of the main one",
         );
     }
-    if !lesson.profile.groups.is_empty() {
-        lesson.add("responsive", Class::Latency, false, &responsive, "light, and woken often");
+    if !learned.profile.groups.is_empty() {
+        learned.add("responsive", Class::Latency, false, &responsive, "light, and woken often");
     }
-    lesson
+    learned
 }
 
 #[cfg(test)]
@@ -139,10 +150,10 @@ mod tests {
             demand,
             runs_per_second,
         };
-        let lesson = learn("a", &(1..).zip(threads.iter().map(trace)).collect());
-        format::parse_one(&lesson.to_yaml(&[])).unwrap();
+        let learned = learn("a", &(1..).zip(threads.iter().map(trace)).collect());
+        format::parse_one(&learned.to_yaml(&[])).unwrap();
         let show = |group: &Group| format!("{} {}", group.class, group.names.join(","));
-        (lesson.profile.threads, lesson.profile.groups.iter().map(show).collect())
+        (learned.profile.threads, learned.profile.groups.iter().map(show).collect())
     }
 
     #[test]
@@ -172,7 +183,7 @@ mod tests {
     }
 
     #[test]
-    fn an_idle_container_teaches_nothing() {
+    fn an_idle_container_gets_no_groups() {
         assert!(groups(&[("serve", 0, 0.03, 100.0)]).1.is_empty());
     }
 }

@@ -1,11 +1,18 @@
-//! `temper plan` and `temper topology`.
+//! The commands, as a user runs them.
 
-use std::fs;
+use std::{
+    fs,
+    process::{Command, Stdio},
+};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{FOUR_BY_TWO, temper};
+use crate::{
+    FOUR_BY_TWO,
+    mock::{Plugin, both},
+    temper,
+};
 
 fn succeed(arguments: &[&str]) -> String {
     let output = temper().args(arguments).output().unwrap();
@@ -170,9 +177,54 @@ fn install_asks_first_keeps_a_backup_and_does_nothing_twice() {
     run(&["--yes"]);
     assert!(read("etc/containerd/config.toml").starts_with(before));
     assert_eq!(read("etc/containerd/config.toml.before-temper"), before);
+    let link = root.path().join("etc/systemd/system/multi-user.target.wants/temper.service");
+    assert_eq!(link.read_link().unwrap().to_str(), Some("/etc/systemd/system/temper.service"));
     assert_eq!(run(&["--yes"]), "Nothing to do.\n");
     run(&["--yes", "--runtime", "cri-o"]);
     assert!(read("etc/crio/crio.conf.d/90-temper.conf").contains("enable_nri = true"));
     run(&["--yes", "--uninstall"]);
-    assert!(!root.path().join("usr/local/bin/temper").exists());
+    assert!(!root.path().join("usr/local/bin/temper").exists() && !link.is_symlink());
+}
+
+#[test]
+fn a_hung_plugin_is_not_reported_as_stopped() {
+    let mut plugin = Plugin::start();
+    let _runtime = plugin.synchronized(&[]);
+    let stop = Command::new("kill").args(["-STOP", &plugin.process.id().to_string()]).status();
+    assert!(stop.unwrap().success());
+    // Each command waits out its timeout, so they run side by side.
+    let commands = [&["safe-mode", "on"][..], &["safe-mode", "off"], &["doctor"]].map(|words| {
+        plugin.client(words).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    });
+    for output in commands.map(|command| command.wait_with_output().unwrap()) {
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.code(), Some(1), "{text}");
+        assert!(text.contains("does not answer") && !text.contains("not running"), "{text}");
+    }
+    // A killed plugin leaves its socket's file behind.
+    plugin.kill();
+    let output = plugin.client(&["safe-mode", "on"]).output().unwrap();
+    assert!(output.status.success() && output.stdout.starts_with(b"The plugin is not running"));
+}
+
+#[test]
+fn refine_compares_scores_in_one_unit() {
+    let mut plugin = Plugin::start();
+    let _runtime = plugin.synchronized(&both("web", "high", 1000, ""));
+    let refine = |name: &str, on_trial: &str| {
+        let score = format!(
+            "if \"$0\" status --run-dir run | grep -q 'on trial'; then echo {on_trial}; else echo 950ms; fi"
+        );
+        let words =
+            "profile refine web --try=onnx --warm-up=0 --rounds=6 --lower-is-better --record";
+        let mut command = plugin.client(&[Vec::from_iter(words.split(' ')), vec![name]].concat());
+        let output = command.args(["--", "sh", "-c", &score]).arg(temper().get_program()).output();
+        let output = output.unwrap();
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    };
+    let slower = refine("slower.json", "1.9s");
+    assert!(slower.contains("-100.0%") && slower.contains("Kept nothing"), "{slower}");
+    assert!(slower.contains("1900.0000 ms") || slower.contains("1.9000 s"), "{slower}");
+    let mixed = refine("mixed.json", "3 req/s");
+    assert!(mixed.contains("make the command keep to one"), "{mixed}");
 }

@@ -1,0 +1,239 @@
+//! Finding the container runtime that the kubelet uses. A node often has a second one, Docker's.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Result, bail};
+
+use super::{Root, Step, containerd, crio};
+use crate::model::text::quoted;
+
+/// Where installers keep the kubelet's flags and config. Flags win, so they come first.
+const KUBELET_FILES: [&str; 7] = [
+    "/etc/default/kubelet",
+    "/etc/sysconfig/kubelet",
+    "/var/lib/kubelet/kubeadm-flags.env",
+    "/var/lib/kubelet/instance-config.yaml",
+    "/var/lib/kubelet/config.yaml",
+    "/etc/kubernetes/kubelet/config.json",
+    "/etc/kubernetes/kubelet.conf",
+];
+
+/// A Kubernetes distribution that brings its own containerd, and ignores /etc/containerd.
+struct Distribution {
+    /// The node has this folder.
+    marker: &'static str,
+    config: &'static str,
+    service: &'static str,
+    /// Whether it writes `config` anew at each start, so that an edit would be lost.
+    is_generated: bool,
+}
+
+const DISTRIBUTIONS: [Distribution; 4] = [
+    Distribution {
+        marker: "/var/snap/microk8s/current/args",
+        config: "/var/snap/microk8s/current/args/containerd-template.toml",
+        service: "snap.microk8s.daemon-containerd",
+        is_generated: false,
+    },
+    Distribution {
+        marker: "/var/lib/rancher/k3s/agent",
+        config: "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
+        service: "k3s",
+        is_generated: true,
+    },
+    Distribution {
+        marker: "/var/lib/rancher/rke2/agent",
+        config: "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
+        service: "RKE2",
+        is_generated: true,
+    },
+    Distribution {
+        marker: "/var/lib/k0s/containerd",
+        config: "/etc/k0s/containerd.toml",
+        service: "k0s",
+        is_generated: true,
+    },
+];
+
+/// The runtimes that have NRI.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum RuntimeKind {
+    /// containerd 1.7 or later
+    Containerd,
+    /// CRI-O 1.28 or later
+    #[value(alias = "cri-o")]
+    Crio,
+}
+
+impl RuntimeKind {
+    /// Returns the name of the runtime's program, which is also its usual systemd unit.
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Crio => "crio",
+        }
+    }
+}
+
+/// The runtime on one node.
+pub struct Runtime {
+    /// Which of the two it is.
+    pub kind: RuntimeKind,
+    /// The version that its program prints. An image's programs are never run, so it has none.
+    pub version: Option<String>,
+    /// The systemd unit that restarts it.
+    pub service: &'static str,
+    /// Whether its process was found and can be restarted through `service`.
+    pub is_running: bool,
+    /// The arguments that it was started with.
+    arguments: Vec<String>,
+    distribution: Option<&'static Distribution>,
+}
+
+/// What it takes for a runtime's effective config to have NRI on.
+pub struct NriChanges {
+    /// The files to write. There are none if NRI is on already.
+    pub edits: Vec<Step>,
+    /// The runtime then listens for plugins here.
+    pub socket: PathBuf,
+}
+
+impl Runtime {
+    /// Finds the kubelet's runtime, or the one of the given kind.
+    pub fn find(root: &Root, kind: Option<RuntimeKind>) -> Result<Self> {
+        let endpoint = kubelet_endpoint(root);
+        // A distribution's containerd is used unless the kubelet names the system's.
+        let uses_system = endpoint.as_ref().is_some_and(|socket| {
+            ["/run/containerd/containerd.sock", "crio.sock"].iter().any(|end| socket.ends_with(end))
+                && !socket.contains("SNAP")
+                && !socket.contains("/snap/")
+        });
+        let distribution = DISTRIBUTIONS.iter().find(|one| !uses_system && root.has(one.marker));
+        let kind = match (kind, endpoint) {
+            (Some(kind), _) => kind,
+            (None, Some(socket)) if socket.contains("crio") => RuntimeKind::Crio,
+            (None, Some(socket)) if socket.contains("containerd") => RuntimeKind::Containerd,
+            (None, Some(socket)) => bail!(
+                "the kubelet uses {}, and only containerd and CRI-O have NRI; if it is one of them, name it with --runtime",
+                quoted(&socket)
+            ),
+            (None, None) if distribution.is_some() => RuntimeKind::Containerd,
+            (None, None) => only_runtime(root)?,
+        };
+        let distribution = distribution.filter(|_| kind == RuntimeKind::Containerd);
+        let is_dockers = |word: &String| word.contains("/docker/");
+        let process = processes(root, kind.program()).into_iter().find(|(_, arguments)| {
+            let has_own_config = flag(arguments, &["--config", "-c"]).is_some();
+            !arguments.iter().any(is_dockers) && (distribution.is_none() || has_own_config)
+        });
+        let program = match &process {
+            Some((folder, _)) => root.resolve(folder).ok().map(|folder| folder.join("exe")),
+            None => distribution.is_none().then(|| kind.program().into()),
+        };
+        Ok(Self {
+            kind,
+            version: program.filter(|_| root.is_live).and_then(|program| version_of(&program)),
+            service: distribution.map_or(kind.program(), |one| one.service),
+            is_running: process.is_some() && !distribution.is_some_and(|one| one.is_generated),
+            arguments: process.map(|(_, arguments)| arguments).unwrap_or_default(),
+            distribution,
+        })
+    }
+
+    /// Reads the runtime's effective config. `file` is containerd's config or CRI-O's new drop-in.
+    pub fn nri_changes(&self, root: &Root, file: Option<&Path>) -> Result<NriChanges> {
+        let release = self.version.as_deref().and_then(parse_version);
+        let path = |names, default| Path::new(flag(&self.arguments, names).unwrap_or(default));
+        if self.kind == RuntimeKind::Crio {
+            let main = path(&["--config", "-c"], "/etc/crio/crio.conf");
+            let folder = path(&["--config-dir", "-d"], "/etc/crio/crio.conf.d");
+            let drop_in = file.map_or(folder.join("90-temper.conf"), Path::to_owned);
+            return crio::enable_nri(root, main, folder, &drop_in, release >= Some((1, 30)));
+        }
+        let main = file
+            .or(self.distribution.map(|one| Path::new(one.config)))
+            .unwrap_or(path(&["--config", "-c"], "/etc/containerd/config.toml"));
+        let config = containerd::EffectiveConfig::load(root, main)?;
+        if file.is_none() && config.disables_cri() {
+            bail!(
+                "{} turns the CRI plugin off, as Docker's does, so no kubelet uses it; name the right file with --runtime-config",
+                main.display()
+            );
+        }
+        let changes = config.enable_nri(root, release >= Some((2, 0)))?;
+        let is_generated = self.distribution.is_some_and(|one| one.is_generated);
+        if is_generated && file.is_none() && !changes.edits.is_empty() {
+            bail!(
+                "NRI is off in {}, which {} writes itself; add nri-config/containerd-1.7.toml to its template, as nri-config/README.md shows",
+                main.display(),
+                self.service
+            );
+        }
+        Ok(changes)
+    }
+}
+
+/// Returns the major and minor numbers of a version such as `v1.7.24~ds1`.
+pub fn parse_version(text: &str) -> Option<(u32, u32)> {
+    let mut parts = text.trim_start_matches('v').split(['.', '-', '+', '~']);
+    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+}
+
+fn version_of(program: &Path) -> Option<String> {
+    let output = Command::new(program).arg("--version").output().ok()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    text.split_whitespace().find(|word| parse_version(word).is_some()).map(String::from)
+}
+
+/// Chooses without a kubelet's help. Each kind of evidence says more than the next.
+fn only_runtime(root: &Root) -> Result<RuntimeKind> {
+    let evidence = [
+        ["containerd", "crio"].map(|program| !processes(root, program).is_empty()),
+        ["/run/containerd/containerd.sock", "/run/crio/crio.sock"].map(|path| root.has(path)),
+        ["/etc/containerd", "/etc/crio"].map(|path| root.has(path)),
+    ];
+    match evidence.into_iter().find(|[containerd, crio]| containerd != crio) {
+        Some([true, _]) => Ok(RuntimeKind::Containerd),
+        Some(_) => Ok(RuntimeKind::Crio),
+        None => bail!("cannot tell which runtime this node has; name it with --runtime"),
+    }
+}
+
+/// Returns the CRI socket that the running kubelet was given, or that its files name.
+fn kubelet_endpoint(root: &Root) -> Option<String> {
+    let arguments = processes(root, "kubelet").pop().map(|found| found.1).unwrap_or_default();
+    let files = flag(&arguments, &["--config"]).into_iter().chain(KUBELET_FILES);
+    let mut texts =
+        [arguments.join(" ")].into_iter().chain(files.filter_map(|file| root.read(file)));
+    // Splitting into words reads flags, environment files, YAML and JSON alike.
+    texts.find_map(|text| {
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let words = lines.flat_map(|line| line.split([' ', '\t', '=', '"', '\'', ',']));
+        let words = words.map(|word| word.trim_end_matches(':')).filter(|word| !word.is_empty());
+        let words: Vec<_> = words.map(String::from).collect();
+        let value = flag(&words, &["--container-runtime-endpoint", "containerRuntimeEndpoint"]);
+        value.filter(|socket| socket.contains('/')).map(String::from)
+    })
+}
+
+/// Returns the /proc folder and the arguments of each process of `program`. It leaves out those in
+/// a PID namespace below ours, such as a kind node's.
+fn processes(root: &Root, program: &str) -> Vec<(PathBuf, Vec<String>)> {
+    let read = |folder: PathBuf| {
+        root.read(folder.join("comm")).filter(|name| name.trim() == program)?;
+        let status = root.read(folder.join("status")).unwrap_or_default();
+        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
+        let arguments = root.read(folder.join("cmdline"))?.split('\0').map(String::from).collect();
+        (pids.split_whitespace().count() <= 1).then_some((folder, arguments))
+    };
+    root.list("/proc").into_iter().filter_map(read).collect()
+}
+
+/// Returns the last value given for a flag, as `--name value` or `--name=value`.
+fn flag<'a>(arguments: &'a [String], names: &[&str]) -> Option<&'a str> {
+    let words: Vec<_> = arguments.iter().flat_map(|word| word.splitn(2, '=')).collect();
+    words.windows(2).rfind(|pair| names.contains(&pair[0])).map(|pair| pair[1])
+}
