@@ -38,7 +38,9 @@ impl Client {
     /// Fetches the status, or returns `None` if nothing listens on the socket. A plugin that is
     /// hung, or that this user may not reach, is an error.
     pub async fn status_if_running(&self) -> Result<Option<Status>> {
-        let is_down = |error: &io::Error| matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused);
+        let is_down = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused)
+        };
         match self.status().await {
             Err(error) if error.downcast_ref().is_some_and(is_down) => Ok(None),
             result => result.map(Some),

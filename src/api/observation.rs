@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{ContainerReport, Sources};
 use crate::{
-    config::profile::{Class, Fitted},
+    config::profile::{AppliedProfile, Class},
     model::{
         counters::Pressure,
         thread::{Thread, Tid},
@@ -75,9 +75,12 @@ pub struct CpuObservation {
 pub struct ContainerObservation {
     #[serde(flatten)]
     pub report: ContainerReport,
+    /// The parts of the report's `reason`. An older plugin does not send them.
+    #[serde(default)]
+    pub reasons: Vec<String>,
     pub request_millicores: u32,
     pub limit_millicores: Option<u32>,
-    pub applied_profile: Option<Fitted>,
+    pub applied_profile: Option<AppliedProfile>,
     /// A profile that fits its image, if it has none.
     pub suggested_profile: Option<String>,
     /// How long it was watched. This is 0 if its cgroup could not be read.
@@ -130,7 +133,8 @@ fn describe(
     placed: &PlacedContainer,
     measured: Measurement,
 ) -> ContainerObservation {
-    let (container, profile) = (&placed.resolved.container, placed.resolved.settings.fitted());
+    let (container, profile) =
+        (&placed.resolved.container, placed.resolved.settings.applied_profile());
     let thread = |(thread, activity): (Thread, Activity)| {
         let role = snapshot.roles.get(placed.id()).and_then(|roles| roles.get(&thread.tid));
         ThreadObservation {
@@ -152,6 +156,7 @@ fn describe(
         snapshot.profiles.suggestion_for(&container.image).filter(|_| profile.is_none());
     ContainerObservation {
         report: ContainerReport::new(&placed.resolved, &placed.assignment),
+        reasons: placed.assignment.reasons(&placed.resolved),
         request_millicores: container.request.0,
         limit_millicores: container.limit.map(|limit| limit.rate.0),
         applied_profile: profile.cloned(),

@@ -42,6 +42,9 @@ pub struct ContainerReport {
     pub owned_cpus: CpuSet,
     pub cpus: CpuSet,
     pub reason: String,
+    /// Whether NVIDIA's legacy hook gave it a GPU, so that it keeps all CPUs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hooked_gpu: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub profile: Option<String>,
     /// The runtime's ID, which the containers in a manifest do not have.
@@ -67,7 +70,8 @@ impl ContainerReport {
             owned_cpus: assignment.owned.clone(),
             cpus: assignment.cpus.clone(),
             reason: assignment.reason(resolved),
-            profile: settings.fitted().map(|profile| profile.name.clone()),
+            hooked_gpu: container.has_hooked_gpu,
+            profile: settings.applied_profile().map(|profile| profile.name.clone()),
             id: container.id.clone(),
             throttled_seconds: None,
             rescues: None,

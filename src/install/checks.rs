@@ -3,7 +3,10 @@
 use serde::Serialize;
 
 use super::{facts::Facts, runtime::parse_version};
-use crate::model::{text::count, word::words};
+use crate::{
+    model::{text::count, word::words},
+    state::Cause,
+};
 
 words! {
     /// How much a finding matters.
@@ -62,8 +65,8 @@ pub fn run(facts: &Facts) -> Vec<Check> {
     let status = facts.plugin.as_ref().ok().and_then(Option::as_ref);
     let node = status.map(|status| &status.node);
     let containers = status.iter().flat_map(|status| &status.containers);
-    let hooked = containers.filter(|container| container.reason.contains("legacy hook")).count();
-    let overruled = node.filter(|node| node.mode_reason.contains("set the cpuset"));
+    let hooked = containers.filter(|container| container.hooked_gpu).count();
+    let overruled = node.filter(|node| matches!(node.mode_cause, Some(Cause::AnotherManager(_))));
     let listed = |items: &[String], gap| (!items.is_empty()).then(|| items.join(gap));
     let keep_one = "keep one cpuset manager, or set mode: tiers";
     let use_cdi = "switch NVIDIA's device plugin to CDI, or pass it --pass-device-specs; until then such containers keep all CPUs";

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 use crate::{
     api::Client,
     config::Mode,
+    state::Cause,
     sys::{file, host},
 };
 
@@ -31,7 +32,7 @@ pub async fn await_switch(client: &Client, on: bool) -> Result<Option<Mode>> {
             "the switch is set, but may not be in force; if the plugin is hung, restart it",
         )?;
         let Some(node) = status.map(|status| status.node) else { return Ok(None) };
-        if !on && node.mode_reason.contains("annotation") && node.safe_mode {
+        if !on && node.mode_cause == Some(Cause::SafeModeAnnotation) {
             bail!(
                 "the node's annotation safe-mode.temper.nri.io keeps safe mode on; remove that too"
             );

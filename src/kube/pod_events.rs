@@ -55,7 +55,7 @@ pub fn about<'a>(
             format!(", owning CPUs {}", assignment.owned)
         };
         let profile = settings
-            .fitted()
+            .applied_profile()
             .map(|profile| format!(", profile {}", profile.name))
             .unwrap_or_default();
         let (tier, basis, placement) = (settings.tier, settings.tier_basis, assignment.placement);

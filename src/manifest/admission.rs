@@ -10,7 +10,7 @@ use k8s_openapi::{
 
 use crate::model::{
     container::{Container, Pod, Priority, Qos},
-    devices::Given,
+    devices::RuntimeSpec,
     millicores::{Millicores, parse_quantity},
 };
 
@@ -47,7 +47,7 @@ fn convert(container: &core::Container, pod: &Pod) -> Container {
         request: cpu_request(&container.resources),
         ..Container::default()
     }
-    .with(&Given { env: env.collect(), ..Given::default() })
+    .with(&RuntimeSpec { env: env.collect(), ..RuntimeSpec::default() })
 }
 
 /// Returns the request and the limit of one resource, 0 where unset. A missing request defaults to

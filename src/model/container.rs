@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{
-    devices::Given,
+    devices::RuntimeSpec,
     millicores::{Limit, Millicores},
     text::printable,
     word::words,
@@ -30,7 +30,7 @@ words! {
 impl Tier {
     /// Whether this is `low` or `background`, whose requests are not promised and which may borrow
     /// idle cores.
-    pub fn scavenges(self) -> bool {
+    pub fn is_below_normal(self) -> bool {
         self >= Self::Low
     }
 }
@@ -122,11 +122,11 @@ pub struct Container {
 
 impl Container {
     /// Fills in what its devices and environment say.
-    pub fn with(self, given: &Given) -> Self {
-        let variables = given.env.iter().filter(|(name, _)| is_thread_variable(name));
+    pub fn with(self, spec: &RuntimeSpec) -> Self {
+        let variables = spec.env.iter().filter(|(name, _)| is_thread_variable(name));
         Self {
-            has_hooked_gpu: given.has_hooked_gpu(),
-            devices: given.names(),
+            has_hooked_gpu: spec.has_hooked_gpu(),
+            devices: spec.names(),
             thread_variables: variables.map(|&(name, value)| (name.into(), value.into())).collect(),
             ..self
         }

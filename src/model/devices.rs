@@ -10,7 +10,7 @@ const PRIVILEGED_NODES: [&str; 2] = ["/dev/mem", "/dev/loop-control"];
 
 /// The parts of a container's spec that name devices.
 #[derive(Default)]
-pub struct Given<'a> {
+pub struct RuntimeSpec<'a> {
     /// The paths of its device nodes.
     pub nodes: Vec<&'a str>,
     /// Its CDI devices, such as `nvidia.com/gpu=0`.
@@ -33,7 +33,7 @@ fn gpu_name(word: &str) -> Option<String> {
     }
 }
 
-impl Given<'_> {
+impl RuntimeSpec<'_> {
     fn visible_gpus(&self) -> &str {
         let value = self.env.iter().rfind(|(name, _)| *name == GPU_VARIABLE);
         value.map_or("", |(_, value)| value.trim())
@@ -93,12 +93,12 @@ mod tests {
             ("", "", "", "", false),
         ];
         for (value, nodes, cdi, names, hooked) in cases {
-            let given = Given {
+            let spec = RuntimeSpec {
                 nodes: nodes.split_whitespace().collect(),
                 cdi_names: cdi.split_whitespace().collect(),
                 env: vec![(GPU_VARIABLE, "all"), (GPU_VARIABLE, value)],
             };
-            assert_eq!((given.names().join(" ").as_str(), given.has_hooked_gpu()), (names, hooked));
+            assert_eq!((spec.names().join(" ").as_str(), spec.has_hooked_gpu()), (names, hooked));
         }
     }
 }

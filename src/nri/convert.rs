@@ -10,7 +10,7 @@ use crate::{
     model::{
         container::{Container, Pod, Qos},
         cpuset::CpuSet,
-        devices::Given,
+        devices::RuntimeSpec,
         millicores::{Limit, Millicores},
     },
     state::{Reply, Resize, RuntimeContainer},
@@ -63,7 +63,7 @@ pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCo
     let annotated_image = IMAGE_ANNOTATIONS.iter().find_map(|key| container.annotations.get(*key));
     let env: Vec<_> =
         container.env.iter().map(|variable| String::from_utf8_lossy(variable)).collect();
-    let given = Given {
+    let given = RuntimeSpec {
         nodes: container.linux.devices.iter().map(|device| device.path.as_str()).collect(),
         cdi_names: container.cdi_devices.iter().map(|device| device.name.as_str()).collect(),
         env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),

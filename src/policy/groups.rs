@@ -95,7 +95,7 @@ impl Group {
             parent: None,
             tier,
             shares: request.shares(),
-            promise: if tier.scavenges() { Millicores::ZERO } else { request },
+            promise: if tier.is_below_normal() { Millicores::ZERO } else { request },
             spread: if tier == Tier::Critical { request.whole_cpus() } else { 0 },
             limit: None,
             owned: CpuSet::default(),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    config::profile::{Class, Fitted},
+    config::profile::{AppliedProfile, Class},
     model::{container::ContainerId, cpuset::CpuSet, thread::Tid},
 };
 
@@ -47,7 +47,7 @@ pub struct ProfiledContainer {
     pub id: ContainerId,
     /// The path of its cgroup, below the cgroup root.
     pub cgroup: PathBuf,
-    pub profile: Fitted,
+    pub profile: AppliedProfile,
     /// The CPUs of each core that it owns.
     pub cores: Vec<CpuSet>,
 }
@@ -55,7 +55,7 @@ pub struct ProfiledContainer {
 /// Gives each thread to the profile's first group that takes it. `cores` are those that the
 /// container owns, and `before` are the last roles, which are kept where they can be.
 pub fn assign(
-    profile: &Fitted,
+    profile: &AppliedProfile,
     cores: &[CpuSet],
     threads: &[Candidate],
     before: &Roles,

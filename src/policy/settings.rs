@@ -3,7 +3,7 @@
 use crate::{
     config::{
         Config, annotations,
-        profile::{Fitted, parse_thread_count},
+        profile::{AppliedProfile, parse_thread_count},
         rule::Rule,
     },
     model::{
@@ -19,7 +19,7 @@ use crate::{
 pub struct Settings {
     pub tier: Tier,
     pub tier_basis: Basis,
-    pub profile: Option<(Fitted, Basis)>,
+    pub profile: Option<(AppliedProfile, Basis)>,
     /// The number of hot threads that a rule or annotation gives.
     pub threads: Option<u32>,
     /// The placement that it asks for, which it may not get.
@@ -81,13 +81,13 @@ impl Settings {
     }
 
     /// Returns its profile, sized for this machine and its request.
-    pub fn fitted(&self) -> Option<&Fitted> {
+    pub fn applied_profile(&self) -> Option<&AppliedProfile> {
         self.profile.as_ref().map(|(profile, _)| profile)
     }
 
     /// Returns how many threads its profile gives a core each.
     pub fn exclusive_threads(&self) -> usize {
-        self.fitted().map_or(0, Fitted::exclusive_threads)
+        self.applied_profile().map_or(0, AppliedProfile::exclusive_threads)
     }
 }
 
@@ -119,7 +119,11 @@ impl Resolver<'_> {
         (Tier::Normal, Basis::Default)
     }
 
-    fn profile(&mut self, topology: &Topology, threads: Option<u32>) -> Option<(Fitted, Basis)> {
+    fn profile(
+        &mut self,
+        topology: &Topology,
+        threads: Option<u32>,
+    ) -> Option<(AppliedProfile, Basis)> {
         let (container, config) = (self.container, self.config);
         let by_rule =
             self.by_rule(|rule| Some((rule.set.profile.clone()?, rule.names_container())));
@@ -137,7 +141,7 @@ impl Resolver<'_> {
             return None;
         }
         match config.profiles.get(&name) {
-            Ok(entry) => Some((entry.profile.fit(topology, threads, container.request), basis)),
+            Ok(entry) => Some((entry.profile.apply(topology, threads, container.request), basis)),
             Err(problem) => {
                 self.complaints.push(format!("ignored the profile set {basis}: {problem}"));
                 None
@@ -240,8 +244,9 @@ mod tests {
 
     #[test]
     fn a_pod_wide_profile_skips_small_containers() {
-        let threads =
-            |c: Container, config| treat(&c, config).fitted().map(|profile| profile.threads);
+        let threads = |c: Container, config| {
+            treat(&c, config).applied_profile().map(|profile| profile.threads)
+        };
         let pod_wide = |millicores| container("a", "", millicores).annotated("profile", "ONNX");
         assert_eq!(threads(pod_wide(2500), ""), Some(3));
         assert_eq!(threads(pod_wide(2500).annotated("threads", "2"), ""), Some(2));

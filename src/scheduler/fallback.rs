@@ -128,10 +128,10 @@ fn scavenging_pods(containers: &[EnforcedContainer]) -> Vec<&Path> {
     let mut pods = HashMap::new();
     for container in containers {
         if let Some(pod) = container.pod_cgroup() {
-            *pods.entry(pod).or_insert(true) &= container.tier.scavenges();
+            *pods.entry(pod).or_insert(true) &= container.tier.is_below_normal();
         }
     }
-    pods.into_iter().filter_map(|(pod, scavenges)| scavenges.then_some(pod)).collect()
+    pods.into_iter().filter_map(|(pod, is_below_normal)| is_below_normal.then_some(pod)).collect()
 }
 
 #[cfg(test)]

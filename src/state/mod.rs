@@ -39,6 +39,7 @@ pub use self::{
         RuntimeContainer, RuntimeEvent,
     },
     handle::{Message, NodeHandle},
+    mode::Cause,
     snapshot::{Health, NodeStatus, Pools, SchedulerState, Snapshot},
     trial::{Arm, Trial},
 };

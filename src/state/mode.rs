@@ -1,5 +1,6 @@
 //! Deciding which mode is in force, since the config is only one of several things that can ask.
 
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::{HostSwitches, NodeAnnotations};
@@ -14,7 +15,8 @@ pub struct Overrides {
 }
 
 /// Why the mode is not the config's.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", tag = "kind", content = "container")]
 pub enum Cause {
     #[error("safe mode is on")]
     SafeMode,

@@ -305,7 +305,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
         topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).collect::<Vec<_>>()
     };
     let capacity = |cpus: &CpuSet| Millicores::of_cpus(cpus.len());
-    let promised = all.iter().filter(|(_, resolved, _)| !resolved.settings.tier.scavenges());
+    let promised = all.iter().filter(|(_, resolved, _)| !resolved.settings.tier.is_below_normal());
     let uncovered: Millicores = promised
         .map(|(listed, _, given)| listed.container.request.less(capacity(&given.owned)))
         .sum();
@@ -354,7 +354,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
         let expected = match placement {
             _ if is_left_alone(container) => continue,
             Placement::Confined => owned.clone(),
-            _ if settings.tier.scavenges() => &pools.shared_cpus | &lent,
+            _ if settings.tier.is_below_normal() => &pools.shared_cpus | &lent,
             _ => &pools.shared_cpus | owned,
         };
         let actual = Some(runtime.actual(listed)).filter(|cpus| !cpus.is_empty());

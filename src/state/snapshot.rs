@@ -40,6 +40,8 @@ pub struct NodeStatus {
     pub mode: Mode,
     /// Why the mode is not the config's. It is empty if it is.
     pub mode_reason: String,
+    /// The same reason, for programs. An older plugin does not send it.
+    pub mode_cause: Option<Cause>,
     pub safe_mode: bool,
     /// The Node's annotation is all that keeps safe mode on.
     #[serde(default)]
@@ -118,6 +120,7 @@ impl Node {
             runtime: self.runtime.clone(),
             problems: self.not_ready.iter().chain(self.problems.values()).cloned().collect(),
             mode: self.mode.mode,
+            mode_cause: self.mode.cause.clone(),
             mode_reason: self.mode.cause.as_ref().map(Cause::to_string).unwrap_or_default(),
             safe_mode: self.mode.is_safe(),
             safe_mode_by_annotation: self.mode.cause == Some(Cause::SafeModeAnnotation),
@@ -145,7 +148,8 @@ impl Node {
 
     pub(super) fn profiled_containers(&self) -> Vec<ProfiledContainer> {
         let profiled = |tracked: &TrackedContainer| {
-            let profile = tracked.resolved.settings.fitted().filter(|_| tracked.has_started)?;
+            let profile =
+                tracked.resolved.settings.applied_profile().filter(|_| tracked.has_started)?;
             let grant = self.plan.grants.iter().find(|grant| grant.container == tracked.id());
             Some(ProfiledContainer {
                 id: tracked.id().into(),

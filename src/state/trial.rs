@@ -50,7 +50,7 @@ impl Lease {
     pub fn apply(&self, resolved: &mut ResolvedContainer, topology: &Topology) {
         let fit = |profile: &Profile| {
             let threads = profile.own_thread_count(topology).or(resolved.settings.threads);
-            (profile.fit(topology, threads, resolved.container.request), Basis::Trial)
+            (profile.apply(topology, threads, resolved.container.request), Basis::Trial)
         };
         resolved.settings.profile = self.profile.as_ref().map(fit);
     }

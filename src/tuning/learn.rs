@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    config::profile::{Class, Fitted, Group, format},
+    config::profile::{AppliedProfile, Class, Group, format},
     model::{text::count, thread::Tid},
 };
 
@@ -38,7 +38,7 @@ pub struct Trace {
 /// A profile that was guessed from a recording, and has not been measured.
 pub struct LearnedProfile {
     /// It has no groups if no thread stood out.
-    pub profile: Fitted,
+    pub profile: AppliedProfile,
     /// The evidence for each group.
     notes: Vec<String>,
 }
@@ -106,7 +106,7 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> LearnedProfile {
     let responsive: Vec<_> =
         light.flatten().copied().filter(|trace| trace.runs_per_second >= OFTEN).collect();
 
-    let profile = Fitted {
+    let profile = AppliedProfile {
         name: name.into(),
         threads: hot.len().max(1) as u32,
         placement: None,

@@ -22,7 +22,7 @@ use crate::{
     api::{Client, ContainerReport},
     config::{
         input::{self, BadInput},
-        profile::{Catalog, Fitted, format},
+        profile::{AppliedProfile, Catalog, format},
     },
     model::text::quoted,
     state::{Arm, Trial},
@@ -213,9 +213,10 @@ async fn variants(
         "the profile {} has nothing to vary; name others with --try",
         base.name
     );
-    let arm = |(name, profile): (String, Fitted)| {
+    let arm = |(name, profile): (String, AppliedProfile)| {
         let heading = [format!("From {}, tried on {} as: {name}", base.name, container.path())];
-        let text = format::write(&Fitted { name: "refined".into(), ..profile }, &heading, &[]);
+        let text =
+            format::write(&AppliedProfile { name: "refined".into(), ..profile }, &heading, &[]);
         NamedArm { name, applies: Arm::Profile(text) }
     };
     Ok(all.into_iter().map(arm).collect())

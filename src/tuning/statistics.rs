@@ -1,7 +1,7 @@
 //! Which variants of a profile to try, and whether one truly won. Nothing here does I/O.
 
 use crate::{
-    config::profile::{Class, Fitted},
+    config::profile::{AppliedProfile, Class},
     model::container::Placement,
 };
 
@@ -14,9 +14,9 @@ const MIN_GAIN: f64 = 0.01;
 pub const MAX_ROUNDS: usize = 20;
 
 /// Returns variants that each change one thing in `profile`, with a name for that change.
-pub fn variants(profile: &Fitted) -> Vec<(String, Fitted)> {
+pub fn variants(profile: &AppliedProfile) -> Vec<(String, AppliedProfile)> {
     let mut variants = Vec::new();
-    let mut vary = |what: String, change: &dyn Fn(&mut Fitted)| {
+    let mut vary = |what: String, change: &dyn Fn(&mut AppliedProfile)| {
         let mut variant = profile.clone();
         change(&mut variant);
         variants.push((what, variant));

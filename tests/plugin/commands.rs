@@ -208,6 +208,18 @@ fn a_hung_plugin_is_not_reported_as_stopped() {
 }
 
 #[test]
+fn explain_keeps_each_reason_on_one_line() {
+    let mut plugin = Plugin::start();
+    let _runtime = plugin.synchronized(&both("web", "a; b", 100, ""));
+    let output = plugin.client(&["explain", "web", "--seconds", "0.1"]).output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        text.contains("normal by default\n") && text.contains("\"a; b\" is not one of"),
+        "{text}"
+    );
+}
+
+#[test]
 fn refine_compares_scores_in_one_unit() {
     let mut plugin = Plugin::start();
     let _runtime = plugin.synchronized(&both("web", "high", 1000, ""));

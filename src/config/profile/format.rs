@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-use super::{Class, Fitted};
+use super::{AppliedProfile, Class};
 use crate::{
     config::{
         input::{
@@ -237,7 +237,7 @@ fn read_thread_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<S
 
 /// Writes a profile as YAML. `heading` becomes a comment at the top, and each of `notes` one above
 /// the group at its index.
-pub fn write(profile: &Fitted, heading: &[String], notes: &[String]) -> String {
+pub fn write(profile: &AppliedProfile, heading: &[String], notes: &[String]) -> String {
     let list = |items: &[String]| serde_json::json!(items).to_string().replace("\",\"", "\", \"");
     let mut lines: Vec<_> = heading.iter().map(|line| format!("# {}", printable(line))).collect();
     lines.extend([format!("version: {}", Version::CURRENT), format!("name: \"{}\"", profile.name)]);
@@ -287,10 +287,10 @@ variants:
     fn version_1_opens_whole_and_fits_each_machine() {
         let profile = parse_one(VERSION_1).unwrap();
         let fit = |cores, width, threads| {
-            let fitted = profile.fit(&uniform(cores, width), threads, Millicores(2500));
-            assert_eq!(fitted.name, "server");
-            assert_eq!(fitted.thread_variables, ["OMP_NUM_THREADS"]);
-            (fitted.threads, fitted.exclusive_threads(), fitted.asks_for())
+            let applied = profile.apply(&uniform(cores, width), threads, Millicores(2500));
+            assert_eq!(applied.name, "server");
+            assert_eq!(applied.thread_variables, ["OMP_NUM_THREADS"]);
+            (applied.threads, applied.exclusive_threads(), applied.asks_for())
         };
         assert_eq!(fit(4, 2, None), (3, 3, Some(Placement::Confined)));
         assert_eq!(fit(4, 1, Some(2)), (2, 2, Some(Placement::Grouped)));
@@ -327,10 +327,13 @@ variants:
     #[test]
     fn what_is_written_reads_back() {
         for name in ["onnx", "pytorch"] {
-            let mut fitted = built_in(name, 1);
-            fitted.groups[0].names.push("\"#: ,\\".into());
-            let text = write(&fitted, &["a\nversion: 9".into()], &["b\nc: d".into()]);
-            assert_eq!(parse_one(&text).unwrap().fit(&uniform(4, 2), None, Millicores(0)), fitted);
+            let mut applied = built_in(name, 1);
+            applied.groups[0].names.push("\"#: ,\\".into());
+            let text = write(&applied, &["a\nversion: 9".into()], &["b\nc: d".into()]);
+            assert_eq!(
+                parse_one(&text).unwrap().apply(&uniform(4, 2), None, Millicores(0)),
+                applied
+            );
         }
     }
 }

@@ -52,7 +52,7 @@ impl Group {
 /// A profile as it applies to one container on one machine, with its variant and size chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Fitted {
+pub struct AppliedProfile {
     /// The name of the profile that this came from.
     pub name: String,
     /// The number of hot threads, which sizes the `hottest` group and the thread variables.
@@ -89,7 +89,12 @@ impl Profile {
 
     /// Applies the profile to a container. The number of hot threads is `threads`, or else the
     /// profile's own number, or else one for each requested CPU.
-    pub fn fit(&self, topology: &Topology, threads: Option<u32>, request: Millicores) -> Fitted {
+    pub fn apply(
+        &self,
+        topology: &Topology,
+        threads: Option<u32>,
+        request: Millicores,
+    ) -> AppliedProfile {
         let variant = self.variant_for(topology);
         let variables = variant.and_then(|variant| variant.thread_variables.as_ref());
         let group = |spec: &GroupSpec| Group {
@@ -99,7 +104,7 @@ impl Profile {
             hottest: spec.takes_hottest(),
         };
         let threads = threads.or_else(|| self.own_thread_count(topology));
-        Fitted {
+        AppliedProfile {
             name: self.name.clone(),
             threads: threads.unwrap_or(request.whole_cpus().max(1)),
             placement: variant.and_then(|variant| variant.placement).or(self.placement),
@@ -109,7 +114,7 @@ impl Profile {
     }
 }
 
-impl Fitted {
+impl AppliedProfile {
     /// Returns how many threads each want a whole core, which is 0 without an `exclusive` group.
     pub fn exclusive_threads(&self) -> usize {
         let exclusive = self.groups.iter().any(|group| group.class == Class::Exclusive);
@@ -129,7 +134,7 @@ pub fn schema() -> String {
 
 /// Returns a built-in profile as it applies on four cores of two CPUs.
 #[cfg(test)]
-pub fn built_in(name: &str, threads: u32) -> Fitted {
+pub fn built_in(name: &str, threads: u32) -> AppliedProfile {
     let topology = crate::model::topology::uniform(4, 2);
-    Catalog::default().get(name).unwrap().profile.fit(&topology, Some(threads), Millicores::ZERO)
+    Catalog::default().get(name).unwrap().profile.apply(&topology, Some(threads), Millicores::ZERO)
 }

@@ -219,7 +219,7 @@ impl Evidence<'_> {
         let wanted = (used + self.window.waiting())
             .min(self.topology.cpus().len() as f64)
             .min(ceiling.max(used));
-        if tier.scavenges() || !self.exceeds_request(wanted) {
+        if tier.is_below_normal() || !self.exceeds_request(wanted) {
             return None;
         }
         let evidence =
@@ -234,8 +234,12 @@ impl Evidence<'_> {
     }
 
     fn unmatched_profile(&self) -> Option<Finding> {
-        let profile =
-            self.placed.resolved.settings.fitted().filter(|profile| !profile.groups.is_empty())?;
+        let profile = self
+            .placed
+            .resolved
+            .settings
+            .applied_profile()
+            .filter(|profile| !profile.groups.is_empty())?;
         let threads = self.window.threads.as_ref().filter(|threads| !threads.is_empty())?;
         let mut admits = profile.groups.iter().map(|group| group.admits());
         if admits.any(|admits| threads.iter().any(|(thread, _)| admits(&thread.name))) {

@@ -22,7 +22,7 @@ use self::{
 };
 use super::settings::Settings;
 use crate::{
-    config::{Config, Mode, profile::Fitted},
+    config::{Config, Mode, profile::AppliedProfile},
     model::{
         container::{Container, ContainerId, Placement, Qos, Tier},
         cpuset::CpuSet,
@@ -54,7 +54,7 @@ impl ResolvedContainer {
     /// container gets no more threads than it has CPUs for, because threads that spin at a barrier
     /// would then wait on each other.
     pub fn variables_to_set(&self, assignment: &Assignment) -> Vec<(String, String)> {
-        let Some(profile) = self.settings.fitted() else {
+        let Some(profile) = self.settings.applied_profile() else {
             return Vec::new();
         };
         let limit = self.container.limit.map_or(u32::MAX, |limit| limit.rate.whole_cpus());
@@ -158,7 +158,8 @@ fn settle<'a>(
     let PlacementContext { topology, config, .. } = context;
     let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
         containers.iter().partition(|resolved| resolved.ineligibility(context.mode).is_none());
-    let shared_requests = others.iter().filter(|resolved| !resolved.settings.tier.scavenges());
+    let shared_requests =
+        others.iter().filter(|resolved| !resolved.settings.tier.is_below_normal());
     let shared_requests = shared_requests.map(|resolved| resolved.container.request).sum();
     let mut allocator = Allocator::open(
         topology,
@@ -229,7 +230,7 @@ fn assign(
     let ResolvedContainer { container, settings, .. } = resolved;
     let owned = claim.map(|claim| context.topology.cpus_of(&claim.cores)).unwrap_or_default();
     let placement = claim.map_or(Placement::Open, |claim| placement_of(allocator, claim));
-    let borrows = settings.tier.scavenges() && !plan.lent.is_empty();
+    let borrows = settings.tier.is_below_normal() && !plan.lent.is_empty();
     let cpus = match placement {
         _ if container.has_hooked_gpu || settings.ignore => context.topology.cpus().clone(),
         Placement::Confined => owned.clone(),
@@ -252,7 +253,8 @@ fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {
     let ResolvedContainer { container, settings, .. } = claim.resolved;
     let core_per_cpu = container.pod.qos == Qos::Guaranteed
         && Millicores::of_cpus(claim.cores.len()) >= container.request;
-    let asked = settings.placement.or(settings.fitted().and_then(Fitted::asks_for));
+    let asked =
+        settings.placement.or(settings.applied_profile().and_then(AppliedProfile::asks_for));
     let wants_confining = asked.map_or(core_per_cpu, |asked| asked == Placement::Confined);
     if claim.cores.is_empty() {
         Placement::Open

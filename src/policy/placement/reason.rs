@@ -104,6 +104,11 @@ impl Assignment {
     /// Words the container's tier, what it owns and why, and anything of its settings that was
     /// refused.
     pub fn reason(&self, resolved: &ResolvedContainer) -> String {
+        self.reasons(resolved).join("; ")
+    }
+
+    /// Returns the parts of [`Self::reason`], one for each decision or complaint.
+    pub fn reasons(&self, resolved: &ResolvedContainer) -> Vec<String> {
         let ResolvedContainer { container, settings, near } = resolved;
         let Assignment { placement, owned, demotion, facts, .. } = self;
         let mut reasons = vec![format!("{} {}", settings.tier, settings.tier_basis)];
@@ -152,6 +157,6 @@ impl Assignment {
             reasons.push(format!("may borrow CPUs {lent}"));
         }
         reasons.extend(settings.complaints.iter().cloned());
-        reasons.join("; ")
+        reasons
     }
 }

@@ -50,7 +50,7 @@ pub fn recover(
         }
         // A cpuset that was never narrowed, or that may hold borrowed cores, is no evidence.
         let others = running.iter().filter(|(other, cpus)| {
-            let borrows = owner.settings.lend_idle && other.settings.tier.scavenges();
+            let borrows = owner.settings.lend_idle && other.settings.tier.is_below_normal();
             other.container.id != *id
                 && !other.settings.ignore
                 && !borrows
