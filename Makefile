@@ -61,7 +61,7 @@ simulate:
 
 fuzz:
 	@scripts/install-packages.sh build fuzz
-	scripts/fuzz.sh 600 frames cpu-lists cgroup-paths annotations
+	scripts/fuzz.sh 600 frames cpu-lists cgroup-paths annotations yaml-files
 
 soak: build
 	TEMPER_SOAK_SECONDS=1800 $(GUEST_TESTS) soak::

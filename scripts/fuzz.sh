@@ -7,9 +7,8 @@ work=${CARGO_TARGET_DIR:-target}/fuzz
 coverage=(-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-{level=4,inline-8bit-counters,pc-table,trace-compares})
 mkdir -p "$work"
 # Only this crate is instrumented, so its dependencies are those of an ordinary build.
-built=$(cargo rustc --locked --message-format json-render-diagnostics -p temper-nri --bin temper -- \
-  --cfg fuzzing -Awarnings -Copt-level=1 "${coverage[@]}" \
-  -Clink-arg={"$(clang-19 -print-file-name="libclang_rt.fuzzer-$(uname -m).a")",-lstdc++,-lc} |
+built=$(cargo rustc --locked --message-format json-render-diagnostics -p temper-nri --bin temper \
+  --features libfuzzer-sys -- --cfg fuzzing -Awarnings -Copt-level=1 "${coverage[@]}" |
   sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
 mv "$built" "$work/fuzzer"
 

@@ -14,7 +14,7 @@ declare -A sets=(
   [kernel]="flex=flex bison=bison bc=bc dwarves=pahole"
   [dist]="bzip2=bzip2 binutils=readelf"
   [kubernetes]="openssl=openssl curl=curl"
-  [fuzz]="g++=g++ libclang-rt-19-dev=/usr/lib/llvm-19/lib/clang/19/include/fuzzer"
+  [fuzz]="g++=g++"
   [lint]="clang-format-19=clang-format-19 clang-tidy-19=clang-tidy-19 shellcheck=shellcheck flake8=flake8 mypy=mypy"
 )
 

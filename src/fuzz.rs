@@ -6,7 +6,8 @@
 use std::{path::Component, sync::LazyLock};
 
 use crate::{
-    config::Config,
+    config::{Config, input, profile::format},
+    manifest::{self, Manifests},
     model::{
         container::{Container, Tier},
         cpuset::CpuSet,
@@ -25,7 +26,18 @@ struct Target {
     seeds: &'static [&'static [u8]],
 }
 
-const TARGETS: [Target; 4] = [
+static TARGETS: [Target; 5] = [
+    Target {
+        name: "yaml-files",
+        check: yaml_files,
+        seeds: &[
+            b"reservedCpus: [0, 2-3]\nrules: [{match: {priority: {min: 1}}, set: {threads: 2}}]",
+            b"{version: 1, name: a, groups: [{name: b, names: c*, hottest: 2, class: yield}]}",
+            b"{kind: Pod, spec: {containers: [&a {name: a, resources: {limits: {cpu: 1.5}}}, *a]}}",
+            b"{apiVersion: a.b/v1, kind: A, spec: {driver: {cores: 2, labels: {a: 1.10}}}}",
+            b"{kind: LimitRange, spec: {limits: [{type: Container, max: {cpu: 1}}]}}",
+        ],
+    },
     Target {
         name: "frames",
         check: nri::check_any_stream,
@@ -52,6 +64,12 @@ const TARGETS: [Target; 4] = [
     },
 ];
 
+/// A small machine, with a config that trusts no namespace that the targets use.
+static NODE: LazyLock<(Config, Topology)> = LazyLock::new(|| {
+    let topology = Source::Synthetic("core:4 pu:2".into()).load().unwrap();
+    (Config::parse("trustedNamespaces: [other]", &topology).unwrap(), topology)
+});
+
 fn cpu_list(input: &[u8]) {
     match String::from_utf8_lossy(input).parse::<CpuSet>() {
         Ok(cpus) => assert_eq!(cpus.to_string().parse(), Ok(cpus)),
@@ -69,12 +87,8 @@ fn cgroup_path(input: &[u8]) {
     }
 }
 
-/// `KEY=VALUE` pairs between zero bytes, on a pod in a namespace that is not trusted.
+/// The input is `KEY=VALUE` pairs between zero bytes, for a pod that is not trusted.
 fn annotations(input: &[u8]) {
-    static NODE: LazyLock<(Config, Topology)> = LazyLock::new(|| {
-        let topology = Source::Synthetic("core:4 pu:2".into()).load().unwrap();
-        (Config::parse("trustedNamespaces: [other]", &topology).unwrap(), topology)
-    });
     let mut container =
         Container { name: "main".into(), request: Millicores(2000), ..Container::default() };
     let text = String::from_utf8_lossy(input);
@@ -87,31 +101,44 @@ fn annotations(input: &[u8]) {
     }
 }
 
-/// # Safety
-///
-/// `data` points at `size` bytes.
+/// Whatever is accepted must also work when it is used.
+fn yaml_files(input: &[u8]) {
+    let Ok(text) = input::read(input) else { return };
+    let topology = &NODE.1;
+    let config = Config::parse(&text, topology).unwrap_or_else(|_| NODE.0.clone());
+    for (_, profile) in format::parse(&text).unwrap_or_default() {
+        let applied = profile.apply(topology, None, Millicores::ONE_CPU);
+        format::parse_one(&format::write(&applied, &[], &[])).unwrap();
+    }
+    let mut manifests = Manifests::default();
+    if manifests.parse(&text, "input").is_ok() {
+        manifest::plan(&manifests, 1, &config, topology);
+    }
+}
+
+/// The target that scripts/fuzz.sh has named in the environment.
 #[cfg(fuzzing)]
-#[unsafe(no_mangle)]
-unsafe extern "C" fn LLVMFuzzerTestOneInput(data: *const u8, size: usize) -> i32 {
-    static CHECK: LazyLock<fn(&[u8])> = LazyLock::new(|| {
-        let (name, corpus) = (std::env::var("TARGET").unwrap(), std::env::var("CORPUS").unwrap());
-        let target = TARGETS.iter().find(|target| target.name == name).unwrap();
-        // libFuzzer tries an empty input before it reads the folder.
-        for (number, seed) in target.seeds.iter().enumerate() {
+static CHOSEN: LazyLock<&Target> = LazyLock::new(|| {
+    let name = std::env::var("TARGET").unwrap();
+    TARGETS.iter().find(|target| target.name == name).unwrap()
+});
+
+#[cfg(fuzzing)]
+libfuzzer_sys::fuzz_target!(
+    init: {
+        let corpus = std::env::var("CORPUS").unwrap();
+        for (number, seed) in CHOSEN.seeds.iter().enumerate() {
             std::fs::write(format!("{corpus}/seed-{number}"), seed).unwrap();
         }
-        target.check
-    });
-    // SAFETY: the caller's promise.
-    CHECK(unsafe { std::slice::from_raw_parts(data, size) });
-    0
-}
+    },
+    |input: &[u8]| (CHOSEN.check)(input)
+);
 
 #[test]
 fn every_target_holds_on_its_seeds_and_on_each_part_of_them() {
-    for Target { name, check, seeds } in TARGETS {
+    for Target { name, check, seeds } in &TARGETS {
         println!("{name}");
-        for seed in seeds {
+        for seed in *seeds {
             (0..=seed.len()).for_each(|end| check(&seed[..end]));
         }
     }

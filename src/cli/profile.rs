@@ -97,10 +97,12 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::Check { files, profiles } => {
             let expand = |path: &PathBuf| files_in(path).unwrap_or_else(|_| vec![path.clone()]);
-            let catalog = match files.is_empty() {
-                true => profiles.load()?,
-                false => Catalog::from_files(&files.iter().flat_map(expand).collect::<Vec<_>>())?,
+            let catalog = match &files[..] {
+                [] => profiles.load()?,
+                [folder] if folder.is_dir() => Catalog::load(folder)?,
+                _ => Catalog::from_files(&files.iter().flat_map(expand).collect::<Vec<_>>())?,
             };
+            catalog.skipped.iter().for_each(|message| warn(message));
             let found = catalog.entries().filter(|entry| entry.file.is_some()).count();
             print(&format!("{}, with no fault", count(found, "profile")))
         }

@@ -18,7 +18,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 use self::{
-    input::{BadInput, Fault, Number, yaml},
+    input::{
+        BadInput, Fault, Number,
+        yaml::{self, Node},
+    },
     profile::Catalog,
     rule::Rule,
     values::{Globs, Version, parse_number},
@@ -86,6 +89,9 @@ pub struct Config {
     /// The profiles come from a folder of their own, not from this file.
     #[serde(skip)]
     pub profiles: Arc<Catalog>,
+    /// The file is valid, but has a slip that the operator should hear of.
+    #[serde(skip)]
+    pub warning: Option<String>,
 }
 
 impl Default for Config {
@@ -102,6 +108,7 @@ impl Default for Config {
             sandboxed_runtimes: vec!["kata*", "runsc*", "gvisor*"].into(),
             metrics_address: None,
             profiles: Arc::default(),
+            warning: None,
         }
     }
 }
@@ -122,6 +129,21 @@ impl Config {
             .map_err(|fault| fault.within(path.display()))
     }
 
+    /// Reads a file that has changed. It refuses an empty one, which is most likely being rewritten,
+    /// because the defaults would enforce everything and trust everyone.
+    pub fn reload(path: &Path, topology: &Topology) -> Result<Self, BadInput> {
+        let parse = |text: String| match text.trim().is_empty() {
+            true => Err(Fault::new(None, "it is empty; write {} to get the defaults")),
+            false => Self::parse(&text, topology),
+        };
+        input::read_regular_file(path).and_then(parse).map_err(|fault| fault.within(path.display()))
+    }
+
+    /// Returns what was accepted in the config and the profiles, but deserves a message.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.warning.iter().chain(&self.profiles.skipped)
+    }
+
     /// Parses the file's text, and checks that the machine has the CPUs that it reserves.
     pub fn parse(text: &str, topology: &Topology) -> Result<Self, Fault> {
         let documents = yaml::documents(text)?;
@@ -131,7 +153,17 @@ impl Config {
             [_, second, ..] => return Err(second.fault("a second document; put every key in one")),
         };
         file.field::<Version>("version")?;
-        let config: Self = file.read()?;
+        let mut config: Self = file.read()?;
+        // Commenting out the last entry must not fall back on the default, which trusts everyone.
+        let is_blank =
+            |(key, value): &(&str, &Node)| *key == "trustedNamespaces" && value.is_null();
+        if let Some((key, blank)) = file.entries().find(is_blank) {
+            config.trusted_namespaces = Vec::<String>::new().into();
+            config.warning = Some(format!(
+                "the config's {key} (line {}) has no entries, so only kube-system is trusted; write [] to mean that, or [\"*\"] for all",
+                blank.line
+            ));
+        }
         file.list("rules")?.iter().try_for_each(rule::refuse_blank_conditions)?;
         if let Some((cpus, node)) = config.reserved_cpus.as_ref().zip(file.get("reservedCpus"))
             && !cpus.is_subset(topology.cpus())
@@ -246,6 +278,14 @@ mod tests {
         .unwrap();
         assert_eq!(config.reserved_cpus, Some(cpus("1")));
         assert_eq!((config.system_request.0, config.rules[0].set.threads), (2000, Some(2)));
+    }
+
+    #[test]
+    fn a_list_of_trusted_namespaces_that_is_commented_out_trusts_no_more() {
+        let config = parse("mode: full\ntrustedNamespaces:\n# - ml\n").unwrap();
+        assert!(!config.trusts("ml") && config.trusts("kube-system"));
+        assert!(config.warning.unwrap().contains("trustedNamespaces (line 2)"));
+        assert_eq!(parse("trustedNamespaces: []").unwrap().warning, None);
     }
 
     #[test]

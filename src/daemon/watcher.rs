@@ -79,10 +79,10 @@ pub fn start(
     let source = options.topology.clone();
     let config = config.filter(|path| path.is_file());
     let (path, folder) = (config.clone(), profiles.clone());
-    let mut config_text = Watched::new(move || input::read_file(path.as_deref()?).ok());
+    let mut config_text = Watched::new(move || input::read_regular_file(path.as_deref()?).ok());
     let mut profile_texts = Watched::new(move || {
         let files = files_in(&folder).unwrap_or_default().into_iter();
-        files.map(|file| (input::read_file(&file).ok(), file)).collect::<Vec<_>>()
+        files.map(|file| (input::read_regular_file(&file).ok(), file)).collect::<Vec<_>>()
     });
     let mut drivers = Watched::new(drivers_fingerprint);
     let mut switches = Watched::new(move || read_switches(&run_dir));
@@ -99,8 +99,8 @@ pub fn start(
             if profile_texts.has_changed() {
                 node.send(Event::Profiles(Catalog::load(&profiles).map_err(|it| it.to_string())));
             }
-            if config_text.has_changed() {
-                let loaded = Config::load(config.as_deref(), &topology);
+            if let Some(path) = config.as_deref().filter(|_| config_text.has_changed()) {
+                let loaded = Config::reload(path, &topology);
                 node.send(Event::Config(loaded.map_err(|it| it.to_string())));
             }
 

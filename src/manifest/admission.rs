@@ -4,37 +4,198 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::{
-    api::core::v1::{self as core, PodTemplateSpec, ResourceRequirements},
+    api::{
+        core::v1::{self as core, LimitRangeItem, PodSpec, ResourceRequirements},
+        node::v1::RuntimeClass,
+        scheduling::v1::PriorityClass,
+    },
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use crate::model::{
-    container::{Container, Pod, Priority, Qos},
-    devices::RuntimeSpec,
-    millicores::{Millicores, parse_quantity},
+use super::Workload;
+use crate::{
+    config::input::{Fault, yaml::Node},
+    model::{
+        container::{Container, Pod, Priority, Qos},
+        devices::RuntimeSpec,
+        millicores::{Millicores, parse_quantity},
+    },
 };
 
-/// Returns a pod's sidecars and app containers, in the order that they start.
-pub fn admit(template: PodTemplateSpec, namespace: &str, name: String) -> Vec<Container> {
-    let (metadata, spec) =
-        (template.metadata.unwrap_or_default(), template.spec.unwrap_or_default());
-    let init = spec.init_containers.unwrap_or_default();
-    let of_containers = init.iter().chain(&spec.containers).map(|container| &container.resources);
-    let pod = Pod {
-        namespace: namespace.to_owned(),
-        name,
-        labels: metadata.labels.unwrap_or_default(),
-        annotations: metadata.annotations.unwrap_or_default(),
-        qos: match qos_of([&spec.resources]) {
-            Qos::BestEffort => qos_of(of_containers),
-            of_pod => of_pod,
-        },
-        priority: Priority { class: spec.priority_class_name, value: spec.priority.map(i64::from) },
-        runtime: spec.runtime_class_name.unwrap_or_default(),
-        ..Pod::default()
+/// Every cluster has these PriorityClasses.
+const SYSTEM_CLASSES: [(&str, i32); 2] =
+    [("system-node-critical", 2_000_001_000), ("system-cluster-critical", 2_000_000_000)];
+
+type ResourceList = Option<BTreeMap<String, Quantity>>;
+
+/// The objects that the API server consults when it admits a pod.
+#[derive(Debug, Default)]
+pub struct Cluster {
+    priority_classes: BTreeMap<String, PriorityClass>,
+    runtime_classes: BTreeMap<String, RuntimeClass>,
+    /// The LimitRanges' entries for containers, each with its namespace.
+    limit_ranges: Vec<(String, LimitRangeItem)>,
+}
+
+/// A pod as a node would get it.
+pub struct AdmittedPod {
+    /// Its sidecars and app containers, in the order that they start.
+    pub containers: Vec<Container>,
+    /// Why the API server would refuse it, if its LimitRanges do not allow it.
+    pub refusal: Option<String>,
+}
+
+impl Cluster {
+    /// Keeps `object` if its kind bears on pods, and returns whether it does.
+    pub fn add(
+        &mut self,
+        object: &Node,
+        kind: &str,
+        namespace: &str,
+        name: &str,
+    ) -> Result<bool, Fault> {
+        match kind {
+            "PriorityClass" => {
+                let class = object.only(&["value", "globalDefault"]).read()?;
+                self.priority_classes.insert(name.into(), class);
+            }
+            "RuntimeClass" => {
+                let class = object.only(&["handler", "overhead"]).read()?;
+                self.runtime_classes.insert(name.into(), class);
+            }
+            "LimitRange" => {
+                let items = object.get("spec").map(|spec| spec.field("limits")).transpose()?;
+                let items: Vec<LimitRangeItem> = items.flatten().unwrap_or_default();
+                let items = items.into_iter().filter(|item| item.type_ == "Container");
+                self.limit_ranges.extend(items.map(|item| (namespace.into(), item)));
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Fills in a workload's pod from the LimitRanges, PriorityClasses and RuntimeClasses.
+    pub fn admit(&self, workload: &Workload) -> AdmittedPod {
+        let metadata = workload.template.metadata.clone().unwrap_or_default();
+        let mut spec = workload.template.spec.clone().unwrap_or_default();
+        let mut init = spec.init_containers.take().unwrap_or_default();
+        let mut refusal = None;
+        let ranges =
+            self.limit_ranges.iter().filter(|(namespace, _)| *namespace == workload.namespace);
+        // A pod that `kubectl get` printed has been admitted, perhaps before the range was made.
+        for (_, range) in ranges.filter(|_| !workload.is_admitted) {
+            for container in init.iter_mut().chain(&mut spec.containers) {
+                apply_defaults(range, container.resources.get_or_insert_default());
+                refusal = refusal.or(violation(range, container));
+            }
+        }
+        let runtime = spec.runtime_class_name.as_ref();
+        let runtime_class = runtime.and_then(|name| self.runtime_classes.get(name));
+        let overhead = runtime_class.and_then(|class| class.overhead.as_ref());
+        let overhead = overhead.map_or(&spec.overhead, |overhead| &overhead.pod_fixed);
+        let request = pod_request(&spec, &init);
+        let of_containers =
+            init.iter().chain(&spec.containers).map(|container| &container.resources);
+        let pod = Pod {
+            namespace: workload.namespace.clone(),
+            name: workload.name.clone(),
+            labels: metadata.labels.unwrap_or_default(),
+            annotations: metadata.annotations.unwrap_or_default(),
+            qos: match qos_of([&spec.resources]) {
+                Qos::BestEffort => qos_of(of_containers),
+                of_pod => of_pod,
+            },
+            request: [request, millicores(amount(overhead, "cpu"))].into_iter().sum(),
+            priority: self.priority_of(&spec),
+            runtime: runtime_class
+                .map(|class| &class.handler)
+                .or(runtime)
+                .cloned()
+                .unwrap_or_default(),
+            ..Pod::default()
+        };
+        let running = init.iter().filter(|container| is_sidecar(container)).chain(&spec.containers);
+        let mut containers: Vec<_> = running.map(|container| convert(container, &pod)).collect();
+        if cpu_request(&spec.resources) > Millicores::ZERO {
+            give_out_pod_request(request, &mut containers, spec.containers.len());
+        }
+        AdmittedPod { containers, refusal }
+    }
+
+    fn priority_of(&self, spec: &PodSpec) -> Priority {
+        let defaults =
+            self.priority_classes.iter().filter(|(_, it)| it.global_default == Some(true));
+        // Of several global defaults, the API server takes the lowest.
+        let default = defaults.min_by_key(|(_, class)| class.value).map(|(name, _)| name);
+        let named = spec.priority_class_name.as_ref().filter(|name| !name.is_empty());
+        let class = named.or(default.filter(|_| spec.priority.is_none()));
+        let value = class.map_or(Some(0), |name| {
+            let system = SYSTEM_CLASSES.iter().find(|(known, _)| known == name);
+            self.priority_classes.get(name).map(|class| class.value).or(system.map(|class| class.1))
+        });
+        Priority { class: class.cloned(), value: spec.priority.or(value).map(i64::from) }
+    }
+}
+
+/// Fills in missing requests and limits. A request defaults to the container's own limit first.
+/// After that come the range's defaults, which themselves default to its `max` and `min`.
+fn apply_defaults(range: &LimitRangeItem, resources: &mut ResourceRequirements) {
+    let fill = |list: &mut ResourceList, defaults: &[&ResourceList]| {
+        for (name, amount) in defaults.iter().copied().flatten().flatten() {
+            list.get_or_insert_default().entry(name.clone()).or_insert_with(|| amount.clone());
+        }
     };
-    let sidecars = init.iter().filter(|init| init.restart_policy.as_deref() == Some("Always"));
-    sidecars.chain(&spec.containers).map(|container| convert(container, &pod)).collect()
+    let requests =
+        [&resources.limits, &range.default_request, &range.default, &range.max, &range.min];
+    fill(&mut resources.requests, &requests);
+    fill(&mut resources.limits, &[&range.default, &range.max]);
+}
+
+fn violation(range: &LimitRangeItem, container: &core::Container) -> Option<String> {
+    ["cpu", "memory"].into_iter().find_map(|name| {
+        let (request, limit) = amounts(&container.resources, name);
+        let problem = if limit > 0.0 && request > limit {
+            "request is above the limit that a LimitRange gives it"
+        } else if amount(&range.max, name).is_some_and(|max| limit > max) {
+            "limit is above a LimitRange's max"
+        } else if amount(&range.min, name).is_some_and(|min| request < min) {
+            "request is below a LimitRange's min"
+        } else {
+            return None;
+        };
+        Some(format!("the container {}'s {name} {problem}", container.name))
+    })
+}
+
+fn is_sidecar(init: &core::Container) -> bool {
+    init.restart_policy.as_deref() == Some("Always")
+}
+
+/// Returns what the Kubernetes scheduler counts for a pod, less its overhead.
+fn pod_request(spec: &PodSpec, init: &[core::Container]) -> Millicores {
+    let (mut running, mut peak) = (Millicores::ZERO, Millicores::ZERO);
+    for container in init {
+        let together = [running, cpu_request(&container.resources)].into_iter().sum();
+        if is_sidecar(container) { running = together } else { peak = peak.max(together) }
+    }
+    let apps = spec.containers.iter().map(|container| cpu_request(&container.resources));
+    let of_containers = peak.max(apps.chain([running]).sum());
+    // A pod-level limit stands in for the pod's request only if no container has a request.
+    match spec.resources.as_ref().and_then(|resources| amount(&resources.requests, "cpu")) {
+        None if of_containers > Millicores::ZERO => of_containers,
+        _ => cpu_request(&spec.resources).max(of_containers),
+    }
+}
+
+/// Counts a pod-level request once: what the containers' own requests leave of it goes to the
+/// first of the last `apps` containers that has none.
+fn give_out_pod_request(request: Millicores, containers: &mut [Container], apps: usize) {
+    let spare = request.less(containers.iter().map(|container| container.request).sum());
+    let sidecars = containers.len() - apps;
+    let mut apps = containers.iter_mut().skip(sidecars);
+    if let Some(first) = apps.find(|container| container.request == Millicores::ZERO) {
+        first.request = spare;
+    }
 }
 
 fn convert(container: &core::Container, pod: &Pod) -> Container {
@@ -50,18 +211,24 @@ fn convert(container: &core::Container, pod: &Pod) -> Container {
     .with(&RuntimeSpec { env: env.collect(), ..RuntimeSpec::default() })
 }
 
+fn amount(list: &ResourceList, name: &str) -> Option<f64> {
+    parse_quantity(&list.as_ref()?.get(name)?.0)
+}
+
 /// Returns the request and the limit of one resource, 0 where unset. A missing request defaults to
 /// the limit.
 fn amounts(resources: &Option<ResourceRequirements>, name: &str) -> (f64, f64) {
     let Some(resources) = resources else { return (0.0, 0.0) };
-    let amount =
-        |list: &Option<BTreeMap<String, Quantity>>| parse_quantity(&list.as_ref()?.get(name)?.0);
-    let limit = amount(&resources.limits).unwrap_or_default();
-    (amount(&resources.requests).unwrap_or(limit), limit)
+    let limit = amount(&resources.limits, name).unwrap_or_default();
+    (amount(&resources.requests, name).unwrap_or(limit), limit)
+}
+
+fn millicores(cpus: Option<f64>) -> Millicores {
+    cpus.and_then(Millicores::rounded_up).unwrap_or_default()
 }
 
 fn cpu_request(resources: &Option<ResourceRequirements>) -> Millicores {
-    Millicores::rounded_up(amounts(resources, "cpu").0).unwrap_or_default()
+    millicores(Some(amounts(resources, "cpu").0))
 }
 
 fn qos_of<'a>(all: impl IntoIterator<Item = &'a Option<ResourceRequirements>>) -> Qos {

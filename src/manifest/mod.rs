@@ -1,32 +1,52 @@
 //! `temper plan`: from Kubernetes manifests to the placement that their pods would get.
 
 mod admission;
+mod custom;
 mod plan;
 mod template;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
+use k8s_openapi::api::core::v1::PodTemplateSpec;
 pub use plan::plan;
+
+use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::{
     config::input::{
         self, BadInput, Fault,
         yaml::{self, Node},
     },
-    model::{container::Container, text::quoted},
+    model::text::quoted,
 };
 
 /// Kubernetes' own kinds that must have containers. Any other kind may have none.
 const WORKLOAD_KINDS: &[&str] =
     &["Pod", "Deployment", "StatefulSet", "DaemonSet", "ReplicaSet", "Job", "CronJob"];
 
+/// API groups whose objects hold patterns for pods, which look like pod templates.
+const POLICY_GROUPS: &[&str] = &["kyverno.io", "gatekeeper.sh"];
+
 /// What the files read so far hold.
 #[derive(Debug, Default)]
 pub struct Manifests {
-    /// Each pod's sidecars and app containers, in the order that they start.
-    pub pods: Vec<Vec<Container>>,
-    /// A message for each file or object that has no pod to place.
-    pub skipped: Vec<String>,
+    workloads: Vec<Workload>,
+    cluster: admission::Cluster,
+    /// A message for each file or object that was skipped, or whose pods had to be inferred.
+    pub notes: Vec<String>,
+}
+
+/// A pod to place, before the API server has filled it in.
+#[derive(Debug)]
+struct Workload {
+    namespace: String,
+    name: String,
+    template: PodTemplateSpec,
+    is_daemon_set: bool,
+    /// Whether it is a Pod that came out of a cluster, rather than one that is going in.
+    is_admitted: bool,
 }
 
 impl Manifests {
@@ -41,11 +61,12 @@ impl Manifests {
 
     /// Adds the objects in `text`. `file` names it in the messages about skipped objects.
     pub fn parse(&mut self, text: &str, file: &str) -> Result<(), Fault> {
-        let documents = yaml::documents(text)?;
+        // kubectl takes the last of two equal keys, and Helm charts often print a label twice.
+        let documents = yaml::documents_with(text, DuplicateKeyPolicy::LastWins)?;
         let mut objects = Vec::new();
         documents.iter().try_for_each(|document| flatten_lists(document, &mut objects))?;
         if objects.is_empty() {
-            self.skipped.push(format!("{file}: skipped, as it is empty"));
+            self.notes.push(format!("{file}: skipped, as it is empty"));
         }
         objects.into_iter().try_for_each(|object| self.add(object, file))
     }
@@ -60,26 +81,103 @@ impl Manifests {
         let name = metadata("name").or(metadata("generateName")).unwrap_or("unnamed");
         let namespace = metadata("namespace").unwrap_or("default");
 
-        let mut templates = Vec::new();
-        template::find(object, "", &mut templates);
-        let phase = text_at(object, &["status", "phase"]);
-        if templates.is_empty() && WORKLOAD_KINDS.contains(&kind) {
-            let fix = "check the spelling and indentation of its \"spec\" and \"containers\"";
-            return Err(object.fault(format!("{kind} {} has no containers; {fix}", quoted(name))));
-        } else if templates.is_empty() {
-            self.skipped.push(format!("{file}: skipped {kind} {name}: no pod template"));
-        } else if kind == "Pod" && matches!(phase, Some("Succeeded" | "Failed")) {
-            self.skipped.push(format!("{file}: skipped {kind} {name}: it has finished"));
-            return Ok(());
+        let group =
+            text_at(object, &["apiVersion"]).and_then(|it| it.split_once('/')).map(|it| it.0);
+        // Kubernetes' own workloads are in groups with no dot, such as `apps` and `batch`.
+        let custom_group = group.filter(|it| it.contains('.'));
+        let is_built_in_workload = custom_group.is_none() && WORKLOAD_KINDS.contains(&kind);
+        let phase = text_at(object, &["status", "phase"]).filter(|_| kind == "Pod");
+
+        let (pods, is_inferred) = match self.cluster.add(object, kind, namespace, name) {
+            Ok(true) => return Ok(()),
+            Err(fault) => (Err(located(&fault)), false),
+            _ if matches!(phase, Some("Succeeded" | "Failed")) => {
+                (Err("it has finished".into()), false)
+            }
+            _ if group.is_some_and(|group| POLICY_GROUPS.iter().any(|it| group.ends_with(it))) => {
+                (Err("it is a policy about pods".into()), false)
+            }
+            _ => match read_templates(object, is_built_in_workload)? {
+                pods if !pods.is_empty() => (Ok(pods), false),
+                _ if is_built_in_workload => {
+                    let fix =
+                        "check the spelling and indentation of its \"spec\" and \"containers\"";
+                    return Err(
+                        object.fault(format!("{kind} {} has no containers; {fix}", quoted(name)))
+                    );
+                }
+                _ if custom_group.is_some() => {
+                    (custom::infer(object, kind).map_err(|it| located(&it)), true)
+                }
+                none => (Ok(none), false),
+            },
+        };
+        let pods = match pods {
+            Ok(pods) if !pods.is_empty() => pods,
+            other => {
+                let why = other.err().unwrap_or("no pod template".into());
+                self.notes.push(format!("{file}: skipped {kind} {name}: {why}"));
+                return Ok(());
+            }
+        };
+        if is_inferred {
+            self.notes.push(format!(
+                "{file}: {kind} {name} has no pod template, so its pods were inferred; its operator may add containers and defaults"
+            ));
         }
-        for &(role, node) in &templates {
-            let name = match templates.len() {
-                1 => name.to_owned(),
-                _ => format!("{name}-{}", role.to_lowercase()),
-            };
-            self.pods.push(admission::admit(template::read(node)?, namespace, name));
+        let owners = object.get("metadata").and_then(|it| it.get("ownerReferences")?.items());
+        let owners = owners.unwrap_or_default();
+        let has_roles = pods.len() > 1;
+        for (role, mut template) in pods {
+            name_containers(&mut template, custom_group);
+            self.workloads.push(Workload {
+                namespace: namespace.into(),
+                name: if has_roles {
+                    format!("{name}-{}", role.to_lowercase())
+                } else {
+                    name.into()
+                },
+                template,
+                is_daemon_set: owners
+                    .iter()
+                    .chain([object])
+                    .any(|it| text_at(it, &["kind"]) == Some("DaemonSet")),
+                is_admitted: phase.is_some(),
+            });
         }
         Ok(())
+    }
+}
+
+fn located(fault: &Fault) -> String {
+    format!("line {}: {fault}", fault.line.unwrap_or_default())
+}
+
+/// Reads every pod template in `object`. Only a custom kind may leave a container's name out.
+fn read_templates(object: &Node, needs_names: bool) -> Result<Vec<(&str, PodTemplateSpec)>, Fault> {
+    let mut found = Vec::new();
+    template::find(object, "", &mut found);
+    let specs = found.iter().filter_map(|(_, node)| node.get("spec")?.get("containers")?.items());
+    let unnamed = specs.flatten().find(|container| container.get("name").is_none());
+    let pods = found.iter().map(|&(role, node)| Ok((role, template::read(node)?)));
+    let pods = pods.collect::<Result<_, Fault>>()?;
+    match unnamed.filter(|_| needs_names) {
+        Some(container) => Err(container.fault("this container has no name; add \"name\"")),
+        None => Ok(pods),
+    }
+}
+
+/// Names unnamed containers as their operator would, since an annotation or a rule may name them.
+fn name_containers(template: &mut PodTemplateSpec, group: Option<&str>) {
+    let default = match group {
+        Some("serving.knative.dev") => "user-container",
+        Some("serving.kserve.io") => "kserve-container",
+        _ => "main",
+    };
+    let containers = &mut template.spec.get_or_insert_default().containers;
+    let is_alone = containers.len() == 1;
+    for (index, container) in containers.iter_mut().enumerate().filter(|it| it.1.name.is_empty()) {
+        container.name = if is_alone { default.into() } else { format!("{default}-{index}") };
     }
 }
 
@@ -100,108 +198,4 @@ fn flatten_lists<'a>(node: &'a Node, objects: &mut Vec<&'a Node>) -> Result<(), 
 /// Returns the text at the end of a path of keys, unless it is missing or empty.
 fn text_at<'a>(node: &'a Node, path: &[&str]) -> Option<&'a str> {
     path.iter().try_fold(node, |node, key| node.get(key))?.text().filter(|text| !text.is_empty())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::container::Qos;
-
-    fn parse(text: &str) -> Result<Manifests, Fault> {
-        let mut manifests = Manifests::default();
-        manifests.parse(text, "a.yaml").map(|()| manifests)
-    }
-
-    fn only_pod(spec: &str) -> Vec<Container> {
-        parse(&format!("{{kind: Pod, spec: {spec}}}")).unwrap().pods.remove(0)
-    }
-
-    #[test]
-    fn the_class_counts_memory_and_init_containers() {
-        let guaranteed =
-            "{name: a, resources: {limits: {cpu: 2, memory: 1Gi}, requests: {memory: 1024Mi}}}";
-        let cases = [
-            (format!("{{containers: [{guaranteed}]}}"), Qos::Guaranteed),
-            (
-                format!("{{containers: [{guaranteed}], initContainers: [{{name: i}}]}}"),
-                Qos::Burstable,
-            ),
-            ("{containers: [{name: a, resources: {limits: {cpu: 2}}}]}".into(), Qos::Burstable),
-            ("{containers: [{name: a, resources: {requests: {cpu: 0}}}]}".into(), Qos::BestEffort),
-            (
-                "{containers: [{name: a}], resources: {limits: {cpu: 1, memory: 1G}}}".into(),
-                Qos::Guaranteed,
-            ),
-        ];
-        for (spec, qos) in cases {
-            assert_eq!(only_pod(&spec)[0].pod.qos, qos, "{spec}");
-        }
-    }
-
-    #[test]
-    fn sidecars_are_listed_and_a_limit_stands_in_for_a_request() {
-        let pod = only_pod(
-            "{initContainers: [{name: init}, {name: side, restartPolicy: Always}], containers: [{name: app, resources: {limits: {cpu: 1.5}}}]}",
-        );
-        let found: Vec<_> = pod.iter().map(|c| (c.name.as_str(), c.request.0)).collect();
-        assert_eq!(found, [("side", 0), ("app", 1500)]);
-    }
-
-    #[test]
-    fn a_placeholder_in_a_field_that_decides_nothing_is_ignored() {
-        let pod = only_pod(
-            "{volumes: TODO, containers: [{name: a, ports: [{containerPort: $PORT}], env: [A=b, {name: GOMAXPROCS, value: 2}], resources: {requests: {cpu: }, limits: {cpu: 1}}}]}",
-        );
-        assert_eq!((pod[0].request.0, pod[0].thread_variables["GOMAXPROCS"].as_str()), (1000, "2"));
-    }
-
-    #[test]
-    fn templates_are_found_in_any_kind() {
-        let manifest = parse(
-            "
-kind: PyTorchJob
-metadata: {name: train}
-spec:
-  pytorchReplicaSpecs:
-    Master: &replica {template: {spec: {containers: [{name: a}]}}}
-    Worker: {<<: *replica, replicas: 4}
----
----
-kind: List
-items:
-- {kind: Service, metadata: {name: web}}
-- kind: RayCluster
-  metadata: {name: ray}
-  spec:
-    headGroupSpec: &group {template: {spec: {containers: [{name: a}]}}}
-    workerGroupSpecs: [{<<: *group, groupName: gpu}]
-- {kind: CronJob, metadata: {name: nightly}, spec: {jobTemplate: {spec: *group}}}
-",
-        )
-        .unwrap();
-        let names: Vec<_> = manifest.pods.iter().map(|pod| pod[0].pod.name.as_str()).collect();
-        assert_eq!(names, ["train-master", "train-worker", "ray-head", "ray-gpu", "nightly"]);
-        assert_eq!(manifest.skipped, ["a.yaml: skipped Service web: no pod template"]);
-    }
-
-    #[test]
-    fn faults_name_the_line() {
-        let pod = "kind: Pod\nspec:\n  containers:\n  - name: a\n    resources:\n      ";
-        for (resources, fix) in [
-            ("requests: {cpu: lots}", "500m"),
-            ("request: {cpu: 1}", "\"requests\""),
-            ("{requests: {cpu: 2}, limits: {cpu: 1}}", "above its limit"),
-            ("limits: 2", "key: value"),
-        ] {
-            let fault = parse(&format!("{pod}{resources}")).unwrap_err();
-            assert!(fault.line == Some(6) && fault.problem.contains(fix), "{fault:?}");
-        }
-        assert!(parse("just some words").unwrap_err().problem.contains("not a Kubernetes object"));
-        assert!(
-            parse("{kind: Pod, spec: {container: []}}")
-                .unwrap_err()
-                .problem
-                .contains("no containers")
-        );
-    }
 }

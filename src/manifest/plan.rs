@@ -1,31 +1,80 @@
-//! Placing the pods of manifests on a machine, as the running plugin would.
+//! Placing the pods of manifests on a machine, as the running plugin would, and saying where they
+//! do not fit.
 
+use serde::Serialize;
+
+use super::{Manifests, admission::AdmittedPod};
 use crate::{
     api::{ContainerReport, PlanReport},
     config::Config,
-    model::{container::Container, topology::Topology},
-    policy::placement::{self, PlacementContext, ResolvedContainer},
+    model::{container::Container, millicores::Millicores, topology::Topology},
+    policy::placement::{self, PlacementContext, Plan, ResolvedContainer},
     state::Pools,
 };
 
+/// What `temper plan` prints.
+#[derive(Serialize)]
+pub struct Report {
+    /// Where each container runs.
+    #[serde(flatten)]
+    pub plan: PlanReport,
+    /// The ways in which the pods would not get what they ask for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
+}
+
+/// One way in which the pods would not get what they ask for.
+#[derive(Debug, Serialize)]
+pub struct Warning {
+    /// Scripts can select warnings by this.
+    pub kind: WarningKind,
+    /// The pods or figures concerned, for a person to read.
+    pub message: String,
+}
+
+/// The kinds of [`Warning`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WarningKind {
+    /// The API server would refuse a pod.
+    Refused,
+    /// The pods request more CPUs than the machine has, so some would stay Pending.
+    Unschedulable,
+    /// A container gets fewer cores than it wants.
+    Demoted,
+    /// An annotation, class or profile was bad or refused.
+    IgnoredSetting,
+    /// The shared pool is smaller than the requests of the containers that run on it.
+    SharedPoolShort,
+}
+
 /// Places `replicas` copies of each pod, in the order given, as if the scheduler were running.
-pub fn plan(
-    pods: &[Vec<Container>],
-    replicas: u16,
-    config: &Config,
-    topology: &Topology,
-) -> PlanReport {
-    let mut containers = Vec::new();
-    for (pod, replica) in pods.iter().flat_map(|pod| (0..replicas).map(move |n| (pod, n))) {
-        for mut container in pod.iter().cloned() {
-            container.id = containers.len().to_string();
-            if replicas > 1 {
-                container.pod.name += &format!("-{replica}");
+/// A DaemonSet has one pod on a node, whatever `replicas` is.
+pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &Topology) -> Report {
+    let (mut resolved, mut warnings) = (Vec::new(), Vec::new());
+    let mut pods = Vec::new();
+    for workload in &manifests.workloads {
+        let AdmittedPod { containers, refusal } = manifests.cluster.admit(workload);
+        warnings.extend(refusal.map(|why| Warning {
+            kind: WarningKind::Refused,
+            message: format!(
+                "the API server would refuse {}/{}: {why}",
+                workload.namespace, workload.name
+            ),
+        }));
+        let replicas = if workload.is_daemon_set { 1 } else { replicas };
+        for replica in 0..replicas {
+            pods.push(resolved.len());
+            for mut container in containers.iter().cloned() {
+                container.id = resolved.len().to_string();
+                if replicas > 1 {
+                    container.pod.name += &format!("-{replica}");
+                }
+                resolved.push(ResolvedContainer::new(container, config, topology));
             }
-            containers.push(ResolvedContainer::new(container, config, topology));
         }
     }
-    let containers: Vec<_> = containers.iter().collect();
+    let containers: Vec<_> = resolved.iter().collect();
     let context = PlacementContext { topology, config, mode: config.mode, scheduler_runs: true };
     // A runtime creates containers one at a time, and earlier owners keep their cores.
     let mut grants = Vec::new();
@@ -33,8 +82,66 @@ pub fn plan(
         grants = placement::grants(context, &containers[..arrived], &grants);
     }
     let plan = placement::plan(context, &containers, &grants);
-    let containers = containers.iter().zip(&plan.assignments).map(|(resolved, assignment)| {
-        ContainerReport { id: String::new(), ..ContainerReport::new(resolved, assignment) }
-    });
-    PlanReport { pools: Pools::of(&plan), containers: containers.collect() }
+
+    let first_containers: Vec<_> = pods.iter().map(|&first| &resolved[first].container).collect();
+    warnings.extend(unschedulable(&first_containers, topology));
+    let mut reports = Vec::new();
+    for (resolved, assignment) in resolved.iter().zip(&plan.assignments) {
+        let demotion = assignment.demotion.iter().map(|it| (WarningKind::Demoted, &it.cause));
+        let complaints =
+            resolved.settings.complaints.iter().map(|it| (WarningKind::IgnoredSetting, it));
+        warnings.extend(demotion.chain(complaints).map(|(kind, problem)| Warning {
+            kind,
+            message: format!("{}: {problem}", resolved.container),
+        }));
+        reports.push(ContainerReport {
+            id: String::new(),
+            ..ContainerReport::new(resolved, assignment)
+        });
+    }
+    warnings.extend(shared_pool_shortage(&resolved, &plan));
+    Report { plan: PlanReport { pools: Pools::of(&plan), containers: reports }, warnings }
+}
+
+/// Admits pods in turn as the Kubernetes scheduler would, if all of the machine were allocatable.
+/// Each pod is given by one of its containers.
+fn unschedulable(pods: &[&Container], topology: &Topology) -> Option<Warning> {
+    let capacity = Millicores::of_cpus(topology.cpus().len());
+    let (mut free, mut pending) = (capacity, Vec::new());
+    for Container { pod, .. } in pods {
+        if pod.request <= free { free = free.less(pod.request) } else { pending.push(pod) }
+    }
+    let (first, total) =
+        (pending.first()?, pods.iter().map(|it| it.pod.request).sum::<Millicores>());
+    let message = format!(
+        "the pods request {total} CPUs and the machine has {capacity}, so Kubernetes would leave {} of them Pending, first {}/{}",
+        pending.len(),
+        first.namespace,
+        first.name
+    );
+    Some(Warning { kind: WarningKind::Unschedulable, message })
+}
+
+/// Compares the shared pool with the requests that owned cores do not cover.
+fn shared_pool_shortage(containers: &[ResolvedContainer], plan: &Plan) -> Option<Warning> {
+    let uncovered = |below_normal: bool| -> Millicores {
+        let pairs = containers.iter().zip(&plan.assignments);
+        let pairs = pairs.filter(|(it, _)| it.settings.tier.is_below_normal() == below_normal);
+        pairs.map(|(it, got)| it.container.request.less(Millicores::of_cpus(got.owned.len()))).sum()
+    };
+    let (promised, low) = (uncovered(false), uncovered(true));
+    let pool = Millicores::of_cpus(plan.shared.len());
+    let message = if promised > pool {
+        format!(
+            "normal and higher containers request {promised} CPUs of a shared pool of {pool}, so their requests shrink in proportion"
+        )
+    } else if low > pool.less(promised) {
+        format!(
+            "low and background containers request {low} CPUs, but higher tiers' cores and requests leave them {}",
+            pool.less(promised)
+        )
+    } else {
+        return None;
+    };
+    Some(Warning { kind: WarningKind::SharedPoolShort, message })
 }

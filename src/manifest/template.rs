@@ -3,7 +3,7 @@
 //! Only the fields that decide a pod's tier, request or placement are read, so a placeholder such
 //! as `containerPort: ${PORT}` does not stop a plan.
 
-use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{Container, PodSpec, PodTemplateSpec, ResourceRequirements};
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
@@ -14,8 +14,8 @@ use crate::{
     },
 };
 
-const SPEC_FIELDS: &[&str] = &["priorityClassName", "priority", "runtimeClassName", "resources"];
-const CONTAINER_FIELDS: &[&str] = &["name", "image", "restartPolicy", "resources"];
+const SPEC_FIELDS: &[&str] = &["priorityClassName", "priority", "runtimeClassName", "overhead"];
+const CONTAINER_FIELDS: &[&str] = &["name", "image", "restartPolicy"];
 
 /// Collects whatever has `spec.containers` under `node`, each with its role. The role is the
 /// nearest name on the way down, such as a PyTorchJob's `Worker` or a Ray group's name.
@@ -39,16 +39,14 @@ pub fn read(template: &Node) -> Result<PodTemplateSpec, Fault> {
     let spec = template.get("spec").unwrap_or(template);
     let containers =
         |key| spec.list(key)?.iter().map(read_container).collect::<Result<Vec<_>, Fault>>();
-    check_resources(spec)?;
     let pod = PodSpec {
         init_containers: Some(containers("initContainers")?),
         containers: containers("containers")?,
+        resources: spec.get("resources").map(read_resources).transpose()?,
         ..spec.only(SPEC_FIELDS).read()?
     };
     if pod.containers.is_empty() {
         return Err(spec.fault("this pod has no containers; add one"));
-    } else if let Some(node) = spec.list("containers")?.iter().find(|c| c.get("name").is_none()) {
-        return Err(node.fault("this container has no name; add \"name\""));
     }
     let metadata = template.get("metadata").filter(|node| node.entries().next().is_some());
     let metadata = metadata.map(|node| node.only(&["labels", "annotations"]).read());
@@ -56,10 +54,10 @@ pub fn read(template: &Node) -> Result<PodTemplateSpec, Fault> {
 }
 
 fn read_container(node: &Node) -> Result<Container, Fault> {
-    check_resources(node)?;
     let variables = node.list("env")?.iter();
     let env = variables.filter_map(|variable| variable.only(&["name", "value"]).read().ok());
-    Ok(Container { env: Some(env.collect()), ..node.only(CONTAINER_FIELDS).read()? })
+    let resources = node.get("resources").map(read_resources).transpose()?;
+    Ok(Container { env: Some(env.collect()), resources, ..node.only(CONTAINER_FIELDS).read()? })
 }
 
 /// What the API server validates in `resources`. Kubernetes' own type takes any key and any text.
@@ -104,16 +102,15 @@ impl TryFrom<Number> for Memory {
     }
 }
 
-/// Checks the `resources` of a pod or container while the line of each value is still known.
-fn check_resources(owner: &Node) -> Result<(), Fault> {
-    let Some(node) = owner.get("resources") else { return Ok(()) };
+/// Reads the `resources` of a pod or container, and checks them while their lines are still known.
+pub fn read_resources(node: &Node) -> Result<ResourceRequirements, Fault> {
     let ValidResources { requests, limits, .. } = node.read()?;
     let above = if limits.cpu.is_some() && requests.cpu > limits.cpu {
         "cpu"
     } else if limits.memory.is_some() && requests.memory > limits.memory {
         "memory"
     } else {
-        return Ok(());
+        return node.only(&["requests", "limits"]).read();
     };
     Err(node.fault(format!("the {above} request is above its limit; lower it, or raise the limit")))
 }

@@ -81,6 +81,7 @@ enum Topic {
     ContestedCpuset,
     Cgroups,
     Config,
+    ConfigWarnings,
     Metrics,
     NodeObject,
     Profiles,
@@ -147,6 +148,7 @@ impl Node {
             uninstall_began: None,
             has_unpublished_change: true,
         };
+        node.show_config_warnings();
         node.replan();
         node
     }
@@ -263,8 +265,14 @@ impl Node {
         if let Ok(config) = config {
             info!("read the changed {part}");
             self.config = config;
+            self.show_config_warnings();
             self.resolve_again();
         }
+    }
+
+    fn show_config_warnings(&mut self) {
+        let warnings = self.config.warnings().cloned().reduce(|all, next| all + "; " + &next);
+        self.set_problem(Topic::ConfigWarnings, warnings);
     }
 
     fn follow_cluster(&mut self, view: ClusterView) {

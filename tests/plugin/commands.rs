@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{
     FOUR_BY_TWO,
-    mock::{Plugin, both},
+    mock::{Plugin, both, eventually},
     temper,
 };
 
@@ -75,6 +75,22 @@ fn replicas_arrive_in_turn() {
         [&plan["containers"][1]["pod"], &plan["containers"][1]["ownedCpus"]],
         ["onnx-1", "8-11"]
     );
+}
+
+#[test]
+fn a_plan_that_does_not_fit_warns_and_fails_only_if_strict() {
+    let arguments = ["--replicas", "3", "examples/onnx.yaml"];
+    let warning = &plan(FOUR_BY_TWO, &arguments)["warnings"][0];
+    assert_eq!(warning["kind"], "unschedulable");
+    let strict = |arguments: &[&str]| {
+        let flags = ["plan", "--strict", "--config", "/dev/null", "--topology", FOUR_BY_TWO];
+        temper().args(flags).args(arguments).output().unwrap()
+    };
+    let output = strict(&arguments);
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && !output.stdout.is_empty());
+    assert!(stderr.contains("request 9 CPUs and the machine has 8"), "{stderr}");
+    assert!(strict(&["examples/onnx.yaml"]).status.success());
 }
 
 #[test]
@@ -205,6 +221,28 @@ fn a_hung_plugin_is_not_reported_as_stopped() {
     plugin.kill();
     let output = plugin.client(&["safe-mode", "on"]).output().unwrap();
     assert!(output.status.success() && output.stdout.starts_with(b"The plugin is not running"));
+}
+
+#[test]
+fn an_emptied_config_or_a_fifo_among_the_profiles_is_reported_and_changes_nothing() {
+    let mut plugin = Plugin::start();
+    plugin.kill();
+    fs::create_dir(plugin.path("profiles")).unwrap();
+    plugin.process =
+        plugin.another().arg("--profiles").arg(plugin.path("profiles")).spawn().unwrap();
+    let _runtime = plugin.synchronized(&[]);
+    let await_status = |text: &str| {
+        eventually(|| Some(plugin.status("table")).filter(|status| status.contains(text)))
+    };
+    let fifo = Command::new("mkfifo").arg(plugin.path("profiles/pipe.yaml")).status();
+    assert!(fifo.unwrap().success());
+    await_status("pipe.yaml: it is not a regular file");
+    fs::write(plugin.path("config"), "mode: observe\ntrustedNamespaces:\n").unwrap();
+    assert!(await_status("mode observe").contains("trustedNamespaces (line 2) has no entries"));
+    fs::write(plugin.path("config"), "").unwrap();
+    assert!(await_status("config: it is empty").contains("mode observe"));
+    fs::write(plugin.path("config"), "{}").unwrap();
+    assert!(!await_status("mode full").contains("config"));
 }
 
 #[test]

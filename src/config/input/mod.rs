@@ -51,6 +51,14 @@ pub fn read_file(path: &Path) -> Result<String, Fault> {
     read(File::open(path).map_err(unreadable)?)
 }
 
+/// Reads a file that the running plugin watches. Opening a FIFO there would block it for good.
+pub fn read_regular_file(path: &Path) -> Result<String, Fault> {
+    match path.metadata().map_err(unreadable)?.is_file() {
+        true => read_file(path),
+        false => Err(Fault::new(None, "it is not a regular file; replace it with one")),
+    }
+}
+
 /// Reads UTF-8 text, or the UTF-16 with a byte order mark that PowerShell's `>` writes.
 pub fn read(reader: impl Read) -> Result<String, Fault> {
     let mut bytes = Vec::new();

@@ -7,8 +7,8 @@ use std::{fmt, ops::Range, thread};
 
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess};
 use serde_saphyr::{
-    Error, ExternalMessageSource, MessageFormatter, NonFiniteFloatPolicy, Spanned,
-    UserMessageFormatter, budget::BudgetBreach, granit_parser::ErrorKind,
+    DuplicateKeyPolicy, Error, ExternalMessageSource, MessageFormatter, NonFiniteFloatPolicy,
+    Spanned, UserMessageFormatter, budget::BudgetBreach, granit_parser::ErrorKind,
 };
 
 use super::Fault;
@@ -39,14 +39,20 @@ pub(super) enum Value {
     Map(Vec<(Node, Node)>),
 }
 
-/// Parses the documents in `text`, leaving out the empty ones.
+/// Parses the documents in `text`, leaving out the empty ones. A repeated key is an error.
 pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
+    documents_with(text, DuplicateKeyPolicy::Error)
+}
+
+/// Parses like [`documents`], with a choice of what a repeated key means.
+pub fn documents_with(text: &str, duplicates: DuplicateKeyPolicy) -> Result<Vec<Node>, Fault> {
     // Joining files leaves a byte order mark at the start of each, which YAML does not allow.
     let text = &text.replace("\n\u{feff}", "\n");
     // The parser recurses, and the deepest file that it allows can overflow an ordinary stack.
     thread::scope(|scope| {
-        let parser =
-            thread::Builder::new().stack_size(PARSER_STACK).spawn_scoped(scope, || parse(text));
+        let parser = thread::Builder::new()
+            .stack_size(PARSER_STACK)
+            .spawn_scoped(scope, || parse(text, duplicates));
         let parsed = parser.map_err(|error| {
             Fault::new(None, format!("cannot start a thread to read it: {error}"))
         })?;
@@ -54,7 +60,7 @@ pub fn documents(text: &str) -> Result<Vec<Node>, Fault> {
     })
 }
 
-fn parse(text: &str) -> Result<Vec<Node>, Fault> {
+fn parse(text: &str, duplicates: DuplicateKeyPolicy) -> Result<Vec<Node>, Fault> {
     let options = serde_saphyr::options! {
         // `no` and `on` are names more often than they are booleans.
         strict_booleans: true,
@@ -68,6 +74,7 @@ fn parse(text: &str) -> Result<Vec<Node>, Fault> {
             max_events: 8_000_000,
             enforce_alias_anchor_ratio: false,
         },
+        duplicate_keys: duplicates,
         with_snippet: false,
     };
     let mut documents: Vec<Node> = serde_saphyr::from_str_multiple_with_options(text, options)

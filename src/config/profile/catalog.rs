@@ -37,7 +37,11 @@ pub struct Entry {
 
 /// Profiles by name. The default catalog holds the built-in ones.
 #[derive(Debug)]
-pub struct Catalog(BTreeMap<String, Entry>);
+pub struct Catalog {
+    by_name: BTreeMap<String, Entry>,
+    /// A message for each entry of the folder that is named like a profile, but is not a file.
+    pub skipped: Vec<String>,
+}
 
 impl Default for Catalog {
     fn default() -> Self {
@@ -45,7 +49,7 @@ impl Default for Catalog {
             let profile = format::parse_one(text).ok()?;
             Some((profile.name.clone(), Entry { profile, file: None, text: text.into() }))
         };
-        Self(BUILT_IN.into_iter().filter_map(entry).collect())
+        Self { by_name: BUILT_IN.into_iter().filter_map(entry).collect(), skipped: Vec::new() }
     }
 }
 
@@ -70,12 +74,20 @@ impl Catalog {
     /// Reads a folder on top of the built-in profiles. Only the default folder may be missing.
     pub fn load(folder: &Path) -> Result<Self, BadInput> {
         match files_in(folder) {
-            Ok(files) => Self::from_files(&files),
+            Ok(files) => Self::from_folder(files),
             Err(error) if error.kind() == io::ErrorKind::NotFound && folder == DEFAULT_FOLDER => {
                 Ok(Self::default())
             }
             Err(error) => Err(input::unreadable(error).within(folder.display())),
         }
+    }
+
+    fn from_folder(entries: Vec<PathBuf>) -> Result<Self, BadInput> {
+        let is_special = |path: &PathBuf| path.metadata().is_ok_and(|entry| !entry.is_file());
+        let (special, files): (Vec<_>, Vec<_>) = entries.into_iter().partition(is_special);
+        let message =
+            |path: &PathBuf| format!("skipped {}: it is not a regular file", path.display());
+        Ok(Self { skipped: special.iter().map(message).collect(), ..Self::from_files(&files)? })
     }
 
     /// Reads these files. A file's profile replaces a built-in one of the same name.
@@ -92,7 +104,9 @@ impl Catalog {
         for (line, profile) in format::parse(&text)? {
             let name = profile.name.clone();
             let entry = Entry { profile, file: Some(file.into()), text: text.clone() };
-            if let Some(other) = self.0.insert(name.clone(), entry).and_then(|entry| entry.file) {
+            if let Some(other) =
+                self.by_name.insert(name.clone(), entry).and_then(|entry| entry.file)
+            {
                 let problem = format!("{} also has a profile {name}; rename one", other.display());
                 return Err(Fault::new(line, problem));
             }
@@ -102,13 +116,13 @@ impl Catalog {
 
     /// Returns every profile, in the order of their names.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.0.values()
+        self.by_name.values()
     }
 
     /// Finds a profile in any letter case. The error suggests the nearest name.
     pub fn get(&self, name: &str) -> Result<&Entry, String> {
-        self.0.get(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
-            let known: Vec<_> = self.0.keys().map(String::as_str).collect();
+        self.by_name.get(&name.trim().to_ascii_lowercase()).ok_or_else(|| {
+            let known: Vec<_> = self.by_name.keys().map(String::as_str).collect();
             format!("there is no profile {}; did you mean {}?", quoted(name), nearest(name, &known))
         })
     }
