@@ -117,7 +117,10 @@ async fn answer_runtime(
     };
     match (&mut event, cluster) {
         (RuntimeEvent::Synchronize(listed), _) => listed.iter_mut().for_each(read_cgroup),
-        (RuntimeEvent::Started(started), _) => read_cgroup(started),
+        // The runtime has just applied its spec, which may be stale.
+        (RuntimeEvent::Starting(it) | RuntimeEvent::Started(it) | RuntimeEvent::Updated(it), _) => {
+            read_cgroup(it)
+        }
         (RuntimeEvent::Create(new), Some(cluster)) => cluster.look_up(&new.container.pod).await,
         _ => {}
     }
@@ -163,8 +166,10 @@ impl Daemon {
         if options.uninstall {
             handle.send(Event::Uninstall);
         }
+        let is_privileged = options.scheduler != SchedulerMode::Off;
         let node_options = state::Options {
-            is_privileged: options.scheduler != SchedulerMode::Off,
+            enforces_tiers: is_privileged,
+            writes_cgroups: is_privileged && cgroup::is_v2(cgroup::ROOT.as_ref()),
             requires_scheduler: options.scheduler == SchedulerMode::Required,
             exits_after_uninstall: options.uninstall,
         };

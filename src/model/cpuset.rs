@@ -90,6 +90,14 @@ impl ops::BitOr for &CpuSet {
     }
 }
 
+impl ops::BitAnd for &CpuSet {
+    type Output = CpuSet;
+
+    fn bitand(self, other: Self) -> CpuSet {
+        self - &(self - other)
+    }
+}
+
 impl ops::Sub for &CpuSet {
     type Output = CpuSet;
 

@@ -48,7 +48,7 @@ impl Node {
             RuntimeEvent::Updated(updated) => self.confirm_update(updated),
             RuntimeEvent::Stop(id) => {
                 self.remove(|container| container.id == id);
-                reply = self.reply();
+                reply = self.reply(None);
             }
             RuntimeEvent::Remove(id) => self.remove(|container| container.id == id),
             RuntimeEvent::RemovePod(id) => self.remove(|container| container.pod.id == id),
@@ -69,8 +69,11 @@ impl Node {
         Ok(())
     }
 
-    fn reply(&mut self) -> Reply {
-        Reply { updates: self.reconciler.take_updates(&mut self.containers), ..Reply::default() }
+    fn reply(&mut self, resized: Option<&str>) -> Reply {
+        Reply {
+            updates: self.reconciler.take_updates(&mut self.containers, resized),
+            ..Reply::default()
+        }
     }
 
     /// `origin` is `None` for a container that was created without the plugin's knowledge.
@@ -113,7 +116,7 @@ impl Node {
         self.plan.grants = placement::recover(self.placement_context(), &running, &known.grants);
         self.reconciler.trust_container_list();
         self.replan();
-        self.reply()
+        self.reply(None)
     }
 
     fn create(&mut self, new: RuntimeContainer, now: Instant) -> Reply {
@@ -138,19 +141,22 @@ impl Node {
             Mode::Observe => Vec::new(),
             _ => tracked.resolved.variables_to_set(assignment),
         };
-        Reply { cpus, mems, env, ..self.reply() }
+        Reply { cpus, mems, env, ..self.reply(None) }
     }
 
     /// Notes that a container exists. One that was created while nobody was listening is adopted.
-    fn confirm(&mut self, confirmed: RuntimeContainer) {
+    fn confirm(&mut self, mut confirmed: RuntimeContainer) {
+        let cgroup_cpus = confirmed.cgroup_cpus.take();
         if let Some(index) = self.position(&confirmed.container.id) {
             let tracked = &mut self.containers[index];
             tracked.unconfirmed_since = None;
             tracked.has_started |= confirmed.has_started;
             tracked.cgroup = confirmed.cgroup.or(tracked.cgroup.take());
-            tracked.cpuset.note_reading(confirmed.cgroup_cpus);
+            tracked.cpuset.note_reading(cgroup_cpus);
         } else if self.note_unknown(&confirmed.container.id) {
-            self.containers.push(self.track(confirmed, None));
+            let mut tracked = self.track(confirmed, None);
+            tracked.cpuset.note_reading(cgroup_cpus);
+            self.containers.push(tracked);
             self.replan();
         }
     }
@@ -167,7 +173,7 @@ impl Node {
         let Some(index) = self.position(&old.container.id) else {
             // It has probably stopped. If not, a Synchronize will show it with its new size.
             self.note_unknown(&old.container.id);
-            return self.reply();
+            return self.reply(None);
         };
         let tracked = &mut self.containers[index];
         let container = &mut tracked.resolved.container;
@@ -179,7 +185,7 @@ impl Node {
         }
         tracked.resolve_again(&self.config, &self.topology);
         self.replan();
-        self.reply()
+        self.reply(Some(&old.container.id))
     }
 
     /// Checks the result of a resize, which another plugin may have changed on its way.
@@ -189,6 +195,7 @@ impl Node {
         if size(&self.containers[index].resolved.container) != size(&updated.container) {
             self.reconciler.doubt_container_list();
         }
+        self.containers[index].cpuset.note_reading(updated.cgroup_cpus);
     }
 
     /// Handles an event about a container that is not in the list, and returns whether that

@@ -66,8 +66,10 @@ const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// What stays fixed for the life of the process.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
-    /// The plugin may change cgroups and load the scheduler. `--scheduler off` forbids both.
-    pub is_privileged: bool,
+    /// There is a scheduler or a fallback to give tiers to, as there is without `--scheduler off`.
+    pub enforces_tiers: bool,
+    /// The plugin may write cpusets to cgroups. That takes cgroup v2, and no `--scheduler off`.
+    pub writes_cgroups: bool,
     /// The plugin exits if the scheduler cannot be loaded.
     pub requires_scheduler: bool,
     /// The plugin exits once an uninstall is complete, and does not wait for a signal.
@@ -137,7 +139,7 @@ impl Node {
             containers: Vec::new(),
             stopped: VecDeque::new(),
             plan: Plan::default(),
-            reconciler: Reconciler::new(options.is_privileged, now),
+            reconciler: Reconciler::new(options.writes_cgroups, now),
             inherited: Some(checkpoint),
             runtime: String::new(),
             not_ready: Some("connecting to the runtime".into()),
@@ -184,6 +186,7 @@ impl Node {
             Event::Scheduler(health) => effects.extend(self.follow_scheduler(health)),
             Event::CpusetsWritten(results) => {
                 self.reconciler.note_written(&mut self.containers, results);
+                self.replan();
             }
             Event::CpusetsRead(results) => self.audit(results),
             Event::Trial(trial) => {
@@ -212,7 +215,8 @@ impl Node {
             effects.push(Effect::ClassifyThreads(self.profiled_containers()));
             // Before the first Synchronize, the earlier process's checkpoint is the better one.
             effects.extend(self.inherited.is_none().then(|| Effect::Save(self.checkpoint())));
-            effects.extend(self.options.is_privileged.then(|| Effect::Enforce(self.enforcement())));
+            effects
+                .extend(self.options.enforces_tiers.then(|| Effect::Enforce(self.enforcement())));
         }
         if self.not_ready.is_none() {
             effects.extend(self.reconciler.start_writes(&self.containers));

@@ -6,9 +6,9 @@ use std::{collections::BTreeMap, env};
 use proptest::{prelude::*, sample::Index, test_runner::RngSeed};
 
 use super::{
-    Checkpoint, Event, Reply, RuntimeContainer, RuntimeEvent,
+    Checkpoint, Event, Options, Reply, RuntimeContainer, RuntimeEvent,
     reconciler::{AUDIT_PERIOD, CREATION_TIMEOUT, UPDATE_PATIENCE},
-    test_runtime::{Runtime, Trouble},
+    test_runtime::{Runtime, Trouble, privileged},
 };
 use crate::{
     model::{
@@ -45,6 +45,8 @@ enum Fault {
     Crash(Option<Index>),
     Vanish(Index),
     Tamper(Index),
+    /// systemd applies every spec again.
+    DaemonReload,
     /// An event about a container that has gone comes late, or again.
     Echo(Index, usize),
     FailedCreation(Size),
@@ -78,6 +80,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => prop::option::of(index()).prop_map(Fault::Crash),
         1 => index().prop_map(Fault::Vanish),
         1 => index().prop_map(Fault::Tamper),
+        1 => Just(Fault::DaemonReload),
         2 => (index(), 0..5_usize).prop_map(|(index, kind)| Fault::Echo(index, kind)),
         1 => size().prop_map(Fault::FailedCreation),
         1 => index().prop_map(Fault::Hotplug),
@@ -123,7 +126,9 @@ struct Simulation<'a> {
 }
 
 fn play(whole: &Topology, steps: &[Step]) {
-    let runtime = Runtime::new(whole.clone());
+    // In every third sequence the plugin may not write cgroups, as with `--scheduler off`.
+    let options = if steps.len().is_multiple_of(3) { Options::default() } else { privileged() };
+    let runtime = Runtime::with(options, whole.clone());
     let mut simulation = Simulation {
         whole,
         runtime,
@@ -212,6 +217,7 @@ impl Simulation<'_> {
                         .insert(container.id.clone(), self.whole.cores()[0].cpus.clone());
                 }
             }
+            Fault::DaemonReload => self.runtime.drifted.clear(),
             Fault::Echo(index, kind) if !self.gone.is_empty() => {
                 let old = index.get(&self.gone).clone();
                 self.runtime.send(match kind {
@@ -346,7 +352,7 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
             }
         }
         if let Some(before) = owned_before.get(&container.id).filter(|_| equal_cores) {
-            let kept = before - &(before - owned);
+            let kept = before & owned;
             let firm = cores_in(before).len().min(request.0 as usize / 1000 / topology.smt_width());
             assert!(cores_in(&kept).len() >= firm, "{} lost a firm core", container.id);
         }

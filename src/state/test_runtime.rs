@@ -48,6 +48,10 @@ pub struct Runtime {
     pub updates: Vec<(ContainerId, CpuSet)>,
 }
 
+pub fn privileged() -> Options {
+    Options { enforces_tiers: true, writes_cgroups: true, ..Options::default() }
+}
+
 pub fn running() -> Health {
     Health { loads: 1, ..Health::new(SchedulerState::Running, String::new()) }
 }
@@ -55,7 +59,7 @@ pub fn running() -> Health {
 impl Runtime {
     /// The plugin may write cgroups, as it does on a real node.
     pub fn new(topology: Topology) -> Self {
-        Self::with(Options { is_privileged: true, ..Options::default() }, topology)
+        Self::with(privileged(), topology)
     }
 
     pub fn with(options: Options, topology: Topology) -> Self {
@@ -87,7 +91,7 @@ impl Runtime {
                 Effect::Answer(given) => answer = Some(given),
                 Effect::Save(checkpoint) => self.checkpoint = checkpoint,
                 Effect::WriteCpusets(writes) => {
-                    assert!(self.options.is_privileged, "it may not write cgroups");
+                    assert!(self.options.writes_cgroups, "it may not write cgroups");
                     assert!(
                         self.unfinished_writes.replace(writes).is_none(),
                         "two batches at once"
@@ -182,7 +186,7 @@ impl Runtime {
         new.spec_cpus = self.send(RuntimeEvent::Create(new.clone())).cpus.unwrap_or_default();
         self.containers.push(RuntimeContainer { has_started: true, ..new.clone() });
         self.send(RuntimeEvent::Created(new.clone()));
-        self.send(RuntimeEvent::Starting(new.clone()));
+        self.send(RuntimeEvent::Starting(self.with_reading(&new)));
         self.send(RuntimeEvent::Started(self.with_reading(&new)));
     }
 
@@ -195,7 +199,9 @@ impl Runtime {
         let resize = Resize { request: Some(request), ..Resize::default() };
         self.send(RuntimeEvent::Update(self.containers[index].clone(), resize));
         self.containers[index].container.request = request;
-        self.send(RuntimeEvent::Updated(self.containers[index].clone()));
+        // The runtime applies the whole spec, cpuset and all.
+        self.drifted.remove(&self.containers[index].container.id);
+        self.send(RuntimeEvent::Updated(self.with_reading(&self.containers[index])));
     }
 
     pub fn synchronize(&mut self) -> Reply {

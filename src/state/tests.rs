@@ -2,12 +2,13 @@
 
 use super::{
     reconciler::{AUDIT_PERIOD, CREATION_TIMEOUT, UPDATE_PATIENCE},
-    test_runtime::{Runtime, Trouble, running},
+    test_runtime::{Runtime, Trouble, privileged, running},
     *,
 };
 use crate::model::{
     container::{Container, Priority, Qos, container},
     cpuset::cpus,
+    millicores::Millicores,
     topology::{machine, uniform},
 };
 
@@ -84,14 +85,69 @@ fn a_creation_that_never_comes_about_gives_its_cores_back() {
 }
 
 #[test]
-fn a_change_with_no_reply_is_written_at_once_and_told_in_the_next_reply() {
+fn neighbours_are_written_and_never_updated_through_the_runtime() {
     let mut runtime = web_and_owner();
+    runtime.resize(1, Millicores(4000));
+    assert_eq!(runtime.cpusets(), ["0-1,6-7", "0-7"]);
+    runtime.restart_plugin(runtime.checkpoint.clone());
+    runtime.create(container("second", "critical", 1000).guaranteed());
+    assert_eq!(runtime.cpusets(), ["0-1", "0-5", "6-7"]);
+    runtime.stop(2);
     remove_owner(&mut runtime);
     assert_eq!(runtime.cpusets(), ["0-7"]);
     runtime.wait(AUDIT_PERIOD);
     assert!(runtime.status().settled && runtime.reconnections == 0);
-    runtime.create(container("next", "", 100));
+    assert_eq!(runtime.updates, [("owner".into(), cpus("0-7"))], "only the one that was resized");
+}
+
+#[test]
+fn a_resize_brings_a_stale_spec_up_to_date_before_it_is_applied() {
+    let mut runtime = web_and_owner();
     assert_eq!(runtime.containers[0].spec_cpus, cpus("0-7"));
+    runtime.trouble = Trouble::WritesHang;
+    runtime.resize(0, Millicores(200));
+    assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
+}
+
+#[test]
+fn a_stale_spec_that_is_applied_again_is_undone_by_the_next_audit_every_time() {
+    let mut runtime = web_and_owner();
+    // The second is what crun's two levels give, had only one been reset to a narrower spec.
+    for (spec, found) in [("0-7", "0-7"), ("0-5", "0-1,4-5")] {
+        runtime.containers[0].spec_cpus = cpus(spec);
+        runtime.restart_plugin(runtime.checkpoint.clone());
+        for _ in 0..10 {
+            runtime.drifted.insert("web".into(), cpus(found));
+            runtime.wait(AUDIT_PERIOD);
+            assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
+        }
+    }
+    assert!(runtime.status().problems.is_empty() && runtime.updates.is_empty());
+}
+
+#[test]
+fn a_container_gets_the_pool_as_it_is_at_its_start() {
+    let mut runtime = Runtime::new(uniform(4, 2));
+    let (late, cgroup) = (container("late", "", 100), Some("pod/late".into()));
+    let mut late = RuntimeContainer { container: late, cgroup, ..RuntimeContainer::default() };
+    late.spec_cpus = runtime.send(RuntimeEvent::Create(late.clone())).cpus.unwrap();
+    runtime.create(container("owner", "critical", 1000).guaranteed());
+    runtime.containers.push(late.clone());
+    runtime
+        .send(RuntimeEvent::Starting(RuntimeContainer { cgroup_cpus: Some(cpus("0-7")), ..late }));
+    assert_eq!((runtime.cpusets()[1].as_str(), runtime.updates.len()), ("0-1,4-7", 0));
+}
+
+#[test]
+fn a_container_whose_cgroup_is_not_visible_is_updated_in_the_reply() {
+    let mut runtime = web_and_owner();
+    runtime.replace_plugin(runtime.checkpoint.clone());
+    runtime.send(RuntimeEvent::Synchronize(runtime.containers.clone()));
+    runtime.stop(1);
+    assert_eq!(
+        runtime.updates.iter().map(|it| it.1.to_string()).collect::<Vec<_>>(),
+        ["0-1,4-7", "0-7"]
+    );
 }
 
 #[test]
@@ -102,6 +158,8 @@ fn a_write_that_fails_is_reported_and_goes_through_the_runtime() {
     assert_eq!(runtime.status().problems, ["cannot write a cgroup"]);
     runtime.wait(2 * TICK);
     assert_eq!((runtime.cpusets()[0].as_str(), runtime.reconnections), ("0-7", 1));
+    runtime.create(container("next", "critical", 1000));
+    assert_eq!(runtime.updates.last(), Some(&("web".into(), cpus("0-1,4-7"))));
 }
 
 #[test]
@@ -149,9 +207,19 @@ fn cpusets_that_were_only_ever_written_are_undone_by_the_next_process() {
 }
 
 #[test]
+fn a_write_that_ends_after_safe_mode_began_is_undone_too() {
+    let mut runtime = Runtime::new(uniform(4, 2));
+    runtime.create(container("web", "", 100));
+    runtime.trouble = Trouble::WritesHang;
+    runtime.create(container("owner", "critical", 1000).guaranteed());
+    runtime.handle(safe_mode());
+    runtime.end_trouble();
+    assert_eq!(runtime.cpusets(), ["0-7", "0-7"]);
+}
+
+#[test]
 fn an_uninstall_corrects_every_spec_before_it_exits() {
-    let options =
-        Options { is_privileged: true, exits_after_uninstall: true, ..Options::default() };
+    let options = Options { exits_after_uninstall: true, ..privileged() };
     let mut runtime = with_web_and_owner(Runtime::with(options, uniform(4, 2)));
     let exit = |runtime: &mut Runtime| match runtime.node.handle(Event::Tick, runtime.now).pop() {
         Some(Effect::Exit(result)) => Some(result.is_ok()),
@@ -212,7 +280,7 @@ fn pinned(tier: &str, cpuset: &str) -> RuntimeContainer {
 
 #[test]
 fn another_manager_of_cpusets_drops_the_node_to_tiers() {
-    let mut runtime = web_and_owner();
+    let mut runtime = unprivileged_web_and_owner();
     assert_eq!(runtime.send(RuntimeEvent::Create(pinned("critical", "7"))).cpus, None);
     runtime.containers.push(pinned("critical", "7"));
     assert_eq!(runtime.restart_plugin(runtime.checkpoint.clone()), Reply::default());
@@ -279,7 +347,9 @@ fn leaving_full_mode_gives_every_cpu_back_once() {
     runtime.handle(mode(Mode::Tiers));
     runtime.synchronize();
     assert_eq!(runtime.cpusets(), ["0-7", "0-7"]);
+    // Someone now sets a cpuset through the runtime, which reaches both the spec and the cgroup.
     runtime.containers[0].spec_cpus = cpus("5");
+    runtime.drifted.clear();
     assert_eq!(runtime.synchronize(), Reply::default());
     assert_eq!(runtime.cpusets(), ["5", "0-7"]);
 }

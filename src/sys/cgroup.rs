@@ -172,9 +172,16 @@ fn crun_cpuset(folder: &Path) -> Access<CpuSet> {
     Ok(own_cpuset(&folder.join(CRUN_CHILD))?.filter(|cpus| !cpus.is_empty()))
 }
 
-/// Returns a container's cpuset, which is empty if none is set.
+/// Returns a container's cpuset, which is empty if none is set. Where crun has two levels, they are
+/// combined as the kernel does: to the CPUs in both or, if there are none, to the outer level's.
+///
+/// `cpuset.cpus.effective` would also show the limits of ancestors, which no write here can lift.
 pub fn cpuset(folder: &Path) -> Access<CpuSet> {
-    crun_cpuset(folder)?.map_or_else(|| own_cpuset(folder), |cpus| Ok(Some(cpus)))
+    Ok(match (own_cpuset(folder)?, crun_cpuset(folder)?) {
+        (Some(outer), Some(inner)) if outer.is_empty() => Some(inner),
+        (Some(outer), Some(inner)) if outer.overlaps(&inner) => Some(&outer & &inner),
+        (outer, _) => outer,
+    })
 }
 
 /// Sets a container's cpuset, at both levels if crun has set it at both.
@@ -244,6 +251,20 @@ mod tests {
             [own_cpuset(scope), cpuset(scope)].map(Result::unwrap),
             [Some(cpus.clone()), Some(cpus)]
         );
+    }
+
+    #[test]
+    fn cruns_two_levels_are_read_as_the_kernel_combines_them() {
+        let folder = tempfile::tempdir().unwrap();
+        let (scope, child) = (folder.path(), folder.path().join(CRUN_CHILD));
+        fs::create_dir(&child).unwrap();
+        for (outer, inner, both) in
+            [("", "1", "1"), ("1", "", "1"), ("0-3", "2-7", "2-3"), ("1", "2", "1")]
+        {
+            fs::write(scope.join(CPUSET), outer).unwrap();
+            fs::write(child.join(CPUSET), inner).unwrap();
+            assert_eq!(cpuset(scope).unwrap().unwrap().to_string(), both);
+        }
     }
 
     #[test]

@@ -36,6 +36,19 @@ pub fn an_ejection_heals(guest: &Guest) -> Result<()> {
     expect_unloads(guest, &[BY_SYSRQ])
 }
 
+pub fn a_failed_load_is_tried_again(guest: &Guest) -> Result<()> {
+    // The plugin can then open a file or two at a time, but not all of the scheduler's maps.
+    let limit = |files| {
+        guest.sh(&format!("prlimit --pid $(systemctl show -P MainPID temper) --nofile={files}:"))
+    };
+    limit(24)?;
+    guest.sh(EJECT)?;
+    eventually(|| expect_output(guest, "cat /var/log/temper.log", "scheduler cannot be loaded"))?;
+    limit(1024)?;
+    guest.await_scheduler("running")?;
+    expect_unloads(guest, &[BY_SYSRQ])
+}
+
 pub fn repeated_ejections_end_in_the_fallback(guest: &Guest) -> Result<()> {
     let noise = guest.run_pod(&pod("noise", "background", "idle", 1000))?;
     for _ in 0..4 {

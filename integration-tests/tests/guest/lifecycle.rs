@@ -1,7 +1,7 @@
 //! Cpusets through the lives of containers, of the plugin and of the runtime.
 
 use anyhow::{Result, ensure};
-use temper_rig::{ContainerSpec, Guest, PodSpec, eventually};
+use temper_rig::{ContainerSpec, Guest, Pod, PodSpec, eventually};
 
 use crate::support::{
     self, BY_ITS_PROCESS, await_cpus, expect_cpus, expect_output, expect_unloads,
@@ -59,11 +59,48 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
     let updates =
         |id: &str| guest.sh(&format!("grep -c ' update .*{id}' /var/log/runc.log || true"));
     ensure!(updates(&gpu.main().id)? == "0", "the container with a hooked GPU was updated");
-    ensure!(
-        updates(&earlier.main().id)? == "4",
-        "{} updates for 4 changes",
-        updates(&earlier.main().id)?
-    );
+    // The first container was there before the plugin, and has had four changes since.
+    ensure!(updates(&earlier.main().id)? == "0", "a neighbour was updated through the runtime");
+    ensure!(updates(&owner.main().id)? == "3", "the owner's three resizes were not logged");
+    Ok(())
+}
+
+pub fn written_cpusets_survive_whatever_applies_the_spec_again(guest: &Guest) -> Result<()> {
+    let shapes = [(false, false), (false, true), (true, false), (true, true)];
+    let neighbour = |(runc, systemd_driver): (bool, bool)| {
+        let name = format!("runc-{runc}-systemd-{systemd_driver}");
+        PodSpec { runc, systemd_driver, ..pod(&name, "normal", "idle", 100) }
+    };
+    // Their specs keep this first pool, which the later one neither contains nor lies within.
+    let first = guest.run_pod(&owner("first", "idle", 1000))?;
+    let pods = guest.run_pods(&shapes.map(neighbour))?;
+    let all = |cpus| pods.iter().map(|pod| (pod, cpus)).collect::<Vec<_>>();
+    expect_cpus(guest, &all("0-1,4-7"))?;
+    guest.run_pod(&owner("second", "idle", 1000))?;
+    expect_cpus(guest, &all("0-1,6-7"))?;
+    guest.remove_pod(&first.id)?;
+    let pool = all("0-3,6-7");
+    await_cpus(guest, &pool)?;
+    expect_output(guest, "grep -c ' update ' /var/log/runc.log || true", "0")?;
+
+    let by_hand = |pod: &Pod| {
+        format!("runc --root /run/containerd/runc/k8s.io update --cpu-share 200 {}", pod.main().id)
+    };
+    for upset in ["systemctl daemon-reload".to_owned(), by_hand(&pods[2])] {
+        guest.sh(&upset)?;
+        let cpus = guest.effective_cpus(&support::mains(&pods))?;
+        support::note(format!("right after `{upset:.40}`: {cpus:?}"));
+        await_cpus(guest, &pool)?;
+    }
+    guest.restart_containerd()?;
+    guest.await_scheduler("running")?;
+    await_cpus(guest, &pool)?;
+    for pod in &pods {
+        guest.resize(pod, 200, None)?;
+        expect_cpus(guest, &pool)?;
+    }
+    let status = guest.status()?;
+    ensure!(status["mode"] == "full" && status["problems"][0].is_null(), "{status}");
     Ok(())
 }
 
@@ -77,7 +114,7 @@ pub fn restarts_change_no_cpuset(guest: &Guest) -> Result<()> {
     let expected = [(&grouped, "0-5"), (&confined, "6-7"), (&open, "0-3")];
     await_cpus(guest, &expected)?;
     let ids = expected.map(|(pod, _)| pod.main().id.as_str()).join("|");
-    let updates = || guest.sh(&format!("grep -cE ' update .*({ids})' /var/log/runc.log"));
+    let updates = || guest.sh(&format!("grep -cE ' update .*({ids})' /var/log/runc.log || true"));
     let before = updates()?;
 
     guest.kill_plugin()?;

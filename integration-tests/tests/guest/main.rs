@@ -77,6 +77,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 profiles::metrics_count_throttling_and_names_stay_text,
                 healing::a_changed_cpuset_is_repaired,
                 healing::an_ejection_heals,
+                healing::a_failed_load_is_tried_again,
                 healing::repeated_ejections_end_in_the_fallback,
                 faults::a_real_time_hog_strands_no_thread_that_can_move,
             ],
@@ -105,6 +106,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 lifecycle::restarts_change_no_cpuset,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
+                lifecycle::written_cpusets_survive_whatever_applies_the_spec_again,
             ],
         ),
         (

@@ -46,18 +46,38 @@ impl AuditHistory {
         (self.was_seen, self.confirmed) = (true, Some(cpus.clone()));
     }
 
+    /// Whether the cgroup has ever been read.
+    pub fn was_seen(&self) -> bool {
+        self.was_seen
+    }
+
     /// Whether repairs are paused, because something keeps undoing them.
     pub fn is_contested(&self) -> bool {
         self.repairs > MAX_REPAIRS
     }
 
-    /// Judges one reading. `expected` is `None` if the plugin does not manage the cpuset, and
+    /// Judges one reading. `expected` is `None` if the plugin does not manage the cpuset,
+    /// `stale_spec` is the runtime's copy if that is out of date, and
     /// `found` is `None` if the cgroup is not there.
-    pub fn judge(&mut self, expected: Option<&CpuSet>, found: Option<CpuSet>) -> Verdict {
+    pub fn judge(
+        &mut self,
+        expected: Option<&CpuSet>,
+        stale_spec: Option<&CpuSet>,
+        found: Option<CpuSet>,
+    ) -> Verdict {
         self.was_seen |= found.is_some();
         self.audits_since_repair = self.audits_since_repair.saturating_add(1);
         if self.audits_since_repair > PAUSE {
             self.repairs = 0;
+        }
+        // The runtime or systemd has applied the old spec again. That is to be expected and is no
+        // fight, so it is repaired at once and as often as it happens. With crun's two levels, the
+        // spec may have reached only one of them, which leaves the CPUs that both allow.
+        if let (Some(expected), Some(spec), Some(found)) = (expected, stale_spec, &found)
+            && found != expected
+            && (found == spec || *found == spec & expected)
+        {
+            return Verdict::Drifted(found.clone());
         }
         let differs = match &found {
             Some(found) => expected.is_some_and(|it| it != found) && !self.is_contested(),
@@ -89,9 +109,9 @@ mod tests {
     #[test]
     fn a_rewritten_cpuset_is_repaired_three_times_and_then_left_for_a_while() {
         let mut history = AuditHistory::default();
-        history.judge(Some(&cpus("0-1")), Some(cpus("0-1")));
+        history.judge(Some(&cpus("0-1")), None, Some(cpus("0-1")));
         let repaired =
-            |_: &u32| history.judge(Some(&cpus("0-1")), Some(cpus("5"))) != Verdict::Fine;
+            |_: &u32| history.judge(Some(&cpus("0-1")), None, Some(cpus("5"))) != Verdict::Fine;
         assert_eq!((1..=71).filter(repaired).collect::<Vec<_>>(), [2, 4, 6, 70]);
     }
 
@@ -99,7 +119,7 @@ mod tests {
     fn only_a_cgroup_that_was_there_can_vanish() {
         let mut history = AuditHistory::default();
         let verdicts = [None, None, Some(cpus("1")), None, None]
-            .map(|found| history.judge(None, found) == Verdict::Vanished);
+            .map(|found| history.judge(None, None, found) == Verdict::Vanished);
         assert_eq!(verdicts, [false, false, false, false, true]);
     }
 }

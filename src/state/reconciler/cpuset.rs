@@ -1,7 +1,8 @@
 //! One container's cpuset: what it should be, what it is, and who set it.
 //!
 //! A cpuset is kept in two places. The kernel enforces the one in the cgroup. The runtime has its
-//! own copy in the container's OCI spec, and writes that to the cgroup at every resize.
+//! own copy in the container's OCI spec, and writes that to the cgroup at every resize. With the
+//! systemd cgroup driver, so does `systemctl daemon-reload`.
 
 use std::mem;
 
@@ -107,8 +108,18 @@ impl CpusetState {
         Some(cpus)
     }
 
+    /// A write that began before the plugin let the container go makes the cpuset its own again.
+    pub(super) fn note_written(&mut self, cpus: CpuSet) {
+        self.history.confirm(&cpus);
+        self.note_in_cgroup(cpus);
+        if self.origin == CpusetOrigin::Unmanaged {
+            self.origin = CpusetOrigin::Ours;
+        }
+    }
+
     pub(super) fn note_in_cgroup(&mut self, cpus: CpuSet) {
         let before = mem::replace(&mut self.actual, cpus);
-        self.stale_spec.get_or_insert(before);
+        self.stale_spec =
+            self.stale_spec.take().or(Some(before)).filter(|spec| *spec != self.actual);
     }
 }

@@ -1,9 +1,12 @@
 //! The one owner of what each cpuset should be, what it is, and how to get from one to the other.
 //!
-//! There are three ways to change the cpuset of a container that exists:
+//! The container that a request is about gets its cpuset in the reply. For any other container there
+//! are three ways, and the first that is possible is used:
 //!
-//! 1. An update in the reply to one of the runtime's requests, when there is such a request.
-//! 2. A write to the container's cgroup. The runtime's spec is then stale, until a later reply.
+//! 1. A write to its cgroup, after the reply has left. The runtime's spec is then stale, and whatever
+//!    applies that spec again is noticed and undone.
+//! 2. An update in the next reply. For each one the runtime runs its OCI runtime under a node-wide
+//!    lock, and CRI-O first waits out the grace period of a container that is stopping.
 //! 3. A reconnection, whose Synchronize is a request to reply to. This is the last resort, because
 //!    containerd then holds up every pod until any container that it is stopping has gone.
 //!
@@ -93,6 +96,11 @@ impl Reconciler {
                 cpuset.origin = CpusetOrigin::Ours;
                 Some(&assignment.cpus)
             } else {
+                let is_undone = cpuset.stale_spec.is_none()
+                    && self.allowed_by(cpuset.actual()) == topology.cpus();
+                if is_undone && cpuset.origin == CpusetOrigin::Ours {
+                    cpuset.origin = CpusetOrigin::Unmanaged;
+                }
                 // A container must not stay confined to cores that are no longer its own.
                 let undoes = cpuset.origin == CpusetOrigin::Ours && mode.undoes_cpusets();
                 undoes.then_some(topology.cpus())
@@ -103,9 +111,20 @@ impl Reconciler {
         }
     }
 
-    /// Returns the updates for a reply to carry. From here on they count as applied.
-    pub fn take_updates(&self, containers: &mut [TrackedContainer]) -> Vec<(ContainerId, CpuSet)> {
-        let due = containers.iter_mut().filter(|tracked| self.spec_is_due(tracked));
+    /// Returns the updates for a reply to carry, which from here on count as applied. `resized` is
+    /// the container that the runtime is about to apply its spec to, if there is one.
+    pub fn take_updates(
+        &self,
+        containers: &mut [TrackedContainer],
+        resized: Option<&str>,
+    ) -> Vec<(ContainerId, CpuSet)> {
+        let needs_runtime = |tracked: &TrackedContainer| {
+            // The spec of a container that is being let go must be right, as no audit will follow.
+            resized == Some(tracked.id())
+                || !tracked.cpuset.is_managed
+                || self.writable_cgroup(tracked).is_none()
+        };
+        let due = containers.iter_mut().filter(|it| needs_runtime(it) && self.spec_is_due(it));
         due.filter_map(|tracked| Some((tracked.id().to_owned(), tracked.cpuset.give_to_runtime()?)))
             .collect()
     }
@@ -126,7 +145,7 @@ impl Reconciler {
         let mut results = self.finish_batch(results);
         for tracked in containers {
             match results.remove(tracked.id()) {
-                Some(Ok(Some(cpus))) => tracked.cpuset.note_in_cgroup(cpus),
+                Some(Ok(Some(cpus))) => tracked.cpuset.note_written(cpus),
                 Some(_) => tracked.cpuset.write_failed = true,
                 None => {}
             }
@@ -168,7 +187,8 @@ impl Reconciler {
             let (cpuset, container) = (&mut tracked.cpuset, &tracked.resolved.container);
             let expected = is_ours.then(|| self.allowed_by(cpuset.actual()).clone());
             let found = found.map(|found| self.allowed_by(&found).clone());
-            let verdict = cpuset.history.judge(expected.as_ref(), found);
+            let spec = cpuset.stale_spec.as_ref().map(|spec| self.allowed_by(spec));
+            let verdict = cpuset.history.judge(expected.as_ref(), spec, found);
             match &verdict {
                 Verdict::Fine => return true,
                 Verdict::Vanished => warn!("{container}: it has gone without an event"),
@@ -268,8 +288,12 @@ impl Reconciler {
         Some(CpusetWrite { container: tracked.id().to_owned(), cgroup: cgroup.to_owned(), cpus })
     }
 
+    /// A started container's cgroup counts only once it has been read, since the plugin may be
+    /// running where the containers' cgroups are not visible.
     fn writable_cgroup<'a>(&self, tracked: &'a TrackedContainer) -> Option<&'a Path> {
-        tracked.cgroup.as_deref().filter(|_| self.may_write_cgroups && !tracked.cpuset.write_failed)
+        let is_visible = tracked.cpuset.history.was_seen() || !tracked.has_started;
+        let is_writable = self.may_write_cgroups && is_visible && !tracked.cpuset.write_failed;
+        tracked.cgroup.as_deref().filter(|_| is_writable)
     }
 
     /// Returns the cpuset that the container should have, if its cgroup has another.

@@ -34,6 +34,7 @@ use crate::{
 /// hwloc builds a synthetic machine in time that grows with the square of its size.
 const MAX_SYNTHETIC_CPUS: u64 = 8192;
 
+/// Where a topology comes from, as `--topology` names it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Source {
     #[default]
@@ -66,12 +67,14 @@ impl fmt::Display for Source {
 }
 
 impl Source {
+    /// Reads the topology, with the CPUs that the process itself may not use.
     pub fn load(&self) -> anyhow::Result<Topology> {
         let machine = self.open()?;
         let topology = convert(&machine).map_err(|fault| fault.within(self))?;
         Ok(topology.with_devices(pci_devices(&machine, *self == Self::ThisMachine)))
     }
 
+    /// Returns hwloc's XML for the topology, which `--topology` can read on another machine.
     pub fn export_xml(&self) -> anyhow::Result<String> {
         let machine = self.open()?;
         let xml = machine.export_xml(XMLExportFlags::empty()).context("hwloc cannot write XML")?;
@@ -232,7 +235,7 @@ fn kinds_from_fastest(machine: &hwlocality::Topology) -> Vec<CpuSet> {
     }
     kinds.into_iter().map(|(_, cpus)| cpus).collect()
 }
-/// The CPUs that this machine has online.
+/// Returns the CPUs that this machine has online, which is much quicker than reading its topology.
 pub fn online_cpus() -> Option<CpuSet> {
     std::fs::read_to_string("/sys/devices/system/cpu/online").ok()?.parse().ok()
 }

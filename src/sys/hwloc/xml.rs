@@ -5,16 +5,19 @@ use roxmltree::{Document, Error, Node, ParsingOptions};
 
 use crate::config::input::Fault;
 
+/// The fix to suggest for a file that is no usable topology.
 pub const EXPORT_HINT: &str = "export one with `temper topology -o xml`";
 const MAX_DEPTH: usize = 64;
 /// hwloc follows a null pointer if an object has only some of these.
 const SETS: [&str; 4] = ["cpuset", "complete_cpuset", "nodeset", "complete_nodeset"];
 
+/// XML that is safe to give to hwloc, and the line of the original on which its root element began.
 pub struct Tidied {
     pub text: String,
     pub root_line: u64,
 }
 
+/// Checks the XML, and rewrites it in the plain form that hwloc can parse.
 pub fn tidy(file: &str) -> Result<Tidied, Fault> {
     let xml = file.trim_start();
     let blank_lines = file[..file.len() - xml.len()].matches('\n').count() as u64;
