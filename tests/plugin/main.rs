@@ -7,6 +7,7 @@ mod api_server;
 mod chart;
 mod commands;
 mod cost;
+mod crio;
 mod docs;
 mod endurance;
 mod fields;
