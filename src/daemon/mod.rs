@@ -9,7 +9,7 @@ mod watcher;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
 };
@@ -115,13 +115,27 @@ async fn answer_runtime(
         let read = |path| cgroup::or_log(cgroup::cpuset(&cgroup::folder(path)));
         container.cgroup_cpus = container.cgroup.as_deref().and_then(read);
     };
-    match (&mut event, cluster) {
-        (RuntimeEvent::Synchronize(listed), _) => listed.iter_mut().for_each(read_cgroup),
+    // NRI gives a pod's limit as it was when the pod was created, and a resize changes it.
+    let read_pod_limit = |container: &mut RuntimeContainer| {
+        let pod = container.cgroup.as_deref().and_then(Path::parent);
+        let current = pod.and_then(|pod| cgroup::or_log(cgroup::limit(&cgroup::folder(pod))));
+        container.pod_limit = current.or(container.pod_limit);
+    };
+    match &mut event {
+        RuntimeEvent::Synchronize(listed) => {
+            listed.iter_mut().for_each(read_cgroup);
+            listed.iter_mut().for_each(read_pod_limit);
+        }
+        RuntimeEvent::Create(new) => {
+            read_pod_limit(new);
+            if let Some(cluster) = cluster {
+                cluster.look_up(&new.container.pod).await;
+            }
+        }
         // The runtime has just applied its spec, which may be stale.
-        (RuntimeEvent::Starting(it) | RuntimeEvent::Started(it) | RuntimeEvent::Updated(it), _) => {
+        RuntimeEvent::Starting(it) | RuntimeEvent::Started(it) | RuntimeEvent::Updated(it) => {
             read_cgroup(it)
         }
-        (RuntimeEvent::Create(new), Some(cluster)) => cluster.look_up(&new.container.pod).await,
         _ => {}
     }
     let answer = node.ask(Event::Runtime(event)).await;

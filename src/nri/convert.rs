@@ -42,6 +42,7 @@ pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContai
 /// shares.
 pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
     let cpu = &container.linux.resources.cpu;
+    let pod_cpu = &pod.linux.pod_resources.cpu;
     let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
     let pod = Pod {
         id: if pod.id.is_empty() { &container.pod_sandbox_id } else { &pod.id }.clone(),
@@ -52,7 +53,7 @@ pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCo
         labels: pod.labels.clone().into_iter().collect(),
         annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
         qos: cgroup::qos_of(&pod.linux.cgroup_parent),
-        request: Millicores::from_shares(pod.linux.pod_resources.cpu.shares.value),
+        request: Millicores::from_shares(pod_cpu.shares.value),
         ..Pod::default()
     };
     let limit = Limit::new(cpu.quota.value, cpu.period.value);
@@ -70,6 +71,7 @@ pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCo
     };
     RuntimeContainer {
         cgroup_cpus: None,
+        pod_limit: Limit::new(pod_cpu.quota.value, pod_cpu.period.value),
         container: Container {
             id: container.id.clone(),
             pod,

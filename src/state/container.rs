@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     config::Config,
-    model::{text::printable, topology::Topology},
+    model::{millicores::Millicores, text::printable, topology::Topology},
     policy::placement::{self, Assignment, ResolvedContainer},
 };
 
@@ -21,6 +21,13 @@ pub struct TrackedContainer {
     /// The path of its cgroup, below the cgroup root.
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,
+    /// The request that its CPU shares stand for. It is also the request that counts, unless the
+    /// container inherits its shares.
+    pub runtime_request: Millicores,
+    /// Its shares were its pod's limit when it was first seen, as inherited shares are.
+    pub may_inherit_shares: bool,
+    /// The other containers in its pod prove that they are inherited.
+    pub inherits_shares: bool,
     pub cpuset: CpusetState,
     /// When its creation was requested, until the runtime confirms that it exists.
     pub unconfirmed_since: Option<Instant>,
@@ -39,6 +46,7 @@ impl TrackedContainer {
         config: &Config,
         topology: &Topology,
     ) -> Self {
+        let runtime_request = new.container.request;
         let resolved = ResolvedContainer::new(new.container, config, topology);
         let origin = origin.unwrap_or_else(|| {
             match placement::could_assign(&resolved, &new.spec_cpus, config, topology) {
@@ -49,6 +57,9 @@ impl TrackedContainer {
         Self {
             resolved,
             cgroup: new.cgroup,
+            runtime_request,
+            may_inherit_shares: new.pod_limit.is_some_and(|limit| limit.rate == runtime_request),
+            inherits_shares: false,
             has_started: new.has_started,
             cpuset: CpusetState::new(new.spec_cpus, origin),
             unconfirmed_since: None,

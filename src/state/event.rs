@@ -99,6 +99,8 @@ pub struct RuntimeContainer {
     /// The path of its cgroup, below the cgroup root.
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,
+    /// Its pod's CPU limit, if that has one.
+    pub pod_limit: Option<Limit>,
 }
 
 /// The CPU fields of an UpdateContainer request. Those that it leaves alone are `None`.

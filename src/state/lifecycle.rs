@@ -111,6 +111,9 @@ impl Node {
             tracked.cpuset.note_reading(cgroup_cpus);
             self.containers.push(tracked);
         }
+        let inheritors = self.containers.iter().filter(|tracked| tracked.may_inherit_shares);
+        let pods: HashSet<_> = inheritors.map(|it| it.resolved.container.pod.id.clone()).collect();
+        pods.iter().for_each(|pod| self.count_pod_once(pod));
         let running: Vec<_> =
             self.containers.iter().map(|it| (&it.resolved, it.cpuset.actual())).collect();
         self.plan.grants = placement::recover(self.placement_context(), &running, &known.grants);
@@ -128,8 +131,9 @@ impl Node {
         });
         let origin =
             if new.spec_cpus.is_empty() { CpusetOrigin::Unmanaged } else { CpusetOrigin::Foreign };
-        let index = self.containers.len();
+        let (index, pod) = (self.containers.len(), new.container.pod.id.clone());
         self.containers.push(self.track(new, Some(origin)));
+        self.count_pod_once(&pod);
         self.replan();
 
         let (tracked, assignment) = (&mut self.containers[index], &self.plan.assignments[index]);
@@ -177,13 +181,15 @@ impl Node {
         };
         let tracked = &mut self.containers[index];
         let container = &mut tracked.resolved.container;
-        container.request = resize.request.unwrap_or(container.request);
+        tracked.runtime_request = resize.request.unwrap_or(tracked.runtime_request);
+        container.request = tracked.runtime_request;
         container.limit = resize.limit.unwrap_or(container.limit);
         // A runtime may fill in the cpuset that the container has, which changes nothing.
         if let Some(cpus) = resize.cpus.filter(|cpus| *cpus != old.spec_cpus) {
             tracked.cpuset.note_requested(cpus);
         }
         tracked.resolve_again(&self.config, &self.topology);
+        self.count_pod_once(&old.container.pod.id);
         self.replan();
         self.reply(Some(&old.container.id))
     }
@@ -191,8 +197,8 @@ impl Node {
     /// Checks the result of a resize, which another plugin may have changed on its way.
     fn confirm_update(&mut self, updated: RuntimeContainer) {
         let Some(index) = self.position(&updated.container.id) else { return };
-        let size = |container: &Container| (container.request, container.limit);
-        if size(&self.containers[index].resolved.container) != size(&updated.container) {
+        let (tracked, now) = (&self.containers[index], &updated.container);
+        if (tracked.runtime_request, tracked.resolved.container.limit) != (now.request, now.limit) {
             self.reconciler.doubt_container_list();
         }
         self.containers[index].cpuset.note_reading(updated.cgroup_cpus);
@@ -209,11 +215,12 @@ impl Node {
     }
 
     fn remove(&mut self, is_gone: impl Fn(&Container) -> bool) {
-        let before = self.containers.len();
         let gone = self.containers.extract_if(.., |tracked| is_gone(&tracked.resolved.container));
-        self.stopped.extend(gone.map(|tracked| tracked.resolved.container.id));
+        let gone: Vec<_> = gone.map(|tracked| tracked.resolved.container).collect();
+        self.stopped.extend(gone.iter().map(|container| container.id.clone()));
         self.stopped.drain(..self.stopped.len().saturating_sub(REMEMBERED_STOPS));
-        if self.containers.len() != before {
+        if let Some(container) = gone.first() {
+            self.count_pod_once(&container.pod.id);
             self.replan();
         }
     }

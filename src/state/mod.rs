@@ -11,6 +11,7 @@ mod event;
 mod handle;
 mod lifecycle;
 mod mode;
+mod pod_resources;
 mod reconciler;
 #[cfg(test)]
 mod simulation;

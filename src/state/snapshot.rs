@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{Node, container::TrackedContainer, mode::Cause};
 use crate::{
     config::{Mode, profile::Catalog},
-    model::{cpuset::CpuSet, topology::Topology, word::words},
+    model::{cpuset::CpuSet, millicores::Millicores, topology::Topology, word::words},
     policy::{
         enforcement::{EnforcedContainer, Enforcement},
         findings::FindingsByContainer,
@@ -164,12 +164,14 @@ impl Node {
     pub(super) fn enforcement(&self) -> Enforcement {
         let enforced = |(tracked, assignment): (&TrackedContainer, &Assignment)| {
             let ResolvedContainer { container, settings, near } = &tracked.resolved;
+            // Unless one of them owns cores for it, the scheduler splits a pod's request evenly.
+            let takes_a_share = tracked.inherits_shares && assignment.owned.is_empty();
             EnforcedContainer {
                 id: container.id.clone(),
                 cgroup: tracked.cgroup.clone(),
                 has_started: tracked.has_started,
                 tier: settings.tier,
-                request: container.request,
+                request: if takes_a_share { Millicores::ZERO } else { container.request },
                 pod_request: container.pod.request,
                 limit: container.limit,
                 owned: assignment.owned.clone(),

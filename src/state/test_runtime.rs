@@ -9,7 +9,11 @@ use std::{
 };
 
 use super::*;
-use crate::model::{container::Container, cpuset::CpuSet, millicores::Millicores};
+use crate::model::{
+    container::Container,
+    cpuset::CpuSet,
+    millicores::{Limit, Millicores},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Trouble {
@@ -181,8 +185,16 @@ impl Runtime {
     }
 
     pub fn create(&mut self, container: Container) {
-        let mut new =
-            RuntimeContainer { container, cgroup: Some("pod/a".into()), ..Default::default() };
+        self.create_under(None, container);
+    }
+
+    pub fn create_under(&mut self, pod_limit: Option<Limit>, container: Container) {
+        let mut new = RuntimeContainer {
+            container,
+            pod_limit,
+            cgroup: Some("pod/a".into()),
+            ..Default::default()
+        };
         new.spec_cpus = self.send(RuntimeEvent::Create(new.clone())).cpus.unwrap_or_default();
         self.containers.push(RuntimeContainer { has_started: true, ..new.clone() });
         self.send(RuntimeEvent::Created(new.clone()));

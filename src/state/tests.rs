@@ -8,7 +8,7 @@ use super::{
 use crate::model::{
     container::{Container, Priority, Qos, container},
     cpuset::cpus,
-    millicores::Millicores,
+    millicores::{Limit, Millicores},
     topology::{machine, uniform},
 };
 
@@ -419,4 +419,53 @@ fn an_init_containers_cores_are_reused_but_never_a_running_sidecars() {
     runtime.stop(1);
     runtime.create(part("app", 10_000));
     assert_eq!(runtime.cpusets(), ["2-5", "6-15"]);
+}
+
+/// Starts a Guaranteed pod of 4 CPUs, whose containers' shares stand for these requests.
+fn pod_of_four_cpus(tier: &str, requests: &[u32]) -> Runtime {
+    let mut runtime = Runtime::new(uniform(16, 2));
+    for (name, &request) in ["a", "b", "c"].into_iter().zip(requests) {
+        let mut new = container("pod", tier, request).guaranteed();
+        (new.id, new.name, new.pod.request) = (name.into(), name.into(), Millicores(4000));
+        runtime.create_under(Limit::new(400_000, 0), new);
+    }
+    runtime
+}
+
+fn owned_counts(runtime: &Runtime) -> Vec<usize> {
+    runtime.node.placed().map(|(_, assignment)| assignment.owned.len()).collect()
+}
+
+#[test]
+fn a_pod_level_request_is_counted_once() {
+    let mut runtime = pod_of_four_cpus("critical", &[4000; 3]);
+    assert_eq!(owned_counts(&runtime), [4, 0, 0]);
+    runtime.restart_plugin(runtime.checkpoint.clone());
+    assert_eq!(owned_counts(&runtime), [4, 0, 0]);
+    (0..3).for_each(|index| runtime.resize(index, Millicores(6000)));
+    assert_eq!((owned_counts(&runtime), runtime.status().settled), (vec![6, 0, 0], true));
+    runtime.stop(0);
+    assert_eq!(owned_counts(&runtime), [6, 0]);
+    assert_eq!(owned_counts(&pod_of_four_cpus("critical", &[4000, 2000, 4000])), [2, 2, 0]);
+}
+
+#[test]
+fn containers_that_own_nothing_are_promised_equal_parts_of_a_pod_level_request() {
+    let mut enforcement = pod_of_four_cpus("high", &[4000; 2]).node.enforcement();
+    for container in &mut enforcement.containers {
+        container.cgroup = Some(format!("kubepods/pod1/{}", container.id).into());
+    }
+    let groups = crate::policy::groups::build(&enforcement, &Default::default()).groups;
+    assert_eq!([groups[2].promise, groups[3].promise], [Millicores(2000); 2]);
+}
+
+#[test]
+fn requests_that_grow_to_the_pods_first_limit_still_count_in_full() {
+    for requests in [&[2000, 2000][..], &[4000]] {
+        let mut runtime = pod_of_four_cpus("critical", requests);
+        for (index, request) in requests.iter().enumerate() {
+            runtime.resize(index, Millicores(2 * request));
+        }
+        assert_eq!(owned_counts(&runtime).iter().sum::<usize>(), 8);
+    }
 }

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use ttrpc::proto::MessageHeader;
 
 use crate::mock::{
-    Connection, Plugin, at, both, container, eventually, field, number, resources, updates,
+    Connection, Plugin, at, both, container, eventually, field, number, pod, resources, updates,
 };
 
 #[test]
@@ -140,6 +140,20 @@ fn a_cpuset_that_another_manager_set_before_the_plugin_came_is_left_alone() {
     let (_runtime, updates) = plugin.synchronized(&listed.concat());
     assert_eq!(updates, [""; 0]);
     assert!(plugin.status("table").contains("set the cpuset of ml/pinned/main"));
+}
+
+#[test]
+fn containers_that_inherit_a_pod_level_limit_own_it_once() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    let cpu = [field(1, number(1, 4096)), field(2, number(1, 400_000))].concat();
+    let linux = [field(2, field(2, cpu)), field(3, "/kubepods/pod1")].concat();
+    let pod = [pod("pipeline", "critical"), field(8, linux)].concat();
+    for name in ["decode", "model", "encode"] {
+        let container = [container(name, 4000, ""), field(3, name)].concat();
+        runtime.call("CreateContainer", &[field(1, &pod), field(2, container)].concat());
+    }
+    assert!(plugin.status("json").contains(r#""sharedCpus": "0-1,6-7""#));
 }
 
 #[test]
