@@ -55,7 +55,12 @@ pub fn enable_nri(
 }
 
 fn files_under(root: &Root, folder: &Path) -> Vec<PathBuf> {
-    let expand = |path: PathBuf| match root.resolve(&path).is_ok_and(|real| real.is_dir()) {
+    // CRI-O does not follow a link to a folder either.
+    let is_folder = |path: &Path| {
+        let entry = root.resolve_folder_of(&path.to_string_lossy());
+        entry.and_then(|entry| entry.symlink_metadata()).is_ok_and(|entry| entry.is_dir())
+    };
+    let expand = |path: PathBuf| match is_folder(&path) {
         true => files_under(root, &path),
         false => vec![path],
     };

@@ -23,38 +23,39 @@ const KUBELET_FILES: [&str; 7] = [
 
 /// A Kubernetes distribution that brings its own containerd, and ignores /etc/containerd.
 struct Distribution {
+    name: &'static str,
     /// The node has this folder.
     marker: &'static str,
     config: &'static str,
-    service: &'static str,
-    /// Whether it writes `config` anew at each start, so that an edit would be lost.
-    is_generated: bool,
+    /// The unit that restarts its containerd. There is none if it writes `config` anew at each
+    /// start, so that an edit would be lost.
+    service: Option<&'static str>,
 }
 
 const DISTRIBUTIONS: [Distribution; 4] = [
     Distribution {
+        name: "MicroK8s",
         marker: "/var/snap/microk8s/current/args",
         config: "/var/snap/microk8s/current/args/containerd-template.toml",
-        service: "snap.microk8s.daemon-containerd",
-        is_generated: false,
+        service: Some("snap.microk8s.daemon-containerd"),
     },
     Distribution {
+        name: "k3s",
         marker: "/var/lib/rancher/k3s/agent",
         config: "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
-        service: "k3s",
-        is_generated: true,
+        service: None,
     },
     Distribution {
+        name: "RKE2",
         marker: "/var/lib/rancher/rke2/agent",
         config: "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
-        service: "RKE2",
-        is_generated: true,
+        service: None,
     },
     Distribution {
+        name: "k0s",
         marker: "/var/lib/k0s/containerd",
         config: "/etc/k0s/containerd.toml",
-        service: "k0s",
-        is_generated: true,
+        service: None,
     },
 ];
 
@@ -82,11 +83,11 @@ impl RuntimeKind {
 pub struct Runtime {
     /// Which of the two it is.
     pub kind: RuntimeKind,
-    /// The version that its program prints. An image's programs are never run, so it has none.
+    /// The version that its program on PATH prints. An image or a distribution's runtime has none.
     pub version: Option<String>,
     /// The systemd unit that restarts it.
     pub service: &'static str,
-    /// Whether its process was found and can be restarted through `service`.
+    /// Whether its process was found.
     pub is_running: bool,
     /// The arguments that it was started with.
     arguments: Vec<String>,
@@ -125,20 +126,17 @@ impl Runtime {
         };
         let distribution = distribution.filter(|_| kind == RuntimeKind::Containerd);
         let is_dockers = |word: &String| word.contains("/docker/");
-        let process = processes(root, kind.program()).into_iter().find(|(_, arguments)| {
+        let process = processes(root, kind.program()).into_iter().find(|arguments| {
             let has_own_config = flag(arguments, &["--config", "-c"]).is_some();
             !arguments.iter().any(is_dockers) && (distribution.is_none() || has_own_config)
         });
-        let program = match &process {
-            Some((folder, _)) => root.resolve(folder).ok().map(|folder| folder.join("exe")),
-            None => distribution.is_none().then(|| kind.program().into()),
-        };
+        let is_on_path = root.is_live && distribution.is_none();
         Ok(Self {
             kind,
-            version: program.filter(|_| root.is_live).and_then(|program| version_of(&program)),
-            service: distribution.map_or(kind.program(), |one| one.service),
-            is_running: process.is_some() && !distribution.is_some_and(|one| one.is_generated),
-            arguments: process.map(|(_, arguments)| arguments).unwrap_or_default(),
+            version: is_on_path.then(|| version_of(kind.program())).flatten(),
+            service: distribution.and_then(|one| one.service).unwrap_or(kind.program()),
+            is_running: process.is_some(),
+            arguments: process.unwrap_or_default(),
             distribution,
         })
     }
@@ -164,15 +162,19 @@ impl Runtime {
             );
         }
         let changes = config.enable_nri(root, release >= Some((2, 0)))?;
-        let is_generated = self.distribution.is_some_and(|one| one.is_generated);
-        if is_generated && file.is_none() && !changes.edits.is_empty() {
-            bail!(
-                "NRI is off in {}, which {} writes itself; add nri-config/containerd-1.7.toml to its template, as nri-config/README.md shows",
-                main.display(),
-                self.service
-            );
+        match self.distribution.filter(|one| one.service.is_none() && file.is_none()) {
+            None => Ok(changes),
+            Some(_)
+                if root.is_listening(&changes.socket)
+                    || (changes.edits.is_empty() && !root.is_live) =>
+            {
+                Ok(NriChanges { edits: Vec::new(), ..changes })
+            }
+            Some(Distribution { name, .. }) => bail!(
+                "NRI is off, and {name} writes {} itself; add nri-config/containerd-1.7.toml to its template as nri-config/README.md shows, and restart {name}",
+                main.display()
+            ),
         }
-        Ok(changes)
     }
 }
 
@@ -182,7 +184,7 @@ pub fn parse_version(text: &str) -> Option<(u32, u32)> {
     Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
 }
 
-fn version_of(program: &Path) -> Option<String> {
+fn version_of(program: &str) -> Option<String> {
     let output = Command::new(program).arg("--version").output().ok()?;
     let text = String::from_utf8_lossy(&output.stdout);
     text.split_whitespace().find(|word| parse_version(word).is_some()).map(String::from)
@@ -204,7 +206,7 @@ fn only_runtime(root: &Root) -> Result<RuntimeKind> {
 
 /// Returns the CRI socket that the running kubelet was given, or that its files name.
 fn kubelet_endpoint(root: &Root) -> Option<String> {
-    let arguments = processes(root, "kubelet").pop().map(|found| found.1).unwrap_or_default();
+    let arguments = processes(root, "kubelet").pop().unwrap_or_default();
     let files = flag(&arguments, &["--config"]).into_iter().chain(KUBELET_FILES);
     let mut texts =
         [arguments.join(" ")].into_iter().chain(files.filter_map(|file| root.read(file)));
@@ -219,15 +221,19 @@ fn kubelet_endpoint(root: &Root) -> Option<String> {
     })
 }
 
-/// Returns the /proc folder and the arguments of each process of `program`. It leaves out those in
-/// a PID namespace below ours, such as a kind node's.
-fn processes(root: &Root, program: &str) -> Vec<(PathBuf, Vec<String>)> {
+/// Returns the arguments of each of the node's own processes of `program`. Anyone can give a process
+/// that name, so it leaves out other users', pods', and those in a kind node's PID namespace.
+fn processes(root: &Root, program: &str) -> Vec<Vec<String>> {
     let read = |folder: PathBuf| {
         root.read(folder.join("comm")).filter(|name| name.trim() == program)?;
         let status = root.read(folder.join("status")).unwrap_or_default();
-        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:")).unwrap_or_default();
-        let arguments = root.read(folder.join("cmdline"))?.split('\0').map(String::from).collect();
-        (pids.split_whitespace().count() <= 1).then_some((folder, arguments))
+        let field =
+            |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let is_the_nodes = field("Uid:").split_whitespace().all(|uid| uid == "0")
+            && field("NSpid:").split_whitespace().count() <= 1
+            && !root.read(folder.join("cgroup")).is_some_and(|path| path.contains("kubepods"));
+        let arguments = root.read(folder.join("cmdline")).filter(|_| is_the_nodes)?;
+        Some(arguments.split('\0').map(String::from).collect())
     };
     root.list("/proc").into_iter().filter_map(read).collect()
 }

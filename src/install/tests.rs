@@ -108,7 +108,7 @@ fn dockers_containerd_is_never_edited() {
     assert!(Node::with(&[docker]).refusal().contains("--runtime-config"));
 
     let k3s = "var/lib/rancher/k3s/agent/etc/containerd/config.toml";
-    assert!(Node::with(&[docker, (k3s, "version = 2")]).refusal().contains("k3s writes itself"));
+    assert!(Node::with(&[docker, (k3s, "version = 2")]).refusal().contains("k3s writes"));
     assert!(Node::with(&[docker, (k3s, "version = 3")]).enable().is_empty());
 
     let flags =
@@ -158,6 +158,13 @@ fn a_running_containerd_names_its_config() {
         [("proc/7/comm", "containerd\n"), ("proc/7/cmdline", "containerd\0--config=/opt/c.toml\0")];
     let node = Node::with(&[&process[..], &[(MAIN, ""), ("opt/c.toml", "version = 2")]].concat());
     assert_eq!(node.enable(), ["opt/c.toml"]);
+
+    // A process that only has the name, such as a user's or a pod's, decides nothing.
+    for sign in
+        [("proc/7/status", "Uid:\t9\t9\t9\t9\n"), ("proc/7/cgroup", "0::/kubepods/pod1/a\n")]
+    {
+        assert_eq!(Node::with(&[&process[..], &[(MAIN, ""), sign]].concat()).enable(), [MAIN]);
+    }
 }
 
 #[test]
@@ -167,7 +174,9 @@ fn crio_is_judged_by_the_last_file_that_it_reads() {
     assert_eq!(with("etc/crio/crio.conf.d/10-a", "enable_nri = false").enable().len(), 1);
     for setting in ["enable_nri = false", "nri_disable_connections = true"] {
         assert!(
-            with("etc/crio/crio.conf.d/99-z", setting).refusal().contains("99-z: it turns NRI off")
+            with("etc/crio/crio.conf.d/site/99-z", setting)
+                .refusal()
+                .contains("99-z: it turns NRI off")
         );
     }
 }

@@ -117,7 +117,7 @@ impl Cluster {
         let running = init.iter().filter(|container| is_sidecar(container)).chain(&spec.containers);
         let mut containers: Vec<_> = running.map(|container| convert(container, &pod)).collect();
         if cpu_request(&spec.resources) > Millicores::ZERO {
-            give_out_pod_request(request, &mut containers, spec.containers.len());
+            give_out_pod_request(request, &mut containers);
         }
         AdmittedPod { containers, refusal }
     }
@@ -187,13 +187,11 @@ fn pod_request(spec: &PodSpec, init: &[core::Container]) -> Millicores {
     }
 }
 
-/// Counts a pod-level request once: what the containers' own requests leave of it goes to the
-/// first of the last `apps` containers that has none.
-fn give_out_pod_request(request: Millicores, containers: &mut [Container], apps: usize) {
+/// Counts a pod-level request once, as the running plugin does: what the containers' own requests
+/// leave of it goes to the first container that has none.
+fn give_out_pod_request(request: Millicores, containers: &mut [Container]) {
     let spare = request.less(containers.iter().map(|container| container.request).sum());
-    let sidecars = containers.len() - apps;
-    let mut apps = containers.iter_mut().skip(sidecars);
-    if let Some(first) = apps.find(|container| container.request == Millicores::ZERO) {
+    if let Some(first) = containers.iter_mut().find(|it| it.request == Millicores::ZERO) {
         first.request = spare;
     }
 }

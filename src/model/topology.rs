@@ -42,6 +42,9 @@ pub struct Topology {
     cpus: CpuSet,
     /// This includes nodes that are no core's nearest, such as a GPU's memory.
     numa_nodes: CpuSet,
+    /// These NUMA nodes have no memory of their own.
+    #[serde(default, skip_serializing_if = "CpuSet::is_empty")]
+    memoryless_nodes: CpuSet,
     cores: Vec<Core>,
     devices: Vec<Device>,
 }
@@ -56,6 +59,7 @@ impl Topology {
         Self {
             cpus: CpuSet::union(cores.iter().map(|core| &core.cpus)),
             numa_nodes,
+            memoryless_nodes: CpuSet::default(),
             cores,
             devices: Vec::new(),
         }
@@ -64,6 +68,15 @@ impl Topology {
     /// Replaces the list of devices.
     pub fn with_devices(self, devices: Vec<Device>) -> Self {
         Self { devices, ..self }
+    }
+
+    /// Marks NUMA nodes as having no memory. If that is all of them, the sizes are simply unknown.
+    pub fn with_memoryless_nodes(self, nodes: CpuSet) -> Self {
+        if self.numa_nodes.is_subset(&nodes) {
+            self
+        } else {
+            Self { memoryless_nodes: nodes, ..self }
+        }
     }
 
     /// Returns the number of CPUs in the widest core.
@@ -112,14 +125,26 @@ impl Topology {
         CpuSet::union(cores.iter().map(|&index| &self.cores[index].cpus))
     }
 
-    /// Returns the `cpuset.mems` for `cpus`: every NUMA node but those that belong to other CPUs.
-    /// Nodes without CPUs stay in, because CUDA fails without its device's node.
+    /// Returns the `cpuset.mems` for `cpus`: the nearest memory of each of their cores, and every
+    /// node without CPUs, because CUDA fails without its device's node.
     pub fn memory_for(&self, cpus: &CpuSet) -> CpuSet {
-        let nodes = |near: bool| -> CpuSet {
-            let cores = self.cores.iter().filter(|core| core.cpus.overlaps(cpus) == near);
-            cores.map(|core| core.numa_node).collect()
-        };
-        &(&self.numa_nodes - &nodes(false)) | &nodes(true)
+        let without_cpus =
+            &self.numa_nodes - &self.cores.iter().map(|core| core.numa_node).collect();
+        let cores = self.cores.iter().filter(|core| core.cpus.overlaps(cpus));
+        cores.fold(without_cpus, |nodes, core| &nodes | &self.nearest_memory(core))
+    }
+
+    /// Returns the core's own NUMA node. If that has no memory, it returns those in the same package
+    /// that do, and failing that all that do.
+    fn nearest_memory(&self, core: &Core) -> CpuSet {
+        let in_package = self.cores.iter().filter(|other| other.package == core.package);
+        let candidates = [
+            [core.numa_node].into_iter().collect(),
+            in_package.map(|other| other.numa_node).collect(),
+            self.numa_nodes.clone(),
+        ];
+        let mut with_memory = candidates.iter().map(|nodes| nodes - &self.memoryless_nodes);
+        with_memory.find(|nodes| !nodes.is_empty()).unwrap_or_default()
     }
 }
 
@@ -149,6 +174,22 @@ mod tests {
         let found =
             ["0,4", "1,5", "2,6", "7", "8", ""].map(|list| topology.core_overlapping(&cpus(list)));
         assert_eq!(found, [Some(0), Some(3), Some(1), Some(2), None, None]);
+    }
+
+    #[test]
+    fn a_node_without_memory_is_bound_to_the_nearest_that_have_some() {
+        let core = |n: usize| Core {
+            cpus: [n].into_iter().collect(),
+            package: n / 2,
+            numa_node: n,
+            cache: n,
+            kind: 0,
+        };
+        let bound = |memoryless| {
+            let topology = Topology::new((0..4).map(core).collect(), cpus("0-3,8"));
+            topology.with_memoryless_nodes(cpus(memoryless)).memory_for(&cpus("1")).to_string()
+        };
+        assert_eq!(["1", "0-1", "3", "0-3,8"].map(bound), ["0,8", "2-3,8", "1,8", "1,8"]);
     }
 
     #[test]

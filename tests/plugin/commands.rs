@@ -116,6 +116,16 @@ fn an_export_reads_back_however_it_was_saved() {
 }
 
 #[test]
+fn a_numa_node_without_memory_is_noticed() {
+    let xml = succeed(&["topology", "--topology", "synthetic:numa:2 core:2 pu:2", "-o", "xml"]);
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("machine.xml");
+    fs::write(&file, xml.replacen("local_memory=\"1073741824\"", "local_memory=\"0\"", 1)).unwrap();
+    let json = succeed(&["topology", "--topology", file.to_str().unwrap(), "-o", "json"]);
+    assert_eq!(serde_json::from_str::<Value>(&json).unwrap()["memorylessNodes"], "0");
+}
+
+#[test]
 fn bad_input_exits_2_with_the_file_the_line_and_the_fix() {
     let folder = TempDir::new().unwrap();
     let file = folder.path().join("input");

@@ -177,13 +177,18 @@ fn multi_threaded_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             Start::NoPlugin,
             cases![
                 runtimes::the_artifacts_install_and_uninstall,
-                runtimes::every_shape_works_on_containerd_1
+                runtimes::every_shape_works_on_containerd_1,
+                runtimes::install_turns_nri_on_in_containerd_1
             ],
         ),
         (
             machine(2, 2),
             Start::NoPlugin,
-            cases![runtimes::every_shape_works_on_containerd_2, runtimes::a_nested_node_works],
+            cases![
+                runtimes::every_shape_works_on_containerd_2,
+                runtimes::a_nested_node_works,
+                runtimes::install_turns_nri_on_in_containerd_2
+            ],
         ),
     ]
 }

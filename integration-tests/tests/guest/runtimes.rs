@@ -55,7 +55,19 @@ pub fn every_shape(guest: &Guest) -> Result<()> {
 pub use self::{
     every_shape as every_shape_works_on_containerd_1,
     every_shape as every_shape_works_on_containerd_2,
+    install_turns_nri_on as install_turns_nri_on_in_containerd_1,
+    install_turns_nri_on as install_turns_nri_on_in_containerd_2,
 };
+
+/// Runs on containerd 1, where NRI is off by default, and on 2, where an imported file turns it off.
+pub fn install_turns_nri_on(guest: &Guest) -> Result<()> {
+    guest.sh("sed -i 's/disable = false/disable = true/' /etc/containerd/nri.toml")?;
+    guest.sh("systemctl restart containerd")?;
+    expect_output(guest, "temper doctor || true", "NRI is off until /etc/containerd/")?;
+    expect_output(guest, "temper install --nri-only --yes", "run systemctl restart containerd")?;
+    expect_output(guest, "temper doctor", "nothing found that turns NRI off")?;
+    expect_output(guest, "temper install --nri-only --yes", "Nothing to do")
+}
 
 pub fn the_artifacts_install_and_uninstall(guest: &Guest) -> Result<()> {
     guest.upload(&artifact(".tar.gz")?, "/tmp/temper.tar.gz")?;

@@ -171,7 +171,12 @@ fn convert(machine: &hwlocality::Topology) -> Result<Topology, Fault> {
     if cores.is_empty() {
         return Err(Fault::new(None, format!("it has no CPU; {EXPORT_HINT}")));
     }
-    Ok(Topology::new(cores, nodes.iter().map(|&(node, _)| node).collect()))
+    let memoryless = machine
+        .objects_with_type(ObjectType::NUMANode)
+        .filter(|node| node.total_memory() == 0)
+        .filter_map(|node| node.os_index().filter(|&index| index <= MAX_CPU));
+    let topology = Topology::new(cores, nodes.iter().map(|&(node, _)| node).collect());
+    Ok(topology.with_memoryless_nodes(memoryless.collect()))
 }
 
 fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
