@@ -12,9 +12,9 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use super::Workload;
+use super::object::{Object, Workload};
 use crate::{
-    config::input::{Fault, yaml::Node},
+    config::input::Fault,
     model::{
         container::{Container, Pod, Priority, Qos},
         devices::RuntimeSpec,
@@ -47,13 +47,8 @@ pub struct AdmittedPod {
 
 impl Cluster {
     /// Keeps `object` if its kind bears on pods, and returns whether it does.
-    pub fn add(
-        &mut self,
-        object: &Node,
-        kind: &str,
-        namespace: &str,
-        name: &str,
-    ) -> Result<bool, Fault> {
+    pub fn add(&mut self, object: &Object) -> Result<bool, Fault> {
+        let &Object { node: object, kind, namespace, name, .. } = object;
         match kind {
             "PriorityClass" => {
                 let class = object.only(&["value", "globalDefault"]).read()?;

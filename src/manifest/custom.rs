@@ -8,7 +8,7 @@ use k8s_openapi::{
     apimachinery::pkg::api::resource::Quantity,
 };
 
-use super::{template, text_at};
+use super::template;
 use crate::config::input::{Fault, yaml::Node};
 
 /// Keys that hold a list of containers. Tekton calls them steps.
@@ -38,7 +38,7 @@ fn search<'a>(
     mut pod: PodTemplateSpec,
     found: &mut Vec<(&'a str, PodTemplateSpec)>,
 ) -> Result<(), Fault> {
-    let role = text_at(node, &["name"]).unwrap_or(role);
+    let role = node.text_at(&["name"]).unwrap_or(role);
     inherit(node, &mut pod);
     let containers = containers_in(node, role)?;
     if !containers.is_empty() {
@@ -72,7 +72,7 @@ fn inherit(node: &Node, pod: &mut PodTemplateSpec) {
         ("priorityClassName", &mut spec.priority_class_name),
         ("runtimeClassName", &mut spec.runtime_class_name),
     ] {
-        *field = text_at(node, &[key]).map(String::from).or(field.take());
+        *field = node.text_at(&[key]).map(String::from).or(field.take());
     }
 }
 
@@ -80,12 +80,12 @@ fn containers_in(node: &Node, role: &str) -> Result<Vec<Container>, Fault> {
     let lists = CONTAINER_LISTS.iter().filter_map(|key| node.get(key)?.items()).flatten();
     let singles = SINGLE_CONTAINERS.iter().filter_map(|key| node.get(key));
     let is_container = |node: &&Node| {
-        text_at(node, &["image"]).is_some()
+        node.text_at(&["image"]).is_some()
             || node.get("modelFormat").is_some()
             || resources_of(node).is_some()
     };
     let mut nodes: Vec<_> = singles.chain(lists).filter(is_container).collect();
-    let spark_request = SPARK_REQUESTS.iter().find_map(|key| text_at(node, &[key]));
+    let spark_request = SPARK_REQUESTS.iter().find_map(|key| node.text_at(&[key]));
     let spark_request = spark_request.filter(|_| ["driver", "executor"].contains(&role));
     if nodes.is_empty() && (resources_of(node).is_some() || spark_request.is_some()) {
         nodes.push(node);
@@ -93,8 +93,8 @@ fn containers_in(node: &Node, role: &str) -> Result<Vec<Container>, Fault> {
     let read = |node: &Node| {
         let requests = spark_request.map(|cpu| [("cpu".into(), Quantity(cpu.into()))].into());
         Ok(Container {
-            name: text_at(node, &["name"]).unwrap_or_default().into(),
-            image: text_at(node, &["image"]).map(String::from),
+            name: node.text_at(&["name"]).unwrap_or_default().into(),
+            image: node.text_at(&["image"]).map(String::from),
             resources: match resources_of(node) {
                 Some(resources) => Some(template::read_resources(resources)?),
                 None => Some(ResourceRequirements { requests, ..Default::default() }),

@@ -157,6 +157,13 @@ fn custom_kinds_without_a_full_template_get_their_cores() {
             "main",
         ),
         (
+            "tekton.dev/v1, kind: Pipeline",
+            format!(
+                "{{tasks: [{{name: a, taskSpec: {{metadata: {{annotations: {tier}}}, steps: [{{name: build, image: a, computeResources: {cpu}}}]}}}}]}}"
+            ),
+            "build",
+        ),
+        (
             "db.example.com/v1, kind: Cluster",
             format!(
                 "{{podAnnotations: {tier}, resources: {cpu}, storage: {{resources: {{requests: {{storage: 1Gi}}}}}}}}"

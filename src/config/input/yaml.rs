@@ -149,6 +149,14 @@ impl Node {
         self.entries().find(|(name, value)| *name == key && !value.is_null()).map(|entry| entry.1)
     }
 
+    /// Returns the text at the end of a path of keys, unless it is missing or empty.
+    pub fn text_at(&self, path: &[&str]) -> Option<&str> {
+        path.iter()
+            .try_fold(self, |node, key| node.get(key))?
+            .text()
+            .filter(|text| !text.is_empty())
+    }
+
     /// Returns the list under `key`, which is empty if the key is missing or null.
     pub fn list(&self, key: &str) -> Result<&[Node], Fault> {
         let problem = || format!("{key}: write a list here, each item starting with \"- \"");
