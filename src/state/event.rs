@@ -17,6 +17,7 @@ use crate::{
 };
 
 /// An input of the state machine.
+#[expect(clippy::large_enum_variant, reason = "an event is boxed as a whole when it is sent")]
 pub enum Event {
     /// The runtime said something, and waits for the answer.
     Runtime(RuntimeEvent),
