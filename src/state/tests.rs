@@ -163,6 +163,15 @@ fn a_write_that_fails_is_reported_and_goes_through_the_runtime() {
 }
 
 #[test]
+fn a_neighbour_that_has_exited_unannounced_is_not_updated_through_the_runtime() {
+    let mut runtime = web_and_owner();
+    runtime.containers.remove(0);
+    remove_owner(&mut runtime);
+    runtime.wait(3 * AUDIT_PERIOD);
+    assert_eq!((runtime.reconnections, runtime.updates.len(), runtime.owned().len()), (0, 0, 0));
+}
+
+#[test]
 fn a_cgroup_that_cannot_be_read_is_reported_and_keeps_its_cores() {
     let mut runtime = web_and_owner();
     runtime.trouble = Trouble::ReadsFail;

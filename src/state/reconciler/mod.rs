@@ -146,7 +146,12 @@ impl Reconciler {
         for tracked in containers {
             match results.remove(tracked.id()) {
                 Some(Ok(Some(cpus))) => tracked.cpuset.note_written(cpus),
-                Some(_) => tracked.cpuset.write_failed = true,
+                // The container has just exited, which is no reason to trouble the runtime.
+                Some(Ok(None)) => {
+                    let goal = tracked.cpuset.desired.clone();
+                    goal.into_iter().for_each(|cpus| tracked.cpuset.note_in_cgroup(cpus));
+                }
+                Some(Err(_)) => tracked.cpuset.write_failed = true,
                 None => {}
             }
         }
