@@ -1,11 +1,13 @@
 GUEST_TESTS = cargo test --locked --test guest --
-BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c)
+BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c tests/scheduler/*.[ch] tests/scheduler/include/bpf/*)
+MODEL_FLAGS = -std=gnu23 -Wall -Wno-unused-function -Werror -Itests/scheduler/include
+MODEL = $${CARGO_TARGET_DIR:-target}/scheduler-model
 SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
 	integration-tests/guest/payload/runc tests/plugin/*.sh
 WORKLOADS = integration-tests/guest/payload/workloads
 
-.PHONY: build demo dist manifests test test-chart test-kernels test-faults test-workloads test-runtimes \
-	test-kubernetes simulate fuzz soak bench bench-quick bench-cost lint format
+.PHONY: build demo dist manifests test test-scheduler test-chart test-kernels test-faults test-workloads test-runtimes \
+	test-kubernetes simulate fuzz soak bench bench-quick bench-cost bench-instructions lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -23,8 +25,15 @@ manifests:
 	helm=$$(scripts/find-helm.sh) && "$$helm" template temper packaging/chart \
 		--namespace kube-system --kube-version 1.30.0 >packaging/temper.yaml
 
-test: build
+test: build test-scheduler
 	cargo test --locked
+
+test-scheduler:
+	@scripts/install-packages.sh build
+	@mkdir -p $(MODEL)
+	clang-19 $(MODEL_FLAGS) -O1 -fsanitize=bounds,integer-divide-by-zero,shift -fsanitize-trap=all \
+		$(if $(SEEDS),-DSEEDS=$(SEEDS)) tests/scheduler/main.c -o $(MODEL)/tests
+	$(MODEL)/tests $(OPTIONS)
 
 test-chart:
 	@scripts/install-packages.sh build
@@ -36,6 +45,7 @@ test-kernels: build
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --ignored scale::
 	$(GUEST_TESTS)
 	$(GUEST_TESTS) --ignored scale::
+	$(GUEST_TESTS) --ignored machines::
 
 test-faults: build
 	TEMPER_LIFECYCLES=100000 cargo test --locked --test plugin -- --nocapture stay_flat
@@ -76,6 +86,13 @@ bench-cost: build dist
 	TEMPER_BINARY=$(CURDIR)/dist/temper cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
 	@cargo xtask cost
 
+bench-instructions:
+	@scripts/install-packages.sh build
+	@mkdir -p $(MODEL)
+	clang-19 $(MODEL_FLAGS) -O2 -mno-red-zone -fno-vectorize -fno-slp-vectorize -S tests/scheduler/cost.c -o $(MODEL)/cost.s
+	awk -f tests/scheduler/count-instructions.awk $(MODEL)/cost.s | clang-19 -x assembler - -o $(MODEL)/cost
+	$(MODEL)/cost
+
 lint:
 	@scripts/install-packages.sh build lint
 	cargo fmt --check
@@ -83,6 +100,8 @@ lint:
 	clang-format-19 --dry-run --Werror $(BPF_SOURCES)
 	clang-tidy-19 --quiet bpf/temper.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
 		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
+	clang-tidy-19 --quiet --checks='-clang-analyzer-*,-bugprone-suspicious-include' --header-filter=tests/ \
+		tests/scheduler/*.c -- $(MODEL_FLAGS)
 	scripts/check-licences.sh
 	shellcheck -x $(SCRIPTS)
 	flake8 --max-line-length 100 $(WORKLOADS)

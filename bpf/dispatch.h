@@ -1,107 +1,69 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* Giving a CPU its next task, and starting that task's slice. */
+/* Giving a CPU its next task, or letting it go idle. */
 #pragma once
 
-#include "arbiter.h"
-#include "rescue.h"
+#include "pick.h"
 #include "search.h"
-#include "tally.h"
+#include "turn.h"
 
-/* A lane's reach can be wrong; this many misses end a dispatch. */
+/* A queue may hold nothing that this CPU can run. A dispatch gives up after this many of those. */
 #define MAX_MISSES 16
-#define MIN_ALARM (100 * US)
-
-global int start_slice(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull,
-		       s32 cpu, u64 now)
-{
-	u32 group = task->group, tier = group_spec(group)->tier;
-	u32 before = shown_rank(cpu_state(cpu)), rank = rank_on(group, cpu, now);
-	struct candidate *best = &cpu_state(cpu)->best;
-
-	if (rank == RANK_NONE)
-		rank = RANK_SURPLUS + tier;
-	cpu_state(cpu)->group = group;
-	cpu_state(cpu)->class = task->class;
-	task->rank = rank;
-	task->yielded = false;
-	task->rescued = task->overdue;
-	if (task->overdue) {
-		struct group_stats *stats = stats_of(group);
-		u64 slice = rescue_slice(cpu, now);
-
-		task->overdue = false;
-		task->slice_end = now + slice;
-		p->scx.slice = slice;
-		set_alarm(cpu, slice);
-		if (stats)
-			__sync_fetch_and_add(&stats->rescues, 1);
-		return 0;
-	}
-
-	/* A task that a kernel thread interrupted only finishes its slice. */
-	if (task->slice_end <= now)
-		task->slice_end = now + SLICE;
-	p->scx.slice = task->slice_end - now;
-	/* At its own rank, the request that kept it waiting would take the CPU straight back. */
-	if (best->is_passed_over && best->group == group && rank < RANK_NORMAL_FLOOR)
-		rank = RANK_REQUEST;
-	best->is_passed_over = false;
-	show(cpu, rank);
-	set_guard(cpu, owns(group, cpu) ? is_lent(cpu) : may_spread(group, rank, task->is_hot));
-	if (rank > before)
-		recheck_arrivals(cpu);
-	/* The guard went up after this task was picked, and saw nobody to send away. */
-	if (is_scavenger(tier) && rank != RANK_LOW_FLOOR && task->home != NO_CPU &&
-	    sibling_guards(cpu))
-		scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
-	return 0;
-}
+#define NEVER (-1ULL)
 
 /*
- * An inbox holds threads on their way to a better CPU, and visitors: tasks whose affinity
- * leaves them nothing but other containers' cores.
+ * Takes a task from the CPU's own queue, and returns whether there was one. That queue holds
+ * threads on their way to a better CPU, tasks that hold kernel locks, and pinned outsiders: tasks
+ * whose affinity leaves them nothing but other containers' cores.
  */
-global bool take_from_inbox(s32 cpu)
+global bool take_from_cpu_queue(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	bool owner_waits = state->best.rank != RANK_NONE && owns(state->best.group, cpu);
 	struct task_struct *p;
 
-	for_each_queued(p, it, INBOX(cpu)) {
+	for_each_queued(p, it, CPU_QUEUE(cpu)) {
 		struct task_state *task = task_state(p);
 
-		if (task && !is_dying(p) && !owns(task->group, cpu)) {
+		if (task && !task->needs_rescue && !is_dying(p) && !owns(task->group, cpu)) {
 			bool throttled = rank_on(task->group, cpu, state->now) == RANK_NONE;
 
+			/*
+			 * A task that was sent here could have had another CPU, and this one could
+			 * not.
+			 */
+			if (task->home == NO_CPU && state->kicked_for == ITS_OWN_QUEUE + 1)
+				continue;
 			if (throttled)
-				note_release(state, task->group);
-			if (throttled || (owner_waits && state->visitor_clock > state->now)) {
+				retry_at_release(cpu, task->group);
+			if (throttled || (owner_waits && state->outsider_clock > state->now)) {
 				if (!is_overdue(task, state->now))
 					continue;
-				task->overdue = true;
+				task->needs_rescue = true;
 			}
 		}
 		if (dsq_move(&it, p, SCX_DSQ_LOCAL))
 			return true;
 	}
+	/* An outsider that had to wait gets another chance, even if the CPU goes idle. */
+	state->retry_at = min(state->retry_at, state->now + SLICE);
 	return false;
 }
 
-/* Whether the running task is still ahead of the first of its group that waits. */
-global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane, s32 cpu)
+/* Returns whether the running task should go on, rather than the first of its group that waits. */
+global bool is_ahead_of_queue(struct task_state *task __arg_nonnull, u32 number, s32 cpu)
 {
-	struct lane *own = lane_at(lane);
+	struct queue *queue = queue_at(number);
 	struct task_struct *first;
 
-	/* Whichever of them runs. */
-	if (own)
-		own->served_at = cpu_state(cpu)->now;
+	/* Mark the queue as served, whether the running task or a waiting one wins. */
+	if (queue)
+		queue->served_at = cpu_state(cpu)->now;
 	if (task->yielded)
 		return false;
-	for_each_queued(first, it, lane) {
-		if (task->seat == cpu + 1)
-			return !lends_seat(task, first, cpu_state(cpu)->now);
-		if ((s64)(first->scx.dsq_vtime - lane_key(task, false)) <= 0)
+	for_each_queued(first, it, number) {
+		if (task->dedicated_cpu == cpu + 1)
+			return !gives_way_to(task, first, cpu_state(cpu)->now);
+		if ((s64)(first->scx.dsq_vtime - queue_key(task, false)) <= 0)
 			return false;
 		break;
 	}
@@ -109,125 +71,249 @@ global bool is_ahead_of_lane(struct task_state *task __arg_nonnull, u32 lane, s3
 	return true;
 }
 
-/* Tasks that waited for a limit become runnable together, and nothing else tells the idle CPUs. */
-static __always_inline void wake_helper(const struct lane *lane, u32 group, u32 domain)
+/* Takes a task from the winning queue, and returns whether it had one for this CPU. */
+global bool take_from_best(s32 cpu)
 {
-	u64 idle = domain_state(domain)->running[RANK_IDLE];
+	struct cpu_state *state = cpu_state(cpu);
+	u32 number = queue_number(state->best.group, state->best.domain);
+	struct queue *queue = queue_at(number);
 
-	if (!idle || lane_length(lane) < 2)
-		return;
-	for_each_bit(index, idle & open_to(domain, group_spec(group)->tier)) {
-		s32 cpu = cpu_at(domain, index);
-
-		if (lane_reaches(lane, cpu)) {
-			scx_bpf_kick_cpu(cpu, SCX_KICK_IDLE);
-			return;
-		}
-	}
-}
-
-global bool take_best(s32 cpu)
-{
-	const struct cpu_state *state = cpu_state(cpu);
-	u32 number = lane_number(state->best.group, state->best.domain);
-	struct lane *lane = lane_at(number);
-
-	if (!lane)
+	if (!queue)
 		return false;
+	/* This is set first, so that a task that joins at any time afterwards clears it. */
+	queue->missed_by = dispatch_id(cpu);
 	if (!dsq_take(number)) {
-		lane->refused_by = dispatch_id(cpu);
+		/* A task is counted a moment before the kernel puts it in the DSQ. */
+		bool may_be_joining = state->now < queue->joined_at + MIN_SLICE;
+
+		state->has_missed = true;
+		/*
+		 * The queue knows its tasks' affinity only roughly, so let the other idle CPUs try.
+		 */
+		if (state->kicked_for == number + 1 && scx_bpf_dsq_nr_queued(number) > 0)
+			wake_idle_cpus(cpu_spec(cpu)->domain);
+		state->retry_at = min(state->retry_at, state->now + (may_be_joining ? 0 : SLICE));
 		return false;
 	}
-	lane->refused_by = 0;
-	lane->served_at = state->now;
-	record_win(state);
-	wake_helper(lane, state->best.group, state->best.domain);
+	queue->missed_by = 0;
+	queue->served_at = state->now;
+	if (state->kicked_for == number + 1)
+		state->kicked_for = 0;
+	/*
+	 * Tasks that waited for a limit can run all at once, and nothing else tells the idle CPUs.
+	 */
+	if (queue_length(queue) > 1 &&
+	    (hinted(HAS_IDLE_CPU) || group_spec(state->best.group)->owned_domains))
+		wake_cpu_for(number, state->now);
 	return true;
 }
 
 enum outcome { NOTHING, TOOK_ANOTHER, KEPT_CURRENT };
 
-/* `task` is the running task's state, if that could go on. */
+/* Ranks the groups and acts on the result. `task` is the running task, if that could go on. */
 global int choose(s32 cpu, struct task_state *task)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	const struct candidate *best = &state->best;
 
 	for_range(misses, MAX_MISSES) {
-		/* A running visitor is outside the fence, so it queues again behind the others. */
-		arbitrate(cpu, task ? task->group + 1 : 0);
-		if (state->inbox_length && take_from_inbox(cpu))
+		int outcome = NOTHING;
+
+		/* A pinned outsider is no candidate, so it queues again behind the others. */
+		pick_group(cpu, task ? task->group : NO_GROUP);
+		if (state->cpu_queue_length && take_from_cpu_queue(cpu))
 			return TOOK_ANOTHER;
 		if (best->rank == RANK_NONE)
 			return NOTHING;
+		if (!prepare_turn(cpu, best->group, best->domain, state->now))
+			continue;
 		if (task &&
 		    (best->is_current ||
 		     (best->group == task->group &&
-		      is_ahead_of_lane(task, lane_number(best->group, best->domain), cpu)))) {
-			record_win(state);
-			return KEPT_CURRENT;
+		      is_ahead_of_queue(task, queue_number(best->group, best->domain), cpu))))
+			outcome = KEPT_CURRENT;
+		else if (take_from_best(cpu))
+			outcome = TOOK_ANOTHER;
+		if (outcome != NOTHING) {
+			state->has_picked = true;
+			record_win(cpu);
+			return outcome;
 		}
-		if (take_best(cpu))
-			return TOOK_ANOTHER;
+		release_quota(state);
 	}
-	state->next_release = state->now + SLICE;
+	state->retry_at = state->now + SLICE;
+	state->has_missed = true;
 	if (task && fence_admits(task->group, cpu) &&
 	    rank_on(task->group, cpu, state->now) != RANK_NONE)
 		return KEPT_CURRENT;
 	return NOTHING;
 }
 
+/*
+ * Takes the group's next thread when one sleeps in the middle of its turn, and returns whether
+ * there was one. Ranking again could give no other answer unless another queue has filled
+ * meanwhile.
+ */
+static __always_inline bool continue_turn(s32 cpu, u64 now)
+{
+	const struct cpu_state *state = cpu_state(cpu);
+	u32 domain = cpu_spec(cpu)->domain, number = queue_number(state->group, domain);
+	struct queue *queue;
+
+	if (!state->in_turn || now >= state->turn_end || state->cpu_queue_length ||
+	    state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
+		return false;
+	queue = queue_at(number);
+	if (!queue || !queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
+	    !dsq_take(number))
+		return false;
+	queue->served_at = now;
+	return true;
+}
+
+/* Passes a kick on to an idle CPU, if this one runs something other than what it was kicked for. */
+static __always_inline void pass_on_kick(struct cpu_state *state)
+{
+	u32 number = state->kicked_for - 1;
+
+	if (!state->kicked_for)
+		return;
+	state->kicked_for = 0;
+	wake_cpu_for(number, state->now);
+}
+
+/* Returns false if no queue can have work for the CPU, which is far cheaper than ranking them. */
+static __always_inline bool may_have_work(s32 cpu)
+{
+	u32 owner = cpu_spec(cpu)->owner;
+
+	cpu_state(cpu)->best.rank = RANK_NONE;
+	if (owner == SYSTEM_GROUP ? hinted(HAS_UPPER_TIERS_WAITING)
+				  : READ_ONCE(group_state(owner)->queued_domains))
+		return true;
+	return hinted(HAS_LOW_TIERS_WAITING) && low_tiers_can_win(cpu);
+}
+
+/*
+ * Withdraws the CPU's published rank, and returns true. If a waker has reserved the CPU, its task
+ * is on its way to the local DSQ, so the CPU must stay free and this returns false. The kernel can
+ * still send that task elsewhere, so a timer ends the wait.
+ */
+static __always_inline bool withdraw_rank(s32 cpu)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	u32 rank = published_rank(state);
+
+	if (rank != RANK_NONE && !reserve_cpu(cpu, rank)) {
+		state->awaits_task = true;
+		start_timer(CPU_TIMER(cpu), MIN_SLICE);
+		return false;
+	}
+	state->published = 0;
+	return true;
+}
+
+/* Publishes that the CPU is idle, and then looks once more; wait_in_queue() says why. */
+global int go_idle(s32 cpu, u64 now)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	u32 domain = cpu_spec(cpu)->domain;
+
+	/* A claim can come between the choice of this CPU and its dispatch. */
+	if (state->kicked_for && is_kept_clear(cpu, now) &&
+	    is_low_tier(group_spec((state->kicked_for - 1) % MAX_GROUPS)->tier))
+		pass_on_kick(state);
+	state->kicked_for = 0;
+	if (!withdraw_rank(cpu))
+		return 0;
+	if (has_claim(cpu) && !awaits_sleeper(cpu, now))
+		release_claim(cpu);
+	publish_rank(cpu, RANK_IDLE);
+	if (nr_domains > 1 && (is_shared(cpu) || is_lent(cpu))) {
+		set_hint(HAS_IDLE_CPU, domain);
+		if (!(core_of(cpu) & ~READ_ONCE(domain_state(domain)->running[RANK_IDLE])))
+			set_hint(HAS_IDLE_CORE, domain);
+	}
+	if (has_claim(cpu))
+		watch_claims(domain, now);
+
+	if (may_have_work(cpu))
+		pick_group(cpu, NO_GROUP);
+	/* After a miss the timer brings it back, or two CPUs could keep each other looking. */
+	if (state->best.rank != RANK_NONE && state->has_missed)
+		state->retry_at = now;
+	if (state->best.rank != RANK_NONE && !state->has_missed) {
+		u32 number = queue_number(state->best.group, state->best.domain);
+
+		if (reserve_cpu(cpu, RANK_IDLE))
+			kick_for(number, cpu);
+		else
+			wake_cpu_for(number, now);
+	} else if (state->retry_at != NEVER) {
+		start_timer(CPU_TIMER(cpu),
+			    min(max(state->retry_at, now + MIN_SLICE) - now, SECOND));
+	}
+	return 0;
+}
+
+/* Decides what the CPU runs next. `prev` is the task that it has been running, if any. */
 static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	bool runnable = prev && (prev->scx.flags & SCX_TASK_QUEUED);
 	struct task_state *task = prev && runnable ? task_state(prev) : NULL;
 	u64 now = bpf_ktime_get_ns();
-	int outcome;
+	int outcome = NOTHING;
+
+	if (!runnable && continue_turn(cpu, now))
+		return;
+	if (state->kicked_for || state->awaits_task)
+		publish_rank(cpu, RANK_NONE);
+	else if (published_rank(state) == RANK_IDLE && !withdraw_rank(cpu))
+		return;
 
 	state->now = now;
 	state->dispatches++;
-	state->next_release = -1;
+	state->retry_at = NEVER;
+	state->has_picked = state->has_missed = state->interrupted = state->awaits_task = false;
 	state->arrivals_seen = READ_ONCE(domain_state(cpu_spec(cpu)->domain)->arrivals);
 	if (prev && task) {
-		task->slice_end = 0;
 		if (!is_per_cpu_kthread(prev))
-			settle(prev, task, cpu);
-		refresh(prev, task);
-		/* It needs no rank: it takes every other turn, or every turn if it is alone. */
+			account(prev, task, cpu);
+		refresh_task(prev, task);
+		/* Such a task needs no rank. It takes every other turn, or every turn if alone. */
 		if (skips_queues(prev))
 			task = NULL;
 		else
 			runnable = false;
 	}
+	end_turn(state);
 
 	charge_rescue(state, now);
-	if (sweep_due && is_shared(cpu) && clear_bits(&sweep_due, 1))
+	if (sweep_due.value && is_shared(cpu) && clear_bits(&sweep_due.value, 1))
 		sweep(cpu, now);
 	if (rescue_is_due(state, now) && take_rescue(cpu, now))
-		return;
+		outcome = TOOK_ANOTHER;
+	else if (task || state->cpu_queue_length || may_have_work(cpu))
+		outcome = choose(cpu, task);
 
-	outcome = choose(cpu, task);
 	if (outcome == KEPT_CURRENT && prev && task) {
-		if (!has_better_cpu(prev, task, cpu, now)) {
-			state->summoned = 0;
+		if (!has_better_cpu(task, cpu, now)) {
+			pass_on_kick(state);
 			start_slice(prev, task, cpu, now);
 			return;
 		}
+		task->note.is_moving = true;
+		state->has_picked = false;
+		release_quota(state);
 		outcome = choose(cpu, NULL);
 	}
-	state->summoned = 0;
-	if (outcome != NOTHING || (state->rescue_at && take_rescue(cpu, now)))
-		return;
-	if (prev && runnable) {
+	if (outcome == NOTHING && !(state->rescue_at && take_rescue(cpu, now))) {
+		if (!prev || !runnable) {
+			go_idle(cpu, now);
+			return;
+		}
 		prev->scx.slice = SLICE;
-		return;
 	}
-
-	if (state->next_release != (u64)-1) {
-		u64 ahead = now + foresight(cpu, now);
-
-		set_alarm(cpu, min(max(state->next_release, ahead + MIN_ALARM) - ahead, SECOND));
-	}
-	show_idle(cpu);
+	pass_on_kick(state);
 }

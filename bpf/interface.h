@@ -1,43 +1,56 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What user space writes and reads. docs/architecture.md explains the terms. */
+/*
+ * What user space writes and reads. The Rust side gets these types and constants from the compiled
+ * object, so each is defined only here. docs/scheduler.md explains the terms.
+ */
 #pragma once
 
 #include "kernel.h"
 
-#define MAX_CPUS 1024
-#define MAX_DOMAINS 64
-#define DOMAIN_CPUS 64
-#define MAX_GROUPS 8192
-#define MAX_LIMIT_DEPTH 6
+enum constant {
+	MAX_CPUS = 1024,
+	MAX_DOMAINS = 32,
+	DOMAIN_CPUS = 64,
+	MAX_GROUPS = 8192,
+	MAX_LIMIT_DEPTH = 6,
+	/*
+	 * Tasks outside pods. It has no limit and owns nothing, so its slot also stands for none.
+	 */
+	SYSTEM_GROUP = 0,
+	/* Kernel threads that are not bound to a CPU. The scheduler fills in this slot itself. */
+	KERNEL_GROUP = 1,
+	FIRST_FREE_GROUP = 2,
+	WAIT_BUCKETS = 20,
+};
 
 enum tier { TIER_CRITICAL, TIER_HIGH, TIER_NORMAL, TIER_LOW, TIER_BACKGROUND, NR_TIERS };
 
-/* Tasks outside pods. It has no limit and owns nothing, so its slot also stands for "none". */
-#define SYSTEM_GROUP 0
+/* Inside a group, the lower class runs first. */
+enum thread_class { CLASS_LATENCY = -1, CLASS_PLAIN, CLASS_YIELD };
 
+/* Where a CPU is, and who owns it. */
 struct cpu_spec {
 	u32 domain;
-	/* Its place in the domain's masks. */
+	/* Its bit in the domain's masks. */
 	u32 index;
 	u32 owner;
 	u32 online;
 };
 
-/* CPUs that share a cache. The masks are by place, and a core's CPUs have adjacent places. */
+/* Up to 64 CPUs that share a cache. In its masks, the CPUs of a core have adjacent bits. */
 struct domain_spec {
 	u64 all;
 	u64 first_of_core;
 	u64 shared;
-	/* Owned, but open to `low` and `background` while the owner leaves the core idle. */
+	/* These are owned, but open to `low` and `background` while the owner leaves them idle. */
 	u64 lent;
-	/* Where the node's daemons and interrupts are pinned. */
+	/* The node's daemons and interrupts are pinned to these. */
 	u64 reserved;
+	/* These two are sets of domains, and include this one. */
+	u64 same_node;
+	u64 same_package;
 	u32 nr_shared;
-	/* How many of `nearest` are on this NUMA node. */
-	u32 nr_near;
 	u16 cpus[DOMAIN_CPUS];
-	/* Every domain, this one first. */
-	u8 nearest[MAX_DOMAINS];
 };
 
 /* A container, or another cgroup that has a limit. Rates are in millicores. */
@@ -47,82 +60,96 @@ struct group_spec {
 	/* The domains next to its GPUs and NICs. */
 	u64 near_domains;
 	u32 tier;
-	/* The group whose request and shares this one draws on: itself, for a container. */
+	/* The group whose request and shares this one draws on. A container names itself. */
 	u32 account;
 	u32 shares;
 	/* What it is promised of the shared pool. */
 	u32 request;
-	/* While it has no more runnable threads than this, each may take a whole core. */
+	/* While it has no more runnable threads than this, each may claim a whole core. */
 	u32 spread;
-	/* 0 for none. */
+	/* These three come from cpu.max and cpu.max.burst. A limit of 0 means none. */
 	u32 limit;
 	u32 period_us;
+	u32 burst_us;
 	/* The nearest ancestor with a limit. */
 	u32 parent;
-	/* Its threads may have roles, and some of them seats. */
+	/* Whether a profile gives its threads roles, and whether some of those dedicate a CPU. */
 	u16 has_roles;
-	u16 has_seats;
+	u16 has_dedicated_cpus;
 };
 
-/* Lower runs first. */
-enum thread_class { CLASS_LATENCY = -1, CLASS_PLAIN, CLASS_YIELD };
-
-/* What a profile makes of one thread. */
+/* What a profile has decided for one thread. */
 struct thread_role {
-	s32 class;
-	/* The owned CPU that is kept for it, plus one. */
-	u32 seat;
+	enum thread_class class;
+	/* The owned CPU that is dedicated to it, plus one. */
+	u32 dedicated_cpu;
 };
 
-#define WAIT_BUCKETS 20
-/* In nanoseconds. Each bucket's bound is twice the last one's. */
-#define FIRST_WAIT_BOUND 16000
-
-/* What has happened to a thread, or to all those of a group. */
-struct tally {
+/* What has happened to a thread, or to all the threads of a group. */
+struct thread_counters {
 	u64 wait_ns;
 	u64 throttled_ns;
 	u64 beside_own_ns;
-	u64 beside_strangers_ns;
+	u64 beside_others_ns;
 	u64 migrations;
 	u64 preemptions;
 	u64 waits[WAIT_BUCKETS];
 };
 
+/* The first three fields stand in for cpu.stat, which counts no throttling under sched_ext. */
 struct group_stats {
 	u64 throttled_ns;
 	u64 periods;
 	u64 throttled_periods;
 	u64 rescues;
-	struct tally threads;
+	struct thread_counters threads;
 };
 
+/* Why the kernel unloaded the scheduler. */
 struct exit_record {
 	s64 code;
 	char reason[128];
 	char message[1024];
-	/* Written last; 0 while the scheduler runs. */
+	/* This is written last, and is 0 while the scheduler runs. */
 	u32 kind;
 };
 
-/* Fixed at load. */
-const volatile u32 nr_cpus = 1;
-const volatile u32 nr_domains = 1;
-const volatile u32 smt_width = 1;
+#ifdef __bpf__
+#define fixed_at_load const volatile
+#else
+#define fixed_at_load
+#endif
+
+fixed_at_load u32 nr_cpus = 1;
+fixed_at_load u32 nr_domains = 1;
+fixed_at_load u32 smt_width = 1;
+/* The time between two scheduler ticks. */
+fixed_at_load u64 tick_ns = 4000000;
+/* This is false in a kernel whose lockdown forbids BPF to copy kernel memory. */
+fixed_at_load u32 may_copy_strings = 1;
+/* The bound of the first bucket of waits. Each later one has twice the bound of the last. */
+fixed_at_load u64 first_wait_bound_ns = 1;
+
+/* Only types that a variable uses are exported to Rust. */
+fixed_at_load struct {
+	enum constant constant;
+	enum tier tier;
+	struct thread_role role;
+} exported_types;
 
 struct cpu_spec cpu_specs[MAX_CPUS];
 struct domain_spec domain_specs[MAX_DOMAINS];
 struct group_spec group_specs[MAX_GROUPS];
 struct exit_record exit_record;
 
-/* Slots below this have their queues. */
+/* The slots below this number have their queues. */
 u32 nr_groups;
-/* Raised after any change, so that tasks look up their group and CPUs again. */
+/* User space raises this after any change, so that each task looks up its group again. */
 u32 generation;
-/* The plugin counts as the system, even in a pod. */
+/* The plugin's own threads belong to SYSTEM_GROUP, even when it runs in a pod. */
 s32 plugin_tgid;
 
-/* A task belongs to the group of its nearest listed cgroup. */
+/* Maps cgroup ids to groups. A task belongs to the group of its nearest listed cgroup. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
 	__uint(max_entries, 2 * MAX_GROUPS);
@@ -137,7 +164,7 @@ struct {
 	__type(value, struct group_stats);
 } group_stats SEC(".maps");
 
-/* User space names a thread by a pidfd, and its role ends with it. */
+/* User space names a thread by a pidfd, and the kernel drops its role when it exits. */
 struct {
 	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
 	__uint(map_flags, BPF_F_NO_PREALLOC);

@@ -1,7 +1,8 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
 /*
- * The little of the kernel that the scheduler touches. Field offsets are relocated at load, and
- * every kfunc that was ever renamed is weak, so one object loads on 6.12 to 7.3.
+ * Declarations of the kernel's structs and kfuncs that the scheduler uses. Field offsets are
+ * relocated at load, and every kfunc that was ever renamed is weak, so one object loads on 6.12 to
+ * 7.3. tests/scheduler implements the same declarations as an ordinary C program.
  */
 #pragma once
 
@@ -18,9 +19,11 @@ enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_TASK_STORAGE 
 #define ENOMEM 12
 #define PF_EXITING 0x4
 #define PF_KTHREAD 0x200000
+#define TASK_UNINTERRUPTIBLE 0x2
+#define TASK_NOLOAD 0x400
 #define SIGKILL_BIT (1 << 8)
 
-/* Literals, because some vendors' BTF cuts 64-bit enumerators to 32 bits. */
+/* These are literals, because some vendors' BTF cuts 64-bit enumerators to 32 bits. */
 #define SCX_DSQ_GLOBAL ((1ULL << 63) | 1)
 #define SCX_DSQ_LOCAL ((1ULL << 63) | 2)
 #define SCX_DSQ_LOCAL_ON (3ULL << 62)
@@ -32,7 +35,9 @@ enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_TASK_STORAGE 
 #define SCX_TASK_QUEUED 1
 #define SCX_OPS_ENQ_LAST 2
 
+#ifdef __bpf__
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+#endif
 struct cpumask {
 	unsigned long bits[1];
 };
@@ -66,25 +71,26 @@ struct sched_ext_entity {
 	u64 dsq_vtime;
 };
 
-typedef struct {
-	unsigned long sig[1];
-} sigset_t;
-
 struct sigpending {
-	sigset_t signal;
+	struct {
+		unsigned long sig[1];
+	} signal;
 };
 
 struct task_struct {
+	unsigned int __state;
 	unsigned int flags;
 	struct sched_entity se;
 	struct sched_ext_entity scx;
 	int nr_cpus_allowed;
 	const struct cpumask *cpus_ptr;
+	struct cpumask cpus_mask;
 	unsigned short migration_disabled;
 	int pid;
 	int tgid;
 	struct sigpending pending;
 	struct css_set *cgroups;
+	void *journal_info;
 };
 
 enum scx_exit_kind { SCX_EXIT_NONE };
@@ -95,7 +101,9 @@ struct scx_exit_info {
 	const char *reason;
 	char *msg;
 };
+#ifdef __bpf__
 #pragma clang attribute pop
+#endif
 
 struct bpf_timer {
 	u64 opaque[2];
@@ -139,6 +147,7 @@ bool scx_bpf_dsq_insert___v2___weak(struct task_struct *p, u64 dsq, u64 slice, u
 void scx_bpf_dsq_insert(struct task_struct *p, u64 dsq, u64 slice, u64 flags) optional;
 void scx_bpf_dispatch(struct task_struct *p, u64 dsq, u64 slice, u64 flags) optional;
 
+/* Adds the task to the end of a first-in, first-out queue. */
 static __always_inline void dsq_append(struct task_struct *p, u64 dsq, u64 slice, u64 flags)
 {
 	if (bpf_ksym_exists(scx_bpf_dsq_insert___v2___weak))
@@ -163,6 +172,7 @@ void scx_bpf_dsq_insert_vtime(struct task_struct *p, u64 dsq, u64 slice, u64 vti
 void scx_bpf_dispatch_vtime(struct task_struct *p, u64 dsq, u64 slice, u64 vtime, u64 flags)
 	optional;
 
+/* Adds the task to a queue that is sorted by virtual time. */
 static __always_inline void dsq_sort_in(struct task_struct *p, u64 dsq, u64 slice, u64 vtime)
 {
 	if (bpf_ksym_exists(__scx_bpf_dsq_insert_vtime)) {
@@ -180,7 +190,7 @@ bool scx_bpf_dsq_move_to_local___v2___weak(u64 dsq, u64 flags) optional;
 bool scx_bpf_dsq_move_to_local(u64 dsq) optional;
 bool scx_bpf_consume(u64 dsq) optional;
 
-/* Takes the first task that the dispatching CPU may run. */
+/* Takes the first task that the dispatching CPU may run, and returns whether there was one. */
 static __always_inline bool dsq_take(u64 dsq)
 {
 	if (bpf_ksym_exists(scx_bpf_dsq_move_to_local___v2___weak))
@@ -203,6 +213,7 @@ static __always_inline bool dsq_move(struct bpf_iter_scx_dsq *it, struct task_st
 	return scx_bpf_dispatch_from_dsq(it, p, dsq, 0);
 }
 
+/* Visits the tasks of a queue in order. */
 #define for_each_queued(p, it, dsq)                                                                \
 	for (struct bpf_iter_scx_dsq it __attribute__((cleanup(bpf_iter_scx_dsq_destroy))),        \
 	     *started = (bpf_iter_scx_dsq_new(&it, dsq, 0), &it);                                  \

@@ -1,53 +1,75 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
 /*
- * Nothing stalls: a sweep finds tasks that have waited too long, whatever the reason, and each gets
- * a very short slice. The worst wait is OVERDUE, a SWEEP_PERIOD to be found and another to be
- * served.
+ * A rescue is a very short slice for a task that the rules would keep waiting. It is charged like
+ * any other, so the group pays for it later. Two kinds of task get one.
+ *
+ * The kernel ejects a scheduler that lets any task wait 30 s, even a throttled one. So a sweep
+ * finds the tasks that have waited OVERDUE, and spreads their rescues over the time until the next
+ * sweep.
+ *
+ * A task that is held back inside the kernel keeps its locks, and other containers wait for those.
+ * So it gets rescues until it seems to have released them.
  */
 #pragma once
 
-#include "cpu.h"
-#include "lane.h"
+#include "queue.h"
 
 #define OVERDUE (4 * SECOND)
 #define SWEEP_PERIOD (400 * MS)
-#define MIN_RESCUE_SLICE (100 * US)
 #define MAX_RESCUE_SLICE (800 * US)
-/* What rescues may take of a CPU that has other work, so that a flood cannot starve the system. */
+/* The sweep's rescues take at most these millicores of a busy CPU, so the system still runs. */
 #define RESCUE_RATE 667
-#define SWEEP_ALARM MAX_CPUS
+/* Between two ordinary slices, a task gets at most this many rescues for each sign of a lock. */
+#define RESCUES_IN_TRANSACTION 64
+#define RESCUES_AFTER_SLEEP 4
 
+/* Returns whether the task has waited so long that it must run, whatever its rank. */
 static __always_inline bool is_overdue(const struct task_state *task, u64 now)
 {
 	return now > task->queued_at + OVERDUE;
 }
 
-/* On a slow machine the shortest slice would be over before the task left the kernel. */
-static __always_inline u64 rescue_slice(s32 cpu, u64 now)
+/*
+ * Returns whether a task that found no CPU may be holding up others inside the kernel. One sign is
+ * an open file system transaction, which stops every fsync there. The other is waking from an
+ * uninterruptible sleep, which is how a task is given a mutex or a page that others wait for too.
+ */
+static __always_inline bool may_hold_locks(const struct task_struct *p,
+					   const struct task_state *task, u32 rank, bool waking)
 {
-	u64 switch_cost = now - cpu_state(cpu)->now;
-
-	return min(max(32 * switch_cost, MIN_RESCUE_SLICE), MAX_RESCUE_SLICE);
+	if (p->journal_info)
+		return task->lock_rescues < RESCUES_IN_TRANSACTION;
+	return waking && task->slept_uninterruptibly && task->lock_rescues < RESCUES_AFTER_SLEEP &&
+	       (rank == RANK_NONE || is_low_tier(group_spec(task->group)->tier));
 }
 
-/* Prefers a CPU that the fence admits the task to, and that will get round to it. */
+/* Returns the length of a rescue. On a slow machine, the shortest would end inside the switch. */
+static __always_inline u64 rescue_slice(const struct cpu_state *state, u64 now)
+{
+	u64 switch_cost = state->rescue_began ? now - state->rescue_began : 0;
+
+	return min(max(32 * switch_cost, MIN_SLICE), MAX_RESCUE_SLICE);
+}
+
+/* Chooses the CPU for an overdue task: one that the fence admits it to, and that will dispatch. */
 static __always_inline s32 rescuer_of(struct task_struct *p, const struct task_state *task,
 				      s32 sweeper, u64 now)
 {
-	s32 cpu = waiting_place(p, task, scx_bpf_task_cpu(p));
+	s32 cpu = waiting_place(task, scx_bpf_task_cpu(p));
 
-	if (((!is_shared(cpu) && !owns(task->group, cpu)) || is_taken(cpu, now)) &&
+	if (((!is_shared(cpu) && !owns(task->group, cpu)) || runs_real_time(cpu, now)) &&
 	    allowed_on(p, sweeper))
 		return sweeper;
 	return allowed_on(p, cpu) ? cpu : scx_bpf_task_cpu(p);
 }
 
-global int sweep_lane(u32 number, s32 sweeper, u64 now)
+/* Moves the tasks of one queue that cannot go on waiting to the rescue queues of their CPUs. */
+global int sweep_queue(u32 number, s32 sweeper, u64 now)
 {
-	struct lane *lane = lane_at(number);
+	struct queue *queue = queue_at(number);
 	struct task_struct *p;
 
-	if (!lane || !lane_length(lane) || now < lane->filled_at + SWEEP_PERIOD / 2)
+	if (!queue || !queue_length(queue) || now < queue->filled_at + SWEEP_PERIOD / 2)
 		return 0;
 	for_each_queued(p, it, number) {
 		struct task_state *task = task_state(p);
@@ -58,37 +80,43 @@ global int sweep_lane(u32 number, s32 sweeper, u64 now)
 			       !fence_admits(task->group, task->home)))
 			continue;
 		cpu = rescuer_of(p, task, sweeper, now);
-		task->overdue = !is_dying(p);
+		task->needs_rescue = !is_dying(p);
+		/* The queue counts the task until it runs, so dispatches should check the DSQ. */
 		if (dsq_move(&it, p, RESCUE_QUEUE(cpu)))
-			lane->refused_by = -1;
+			queue->missed_by = -1;
 	}
 	return 0;
 }
 
+/* Sweeps every listed queue of a domain. */
 global int sweep_domain(u32 domain, s32 sweeper, u64 now)
 {
-	for_range(i, NR_TIERS * nr_backlog_words()) {
-		u32 word = i / NR_TIERS;
-
-		for_each_bit(bit, *backlog_word(domain, i % NR_TIERS, word))
-			sweep_lane(lane_number(word * 64 + bit, domain), sweeper, now);
+	for_range(list, NR_LISTS) {
+		for_each_listed(group, domain, list)
+			sweep_queue(queue_number(group, domain), sweeper, now);
 	}
 	return 0;
 }
 
+/* Finds the overdue tasks, and paces each CPU so that a thousand rescues never run back to back. */
 global int sweep(s32 sweeper, u64 now)
 {
 	for_range(domain, nr_domains)
 		sweep_domain(domain, sweeper, now);
 
-	/* Spread each CPU's rescues over the period, so that a thousand never run back to back. */
 	for_range(cpu, nr_cpus) {
 		struct cpu_state *state = cpu_state(cpu);
 		s32 waiting = cpu_spec(cpu)->online ? scx_bpf_dsq_nr_queued(RESCUE_QUEUE(cpu)) : 0;
 
+		/*
+		 * A reservation stays if the kernel sends the task elsewhere, until the CPU
+		 * dispatches.
+		 */
+		if (is_idle_and_reserved((s32)cpu))
+			scx_bpf_kick_cpu((s32)cpu, SCX_KICK_IDLE);
 		if (waiting <= 0)
 			continue;
-		/* A CPU that is behind keeps its arrears. */
+		/* A CPU that is behind with its rescues stays behind, so that it catches up. */
 		if (!state->rescue_at)
 			state->rescue_at = now;
 		state->rescue_gap = SWEEP_PERIOD / (u32)waiting;
@@ -97,23 +125,25 @@ global int sweep(s32 sweeper, u64 now)
 	return 0;
 }
 
-/* From dispatch to dispatch, since switching costs about as much as such a slice. */
+/* Charges a rescue from dispatch to dispatch, since switching costs about as much as its slice. */
 static __always_inline void charge_rescue(struct cpu_state *state, u64 now)
 {
 	u64 began = state->rescue_began;
 
 	if (!began)
 		return;
-	spend(&state->rescue_clock, time_to_earn(now - began, RESCUE_RATE), began - BURST / 4,
-	      now + BURST);
+	spend(&state->rescue_clock, time_to_earn(now - began, RESCUE_RATE), began - SAVING_TIME / 4,
+	      now + SAVING_TIME);
 	state->rescue_began = 0;
 }
 
+/* Returns whether the CPU's next rescue should go before its other work. */
 static __always_inline bool rescue_is_due(const struct cpu_state *state, u64 now)
 {
 	return state->rescue_at && max(state->rescue_at, state->rescue_clock) <= now;
 }
 
+/* Takes the next task from the CPU's rescue queue, and returns whether there was one. */
 global bool take_rescue(s32 cpu, u64 now)
 {
 	struct cpu_state *state = cpu_state(cpu);
@@ -125,20 +155,4 @@ global bool take_rescue(s32 cpu, u64 now)
 	state->rescue_at = min(state->rescue_at, now) + state->rescue_gap;
 	state->rescue_began = now;
 	return true;
-}
-
-/* The sweep needs a dispatch to run in, and on a node that is all throttled none may come. */
-static int on_sweep_alarm(void *map, const u32 *key, struct alarm *alarm)
-{
-	sweep_due = 1;
-	for_range(domain, nr_domains) {
-		u64 idle = domain_state(domain)->running[RANK_IDLE] & domain_spec(domain)->shared;
-
-		if (idle) {
-			scx_bpf_kick_cpu(cpu_at(domain, lowest_bit(idle)), SCX_KICK_IDLE);
-			break;
-		}
-	}
-	bpf_timer_start(&alarm->timer, SWEEP_PERIOD, 0);
-	return 0;
 }

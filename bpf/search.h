@@ -1,59 +1,84 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* Finding a CPU for a task. The work depends on the machine, never on how many tasks it runs. */
+/*
+ * Finding a CPU for a task. Each step is a few operations on a domain's masks, so the work does not
+ * depend on how many tasks or containers there are.
+ */
 #pragma once
 
 #include "role.h"
 
-/* Preemption looks no further than this many domains; stealing evens out the rest. */
-#define MAX_PREEMPT_DOMAINS 4
+/* A preference is tried in this many domains. Only the search for any idle CPU tries them all. */
+#define MAX_DOMAINS_PER_CHOICE 3
+/*
+ * After a thread has changed NUMA node, only having no CPU at all moves it again within this time.
+ */
+#define NODE_SETTLING_TIME (2 * SECOND)
 
-/* In slices. */
-#define PATIENCE 64
-#define RESERVED_PATIENCE 3
+/*
+ * A thread on a shared core that it has claimed moves once a whole core has been better this long.
+ */
+#define SLICES_BEFORE_MOVING 3
+/* Whatever runs on its sibling is mostly gone in a moment, so it waits longer to share a core. */
+#define SLICES_BEFORE_STACKING 64
 
-/* From best to worst. */
+/* The kinds of CPU that a task can get without displacing its own tier, from best to worst. */
 enum choice {
 	OWN_CORE,
-	/* Idle or else clearable, and not reserved: no guard keeps pinned daemons off a core. */
-	QUIET_CORE,
+	/* An idle or else a clearable core that is not reserved. Pinned daemons ignore a claim. */
+	UNRESERVED_CORE,
 	IDLE_CORE,
-	/* Runs only `low` and `background`, which will be sent off it. */
+	/* A core that runs only `low` and `background`, which a claim will send away. */
 	CLEARABLE_CORE,
 	OWN_CPU,
 	IDLE_BESIDE_LOWER_TIER,
 	IDLE_BESIDE_SAME_TIER,
-	/* Sending one scavenger away is better than disturbing a guarded core. */
-	SCAVENGED_CPU,
+	/* Preempting `low` or `background` is better than taking an idle CPU of a claimed core. */
+	LOW_TIER_CPU,
 	IDLE_CPU,
-	/* Where OWN_CPU comes for a group whose cores are seats. */
-	BESIDE_SEAT,
+	/* This takes the place of OWN_CPU in a group whose cores each have a dedicated thread. */
+	BESIDE_DEDICATED_CPU,
 };
 
 struct search {
+	u64 now;
+	/* The domains in which it looks for anything better than an idle CPU. */
 	u64 domains;
-	u32 group;
-	/* RANK_NONE keeps it to its own cores. */
+	u32 tier;
+	/* With RANK_NONE, it looks only at the group's own cores. */
 	u32 rank;
-	/* Wins among equals, for its caches. */
+	/* This CPU wins among equals, since the task's caches are there. */
 	s32 previous;
 	/* The domain to start in: that of `previous`, unless the group's devices are elsewhere. */
 	u32 origin;
-	/* The task is running on `previous`, so count that as idle. */
-	bool vacating;
-	bool only_idle;
-	bool is_hot;
+	/* Any claim of `previous` is the task's own. */
+	bool has_previous;
+	/* The task has `previous` now, and preempts only what a claim would send away. */
+	bool is_running;
 };
 
-static __always_inline u64 open_to(u32 domain, u32 tier)
+/* Returns whether the CPU is away from the devices of the task's group. */
+static __always_inline bool is_far(const struct task_state *task, s32 cpu)
 {
-	const struct domain_spec *spec = domain_spec(domain);
-	u64 guarded = domain_state(domain)->guarded;
-
-	if (!is_scavenger(tier))
-		return spec->shared;
-	return (spec->shared | spec->lent) & ~(guarded ? cores_touching(spec, guarded) : 0);
+	return task->near && !(group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain));
 }
 
+/* Describes a search for a task that last ran on `cpu`. */
+static __always_inline struct search search_from(const struct task_state *task, s32 cpu, u64 now)
+{
+	u32 domain = cpu_spec(cpu)->domain, origin = is_far(task, cpu) ? task->near - 1 : domain;
+	bool stays = nr_domains > 1 && now < task->changed_node_at + NODE_SETTLING_TIME;
+
+	return (struct search){
+		.now = now,
+		.domains = task->domains & (stays ? domain_spec(origin)->same_node : ~0ULL),
+		.tier = group_spec(task->group)->tier,
+		.rank = rank_in(task->group, domain, now),
+		.previous = cpu,
+		.origin = origin,
+	};
+}
+
+/* Returns the bit of the search's previous CPU, if that is in the domain. */
 static __always_inline u64 previous_in(const struct search *search, u32 domain)
 {
 	const struct cpu_spec *previous = cpu_spec(search->previous);
@@ -61,195 +86,249 @@ static __always_inline u64 previous_in(const struct search *search, u32 domain)
 	return previous->online && previous->domain == domain ? BIT(previous->index) : 0;
 }
 
+/*
+ * Returns the domain's CPUs of one kind. For the kinds of own CPU, those of any owner are returned.
+ */
 global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, u32 domain)
 {
 	const struct domain_spec *spec = domain_spec(domain);
-	u32 tier = group_spec(search->group)->tier;
-	u64 idle = domain_state(domain)->running[RANK_IDLE], open = open_to(domain, tier);
+	const struct domain_state *state = domain_state(domain);
+	u64 own = search->has_previous ? previous_in(search, domain) : 0;
+	u64 idle = state->running[RANK_IDLE] | (search->is_running ? own : 0);
+	u64 open = open_to(domain, search->tier);
+	/* A core whose thread is asleep for a moment does not count as free. */
+	u64 free = idle & (~state->claimed | own);
 
-	if (search->vacating)
-		idle |= previous_in(search, domain);
 	switch (choice) {
 	case OWN_CORE:
-		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) &
-		       ~spec->shared;
-	case QUIET_CORE:
+		return cores_inside(spec, free | running_low_tiers(state)) & ~spec->shared;
+	case UNRESERVED_CORE:
 		open &= ~cores_touching(spec, spec->reserved);
-		return (cores_inside(spec, idle) & open)
-			       ?: cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) &
-					  open;
+		return (cores_inside(spec, free) & open)
+			       ?: cores_inside(spec, free | running_low_tiers(state)) & open;
 	case IDLE_CORE:
-		return cores_inside(spec, idle) & open;
+		return cores_inside(spec, free) & open;
 	case CLEARABLE_CORE:
-		return cores_inside(spec, idle | running_from_tier(domain, TIER_LOW)) & open;
+		return cores_inside(spec, free | running_low_tiers(state)) & open;
 	case OWN_CPU:
-	case BESIDE_SEAT:
+	case BESIDE_DEDICATED_CPU:
 		return (idle | running_from_tier(domain, TIER_HIGH)) & ~spec->shared;
 	case IDLE_BESIDE_LOWER_TIER:
-		return cores_inside(spec, idle | running_from_tier(domain, tier + 1)) & idle & open;
+		return cores_inside(spec, free | running_from_tier(domain, search->tier + 1)) &
+		       free & open;
 	case IDLE_BESIDE_SAME_TIER:
-		return cores_inside(spec, idle | running_from_tier(domain, tier)) & idle & open;
-	case SCAVENGED_CPU:
-		if (!(idle & open & cores_touching(spec, domain_state(domain)->guarded)))
+		return cores_inside(spec, free | running_from_tier(domain, search->tier)) & free &
+		       open;
+	case LOW_TIER_CPU:
+		if (!(idle & open & cores_touching(spec, state->claimed)))
 			return 0;
-		return running_from_tier(domain, TIER_LOW) & open;
+		return running_low_tiers(state) & open;
 	default:
 		return idle & open;
 	}
 }
 
-global s32 first_allowed(struct task_struct *p __arg_trusted,
-			 const struct search *search __arg_nonnull, u32 domain, u64 mask, bool own)
+/* Returns one CPU of `mask` that the task may run on, its previous one if it can, or NO_CPU. */
+global s32 pick_cpu(const struct task_state *task __arg_nonnull,
+		    const struct search *search __arg_nonnull, u32 domain, u64 mask)
 {
-	if ((mask & previous_in(search, domain)) && allowed_on(p, search->previous) &&
-	    (!own || owns(search->group, search->previous)))
+	mask &= allowed_in(task, domain);
+	if ((mask & previous_in(search, domain)) && fence_admits(task->group, search->previous))
 		return search->previous;
-	if (p->nr_cpus_allowed == 1)
-		return NO_CPU;
 	for_each_bit(index, mask) {
 		s32 cpu = cpu_at(domain, index);
 
-		if ((!own || owns(search->group, cpu)) && allowed_on(p, cpu))
+		if (fence_admits(task->group, cpu))
 			return cpu;
 	}
 	return NO_CPU;
 }
 
-/* The nearby CPU with the worst rank, if that is worse than the task's. */
-global s32 find_victim(struct task_struct *p __arg_trusted,
-		       const struct search *search __arg_nonnull, u32 home)
+/*
+ * Returns a CPU that the task may preempt, or NO_CPU. That is the nearest one that runs `low` or
+ * `background`, or else the one with the worst rank in its own domain.
+ */
+global s32 find_victim(const struct task_state *task __arg_nonnull,
+		       const struct search *search __arg_nonnull, u32 domain)
 {
-	u32 tier = group_spec(search->group)->tier;
-	u32 nr_near = min(domain_spec(home)->nr_near, MAX_PREEMPT_DOMAINS);
-	/* A floor gives scavengers a turn, not the right to interrupt. */
-	u32 own_rank = search->rank == RANK_LOW_FLOOR ? RANK_SURPLUS + tier : search->rank;
+	const struct domain_state *state = domain_state(domain);
+	u64 usable = open_to(domain, search->tier) & allowed_in(task, domain), worst = 0;
+	/* A floor gives `low` and `background` a turn, not the right to preempt. */
+	u32 own_rank = search->rank == RANK_LOW_FLOOR ? RANK_SURPLUS + search->tier : search->rank;
 
-	for_range(step, RANK_IDLE - 1 - own_rank) {
-		for_range(n, nr_near) {
-			u32 domain = nth_nearest(home, n);
-			u64 mask = running_at(domain_state(domain), RANK_IDLE - 1 - step);
-			s32 cpu;
+	if (nr_domains > 1 && !is_low_tier(search->tier) && !(running_low_tiers(state) & usable)) {
+		u64 others = hinted(RUNS_LOW_TIERS) & search->domains & ~BIT(domain);
 
-			if (!mask || !(search->domains & BIT(domain)))
-				continue;
-			cpu = first_allowed(p, search, domain, mask & open_to(domain, tier), false);
-			if (cpu != NO_CPU)
-				return cpu;
+		if (others) {
+			u32 other = nearest_of(others, domain);
+			u64 mask = running_low_tiers(domain_state(other)) &
+				   allowed_in(task, other) & domain_spec(other)->shared;
+
+			if (mask)
+				return cpu_at(other, lowest_bit(mask));
+			drop_stale_hint(RUNS_LOW_TIERS, other);
 		}
+	}
+#pragma unroll
+	for (u32 rank = RANK_IDLE - 1; rank > RANK_REQUEST; rank--) {
+		if (rank > own_rank && !worst)
+			worst = state->running[rank] & usable;
+	}
+	return worst ? pick_cpu(task, search, domain, worst) : NO_CPU;
+}
+
+/* Returns the set of choices that apply to the search, leaving out those that cannot succeed. */
+static __always_inline u64 choices_for(const struct task_state *task, const struct search *search)
+{
+	const struct group_spec *spec = group_spec(task->group);
+	const struct domain_state *origin = domain_state(search->origin);
+	u64 choices = 0;
+
+	if (spec->owned_domains)
+		choices |= BIT(OWN_CORE) |
+			   BIT(spec->has_dedicated_cpus ? BESIDE_DEDICATED_CPU : OWN_CPU);
+	if (search->rank == RANK_NONE)
+		return choices;
+	if (may_claim(task->group, search->rank, task->is_hot))
+		choices |= BIT(UNRESERVED_CORE) | BIT(CLEARABLE_CORE);
+	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & task->domains))
+		return choices;
+	if (search->is_running || (hinted(HAS_IDLE_CORE) & search->domains))
+		choices |= BIT(IDLE_CORE);
+	if (smt_width > 1 && (search->is_running || origin->running[RANK_IDLE]))
+		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER);
+	if (origin->claimed && !search->is_running && !is_low_tier(search->tier))
+		choices |= BIT(LOW_TIER_CPU);
+	return choices | BIT(IDLE_CPU);
+}
+
+/* Returns the domains that are worth trying for a choice. */
+static __always_inline u64 domains_for(const struct task_state *task, const struct search *search,
+				       u32 choice)
+{
+	/* No hint counts a running task's own CPU as idle. */
+	u64 at_hand = search->is_running ? BIT(cpu_spec(search->previous)->domain) : 0;
+
+	switch (choice) {
+	case OWN_CORE:
+	case OWN_CPU:
+	case BESIDE_DEDICATED_CPU:
+		return group_spec(task->group)->owned_domains;
+	case UNRESERVED_CORE:
+	case CLEARABLE_CORE:
+		return (at_hand | hinted(HAS_IDLE_CORE) | hinted(RUNS_LOW_TIERS)) & search->domains;
+	case IDLE_CORE:
+		return (at_hand | hinted(HAS_IDLE_CORE)) & search->domains;
+	case IDLE_CPU:
+		return (at_hand | hinted(HAS_IDLE_CPU)) & task->domains;
+	default:
+		/* A better sibling is not worth a cold cache. */
+		return BIT(search->origin);
+	}
+}
+
+/* Returns the nearest CPU of one kind on a machine with several domains, or NO_CPU. */
+global s32 find_across_domains(const struct task_state *task __arg_nonnull,
+			       const struct search *search __arg_nonnull, u32 choice)
+{
+	bool is_preference = choice >= UNRESERVED_CORE && choice <= CLEARABLE_CORE;
+	u32 tries = unknown_zero;
+
+	for_each_domain(domain, domains_for(task, search, choice), search->origin) {
+		u64 mask = cpus_offering(search, choice, domain);
+		s32 cpu = mask ? pick_cpu(task, search, domain, mask) : NO_CPU;
+
+		if (cpu != NO_CPU)
+			return cpu;
+		if (choice == IDLE_CPU) {
+			drop_stale_idle_hint(domain);
+			watch_claims(domain, search->now);
+		}
+		if (choice == IDLE_CORE)
+			drop_stale_hint(HAS_IDLE_CORE, domain);
+		if (is_preference && ++tries >= MAX_DOMAINS_PER_CHOICE)
+			break;
 	}
 	return NO_CPU;
 }
 
-static __always_inline u64 choices_for(const struct search *search)
+/* Returns the best CPU that the task could have now, or NO_CPU. It does not reserve it. */
+global s32 find_cpu(const struct task_state *task __arg_nonnull,
+		    const struct search *search __arg_nonnull)
 {
-	u64 choices = 0;
+	u32 previous_domain = cpu_spec(search->previous)->domain;
+	s32 cpu;
 
-	if (group_spec(search->group)->owned_domains)
-		choices |= BIT(OWN_CORE) |
-			   BIT(group_spec(search->group)->has_seats ? BESIDE_SEAT : OWN_CPU);
-	if (search->rank == RANK_NONE)
-		return choices;
-	if (may_spread(search->group, search->rank, search->is_hot))
-		choices |= BIT(QUIET_CORE) | BIT(CLEARABLE_CORE);
-	if (smt_width > 1)
-		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER) | BIT(IDLE_CPU);
-	if (smt_width > 1 && !search->vacating && !is_scavenger(group_spec(search->group)->tier))
-		choices |= BIT(SCAVENGED_CPU);
-	return choices | BIT(IDLE_CORE);
-}
+	if (claimed_by_sleepers(search->origin))
+		expire_claims(search->origin, search->now);
+	for_each_bit(choice, choices_for(task, search)) {
+		if (nr_domains > 1) {
+			cpu = find_across_domains(task, search, choice);
+		} else {
+			u64 mask = cpus_offering(search, choice, 0);
 
-global s32 find_cpu(struct task_struct *p __arg_trusted, const struct search *search __arg_nonnull)
-{
-	u32 home = cpu_spec(search->previous)->domain;
-	s32 victim;
-
-	for_each_bit(choice, choices_for(search)) {
-		bool own = choice == OWN_CORE || choice == OWN_CPU || choice == BESIDE_SEAT;
-		/* A better sibling is not worth a cold cache. */
-		bool stays = choice >= IDLE_BESIDE_LOWER_TIER && choice < IDLE_CPU;
-		u64 domains = own ? group_spec(search->group)->owned_domains : search->domains;
-
-		for_range(n, stays ? 1 : nr_domains) {
-			u32 domain = nth_nearest(search->origin, n);
-			u64 mask =
-				domains & BIT(domain) ? cpus_offering(search, choice, domain) : 0;
-			s32 cpu = mask ? first_allowed(p, search, domain, mask, own) : NO_CPU;
-
-			if (cpu != NO_CPU)
-				return cpu;
+			cpu = mask ? pick_cpu(task, search, 0, mask) : NO_CPU;
 		}
+		if (cpu != NO_CPU)
+			return cpu;
 	}
-	if (search->rank == RANK_NONE || search->only_idle)
+	if (search->rank == RANK_NONE || search->is_running)
 		return NO_CPU;
-	victim = find_victim(p, search, search->origin);
-	return victim != NO_CPU || search->origin == home ? victim : find_victim(p, search, home);
-}
-
-static __always_inline bool is_far(const struct task_state *task, s32 cpu)
-{
-	return task->near && !(group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain));
-}
-
-static __always_inline struct search search_from(const struct task_state *task, s32 cpu, u64 now)
-{
-	return (struct search){
-		.domains = task->domains,
-		.group = task->group,
-		.rank = rank_in(task->group, cpu_spec(cpu)->domain, now),
-		.previous = cpu,
-		.is_hot = task->is_hot,
-		.origin = is_far(task, cpu) ? task->near - 1 : cpu_spec(cpu)->domain,
-	};
+	cpu = find_victim(task, search, search->origin);
+	if (cpu == NO_CPU && search->origin != previous_domain)
+		cpu = find_victim(task, search, previous_domain);
+	return cpu;
 }
 
 /*
- * How long a thread that guards a shared core must have had a better CPU. A stranger on its sibling
- * is mostly gone in a moment, and not worth stacking for. But daemons flee the guard to the very
- * core that it would leave a reserved one for, so that is never quiet for long.
+ * Returns whether a running task is where it should be: alone on a core, and on its own if it has
+ * any.
  */
-static __always_inline u32 slices_before_leaving(const struct search *search, s32 better)
+static __always_inline bool is_well_placed(const struct task_state *task, s32 cpu)
 {
-	const struct cpu_spec *from = cpu_spec(search->previous), *to = cpu_spec(better);
-	const struct domain_spec *domain = domain_spec(from->domain);
+	u64 idle = domain_state(cpu_spec(cpu)->domain)->running[RANK_IDLE];
 
-	if ((cores_touching(domain, domain->reserved) & BIT(from->index)) &&
-	    (cpus_offering(search, QUIET_CORE, to->domain) & BIT(to->index)))
-		return RESERVED_PATIENCE;
-	return PATIENCE;
+	return !is_far(task, cpu) && !(siblings_of(cpu) & ~idle) &&
+	       (!group_spec(task->group)->owned_domains || owns(task->group, cpu));
 }
 
-/* Whether a running task should leave a crowded core, or go back to its own, its seat or its
- * devices. */
-global bool has_better_cpu(struct task_struct *p __arg_trusted,
-			   struct task_state *task __arg_nonnull, s32 cpu, u64 now)
+/* Returns whether a thread that has claimed a shared core has had a better CPU for long enough. */
+static __always_inline bool gives_up_claim(struct task_state *task, s32 better)
 {
-	const struct cpu_spec *spec = cpu_spec(cpu);
-	u64 siblings = siblings_of(cpu), *departure, last;
+	u32 domain = cpu_spec(better)->domain;
+	const struct domain_state *state = domain_state(domain);
+	u64 busy = ~(state->running[RANK_IDLE] & ~state->claimed) & ~running_low_tiers(state);
+
+	return ++task->misplaced_slices >=
+	       (core_of(better) & busy ? SLICES_BEFORE_STACKING : SLICES_BEFORE_MOVING);
+}
+
+/* Returns whether a task at the end of its slice should leave its CPU for a better one. */
+global bool has_better_cpu(struct task_state *task __arg_nonnull, s32 cpu, u64 now)
+{
+	s32 better = dedicated_cpu_of(task, now);
 	struct search search;
-	s32 better = seat_of(task, now);
+	u64 *departure, last;
 
 	if (better != NO_CPU)
 		return better != cpu;
-	if (!is_far(task, cpu) &&
-	    !(siblings && (siblings & running_from_tier(spec->domain, TIER_CRITICAL))) &&
-	    (!group_spec(task->group)->owned_domains || owns(task->group, cpu))) {
-		task->restless = 0;
-		return false;
+	/* With no idle CPU anywhere, only a group that can claim a core has anything to gain. */
+	if (!is_well_placed(task, cpu) &&
+	    (group_spec(task->group)->spread || hinted(HAS_IDLE_CPU))) {
+		search = search_from(task, cpu, now);
+		search.has_previous = search.is_running = true;
+		better = find_cpu(task, &search);
 	}
-	search = search_from(task, cpu, now);
-	search.vacating = search.only_idle = true;
-	better = find_cpu(p, &search);
 	if (better == NO_CPU || better == cpu) {
-		task->restless = 0;
+		task->misplaced_slices = 0;
 		return false;
 	}
-	if (is_guarded(cpu) && is_shared(cpu) &&
-	    ++task->restless < slices_before_leaving(&search, better))
+	if (has_claim(cpu) && is_shared(cpu) && !gives_up_claim(task, better))
 		return false;
 
-	/* Siblings tick together, and only one of them needs to go. */
-	departure = &cpu_state(cpu_at(spec->domain, lowest_bit(siblings | BIT(spec->index))))
-			     ->last_departure;
+	/* Siblings tick together, and only one of them needs to leave. */
+	departure =
+		&cpu_state(cpu_at(cpu_spec(cpu)->domain, lowest_bit(core_of(cpu))))->last_departure;
 	last = READ_ONCE(*departure);
 	return now > last + SLICE && compare_and_swap(departure, last, now);
 }

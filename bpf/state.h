@@ -1,169 +1,297 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What the scheduler keeps for itself: per task, group, lane, CPU and domain. */
+/* What the scheduler keeps for itself about each task, group, queue, CPU and domain. */
 #pragma once
 
-#include "idioms.h"
 #include "interface.h"
+#include "primitives.h"
 
-/* Ends at the first tick after this, unless a timer is set. */
+/* A CPU serves one group for this long. The kernel notices the end at the next tick. */
 #define SLICE (3 * MS)
+/* A shorter slice needs a timer, and below this the timer would cost more than the task gets. */
+#define MIN_SLICE (100 * US)
 #define NO_CPU (-1)
+#define NO_GROUP MAX_GROUPS
 
-/* Who runs first. Lower wins. */
+/* The order in which groups get a CPU. The lowest rank runs first. */
 enum rank {
-	/* Plus the tier: within its request. */
+	/* A group that is within its request has this rank plus its tier. */
 	RANK_REQUEST = 0,
 	RANK_NORMAL_FLOOR = RANK_REQUEST + TIER_LOW,
 	RANK_LOW_FLOOR,
-	/* Plus the tier. */
+	/* A group that has had all that it was promised has this rank plus its tier. */
 	RANK_SURPLUS,
 	RANK_IDLE = RANK_SURPLUS + NR_TIERS,
-	/* Of a group: it may not run here now. Of a CPU: it is not ours to take. */
+	/*
+	 * A group with this rank is throttled. A CPU with it runs something that we cannot preempt.
+	 */
 	RANK_NONE,
 };
 
-struct task_state {
-	/* First, because user space reads it. */
-	struct tally tally;
-	struct tally reported;
-	u64 reported_at;
-
-	u64 cgroup_id;
-	/* Its affinity, as domains and as a lane's reach. */
-	u64 domains;
-	u32 reach;
-	/* A CPU that both its affinity and the fence allow. */
-	s32 home;
-	u32 generation;
-	u32 group;
-	/* A domain next to its group's devices, plus one. */
-	u32 near;
-	/* Its role, with a seat only if it may sit there. */
-	s32 class;
-	u32 seat;
-	/* Plus one. */
-	s32 last_cpu;
-
-	u64 vtime;
-	u64 billed_runtime;
-	u64 queued_at;
-	u64 running_since;
-	u64 slice_end;
-	/* Where it is counted, plus one; 0 for nowhere. */
-	u32 lane;
-	u32 inbox;
-	u32 runnable_in;
-	/* CPU time, halved by each sleep. */
-	u32 heat;
-	/* As it was last counted. */
-	bool is_hot;
-	u8 rank;
-	/* Slices in a row at whose end it had a better CPU. */
-	u8 restless;
-	/* Its next slice, and its current one, is a rescue. */
-	bool overdue;
-	bool rescued;
-	bool yielded;
-	/* Its waker is of its own group and about to sleep, which will free a CPU. */
-	bool is_handed_over;
+/* What select_cpu or a dispatch has found out about a task, for the enqueue that follows. */
+struct enqueue_note {
+	/* A CPU that was reserved for it, plus one. */
+	u32 reserved_cpu;
+	bool found_no_cpu;
+	/* Its waker is of its own group and is about to sleep, which will free a CPU. */
+	bool waker_will_sleep;
+	/* Its waker keeps sending it work, which is cheaper to take in batches. */
+	bool waits_for_batch;
+	/* It should queue for that CPU, and look for no other. */
+	bool stays_with_waker;
+	/* Real-time work has just taken its CPU. */
+	bool was_displaced;
+	/* It gave up its CPU because there is a better one. */
+	bool is_moving;
 };
 
+struct task_state {
+	/* This comes first, because user space reads it. */
+	struct thread_counters counters;
+	/* How much of that has been added to the group's counters, and when. */
+	struct thread_counters reported;
+	u64 reported_at;
+
+	/* The group is looked up again when either of these two changes. */
+	u64 cgroup_id;
+	u32 generation;
+	u32 group;
+	/* A CPU that both its affinity and the fence allow. A pinned outsider has NO_CPU. */
+	s32 home;
+	/* A domain next to its group's devices, plus one. */
+	u32 near;
+	/* Its role. It has a dedicated CPU, plus one, only if it may run there. */
+	s32 class;
+	u32 dedicated_cpu;
+	/* The CPU that it last ran on, plus one. */
+	s32 last_cpu;
+
+	/*
+	 * The group queue, the CPU queue and the group that count it: each plus one, or 0 for none.
+	 */
+	u32 queue;
+	u32 cpu_queue;
+	u32 runnable_in;
+
+	u64 vtime;
+	u64 charged_runtime;
+	u64 queued_at;
+	u64 running_since;
+	u64 slept_at;
+	u64 searched_at;
+	u64 changed_node_at;
+
+	/* These describe its recent behaviour; task.h says how. */
+	u64 runtime_at_wakeup;
+	u32 longest_run;
+	u32 recent_runtime;
+	bool is_asleep;
+	bool is_hot;
+	bool sleeps_briefly;
+	bool slept_uninterruptibly;
+
+	/* The rank that its current slice is charged at. */
+	u8 rank;
+	/* The number of slices in a row at whose end it had a better CPU. */
+	u8 misplaced_slices;
+	/*
+	 * The rescues that it has had to release its kernel locks, since its last ordinary slice.
+	 */
+	u8 lock_rescues;
+	/* Its next slice is a rescue. */
+	bool needs_rescue;
+	bool yielded;
+	/* It was sent straight to a busy CPU, where it starts a turn of its own. */
+	bool preempts;
+	struct enqueue_note note;
+
+	/*
+	 * Its affinity: the domains that it touches, and the CPUs in each. No domains means unread.
+	 */
+	u64 domains;
+	u64 allowed[MAX_DOMAINS];
+};
+
+/* Fields that different CPUs write get cache lines of their own. */
 #define cache_aligned __attribute__((aligned(64)))
 
 struct group_state {
+	/* budget.h explains these clocks. */
 	u64 request_clock;
 	u64 limit_clock;
+	/* What the slices now running are expected to add to `limit_clock`. */
+	u64 limit_reserved;
 	u64 vtime;
-	/* The virtual time that its threads have reached. */
-	u64 task_clock;
-	/* Recent CPU time, as of `usage_epoch`. */
+	/* Its recent CPU time, as of `usage_epoch`. */
 	u64 usage;
 	u64 usage_epoch;
-	/* Kept only for groups that may spread. */
-	u32 nr_runnable;
-	u32 nr_hot;
-	/* The last periods of its limit that were counted. */
+	/* The last periods of its limit that were counted in its statistics. */
 	u64 active_period;
 	u64 throttled_period;
+
+	/* The fields below change at wake-ups, and those above only every 200 µs of CPU time. */
+
+	/* The virtual time that its threads have reached. */
+	u64 task_clock cache_aligned;
+	/* These three are kept only for groups that may claim cores. */
+	u64 queued_domains;
+	u32 nr_runnable;
+	u32 nr_hot;
 } cache_aligned;
 
-/* One group's waiting tasks in one domain. */
-struct lane {
-	/* Low half: how many. High half: their affinities, folded. One word, to change together. */
-	u64 waiting;
+/* The bookkeeping for one group's waiting tasks in one domain. The tasks are in a kernel DSQ. */
+struct queue {
+	/*
+	 * The low half of each word counts the tasks. The high half is the union of their
+	 * affinities: over this domain's CPUs in the first, and over domains in the second. Sharing
+	 * a word lets the last task to leave reset the union without losing one that joins
+	 * meanwhile.
+	 */
+	u64 cpus;
+	u64 domains;
 	u64 filled_at;
+	u64 joined_at;
 	u64 served_at;
-	/* The dispatch that found nothing in it to run, until one does. The sweep sets it too. */
-	u64 refused_by;
+	/* While it is listed as throttled, when to look at it next. */
+	u64 review_at;
+	/* The last dispatch that found nothing here that it could run, until that changes. */
+	u64 missed_by;
+	/* A map's values cannot be aligned, but they can each be as long as a cache line. */
+	u64 padding;
 };
 
+/* A queue, or the running task, that a dispatch considers. */
 struct candidate {
+	/* This orders candidates of one rank, and the lowest wins. */
 	u64 key;
 	u64 served_at;
 	u32 rank;
 	u32 group;
 	u32 domain;
 	bool is_current;
-	bool is_passed_over;
+	bool has_waited_long;
+	/* It would move a task between NUMA nodes just to even out shares. */
+	bool changes_node;
 };
 
 struct cpu_state {
-	/* The dispatch in progress. */
+	/* The dispatch in progress, which only this CPU touches. */
 	struct candidate best;
-	u64 now;
 	u64 dispatches;
-	u64 next_release;
+	/* When work that this dispatch had to leave may be ready to run. */
+	u64 retry_at;
 	u64 arrivals_seen;
-	/* By tier: the one account seen, plus one, or -1 for several. */
-	u32 rivals[8];
-	u32 cursors[8];
-	/* The group that this CPU was kicked for, plus one. */
-	u32 summoned;
-	/* The current task guards its core, and could go on. */
-	bool keeps_core;
-
-	/* RANK_NONE less the rank that its domain shows, so that zero means none. */
-	u32 shown;
-	/* Of the task that it last started. */
-	u32 group;
-	s32 class;
-	bool interrupted;
-	u64 inbox_length;
-	u64 visitor_clock;
-	u64 last_departure;
-	u64 rescue_at;
-	u64 rescue_gap;
+	/* For each tier, the one account that was seen, plus one, or -1 for several. */
+	u32 accounts_seen[8];
+	/* The running task has claimed its core, and could go on running. */
+	bool defends_claim;
+	/* The next task to start is from `best`, which has its rank. */
+	bool has_picked;
+	/* It has tried a queue that held nothing for it. */
+	bool has_missed;
+	/* Tidying the lists has hidden some queue from other CPUs for a moment. */
+	bool has_hidden_work;
+	/* It has gone idle without saying so, because a waker has reserved it. */
+	bool awaits_task;
+	/* It has queued a task that was already runnable, since it last went idle. */
+	bool has_requeued;
+	/* The limit that this CPU has reserved a slice of, and by how much. */
+	u32 reserved_limit;
+	u64 reserved_amount;
+	u64 turn_length;
+	u32 turn_rank;
+	u64 outsider_clock;
 	/* When the running rescue was dispatched, and the budget that rescues draw on. */
 	u64 rescue_began;
 	u64 rescue_clock;
+
+	/* Other CPUs read or write the fields below. */
+
+	/* When it last dispatched or began a turn. */
+	u64 now cache_aligned;
+	/* Whether it is serving `group`, and until when. Preempting it sets the end to 0. */
+	u64 turn_end;
+	bool in_turn;
+	/* These describe the task that it last started, other than a per-CPU kernel thread. */
+	bool is_running;
+	u32 longest_run;
+	u32 group;
+	s32 pid;
+	s32 class;
+	/*
+	 * How many threads of its group that task has woken through pipes or sockets since it
+	 * started.
+	 */
+	u32 sync_wakeups;
+	/* A per-CPU kernel thread has preempted that task. */
+	bool interrupted;
+	/* A thread of the same group waits in the local DSQ to take over from it. */
+	bool has_successor;
+	/* RANK_NONE less the rank that it has published, so that zero means none. */
+	u32 published;
+	/* The queue that it was kicked for, plus one. */
+	u32 kicked_for;
+	/* If its thread sleeps, the claim on its core lasts until this time. */
+	u64 claimed_until;
+	/* Until this time, a task is on its way to preempt it from the local DSQ. */
+	u64 preemptor_until;
+	u64 cpu_queue_length;
+	/* When a thread last left this core for a better one. Only its first CPU's is used. */
+	u64 last_departure;
+	u64 rescue_at;
+	u64 rescue_gap;
 } cache_aligned;
 
 #define GROUP_WORDS (MAX_GROUPS / 64)
+/* A domain lists its non-empty queues by tier. Those that a limit holds back are in this list. */
+#define THROTTLED_LIST NR_TIERS
+#define NR_LISTS (NR_TIERS + 1)
 
 struct domain_state {
-	/* Which CPUs run at each rank. Clearing a CPU's bit reserves it. */
+	/* Which CPUs run at each rank. A waker reserves a CPU by clearing its bit. */
 	u64 running[16];
-	/* CPUs whose task wants `low` and `background` off its core. */
-	u64 guarded;
-	/* Counts tasks that found no CPU. */
-	u64 arrivals;
-	u64 floor_clock[2];
-	/* Groups whose lane may hold tasks, by tier. */
-	u64 backlog[8 * GROUP_WORDS] cache_aligned;
+	/* The CPUs whose thread keeps `low` and `background` off the rest of its core. */
+	u64 claimed;
+	u64 floor_clock[2] cache_aligned;
+	/* When its timer fires next, or 0. */
+	u64 timer_at;
+	/* When one of its busy CPUs last took a task from another NUMA node. */
+	u64 changed_node_at;
+	/* Where the next scan of each list starts. */
+	u32 cursors[8];
+	/* This is raised whenever a queue gains work that a dispatch in progress could overlook. */
+	u64 arrivals cache_aligned;
+	/* For each list, which pairs of its words are not empty. */
+	u64 list_summary[8] cache_aligned;
+	/* For each list, a bit for each group. */
+	u64 lists[8 * GROUP_WORDS];
 };
 
-struct alarm {
+/* Sets of domains, which spare a search from visiting each one. domain.h keeps them. */
+enum hint {
+	HAS_IDLE_CPU,
+	HAS_IDLE_CORE,
+	RUNS_LOW_TIERS,
+	HAS_UPPER_TIERS_WAITING,
+	HAS_LOW_TIERS_WAITING,
+};
+
+struct lone_word {
+	u64 value;
+} cache_aligned;
+
+struct timer {
 	struct bpf_timer timer;
 };
 
-/* A section of its own keeps this out of user space's view of the interface. */
+/* A section of its own keeps these variables out of user space's view of the interface. */
 #define internal SEC(".bss.internal") __attribute__((visibility("hidden")))
 
 internal struct group_state groups[MAX_GROUPS];
 internal struct cpu_state cpus[MAX_CPUS];
 internal struct domain_state domains[MAX_DOMAINS];
-internal u64 tier_clocks[8] cache_aligned;
-internal u64 sweep_due cache_aligned;
+internal struct lone_word hints[8];
+internal struct lone_word tier_clocks[8];
+internal struct lone_word sweep_due;
 
 struct {
 	__uint(type, BPF_MAP_TYPE_TASK_STORAGE);
@@ -177,16 +305,19 @@ struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
 	__uint(max_entries, MAX_GROUPS);
 	__type(key, u32);
-	__type(value, struct lane);
-} lanes SEC(".maps");
+	__type(value, struct queue);
+} queues SEC(".maps");
 
-/* One for each CPU, then the sweep's. */
+#define CPU_TIMER(cpu) (cpu)
+#define DOMAIN_TIMER(domain) (MAX_CPUS + (domain))
+#define SWEEP_TIMER (MAX_CPUS + MAX_DOMAINS)
+
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_CPUS + 1);
+	__uint(max_entries, SWEEP_TIMER + 1);
 	__type(key, u32);
-	__type(value, struct alarm);
-} alarms SEC(".maps");
+	__type(value, struct timer);
+} timers SEC(".maps");
 
 #define cpu_spec(cpu) (&cpu_specs[within(cpu, MAX_CPUS)])
 #define cpu_state(cpu) (&cpus[within(cpu, MAX_CPUS)])
@@ -194,10 +325,11 @@ struct {
 #define domain_state(domain) (&domains[within(domain, MAX_DOMAINS)])
 #define group_spec(group) (&group_specs[within(group, MAX_GROUPS)])
 #define group_state(group) (&groups[within(group, MAX_GROUPS)])
+#define tier_clock(tier) (&tier_clocks[within(tier, 8)].value)
 
-/* A lane's number is also its queue's id. Each CPU has two more queues. */
+/* A group queue's number is also the id of its DSQ. Each CPU has two DSQs besides. */
 #define RESCUE_QUEUE(cpu) ((1ULL << 32) | (u32)(cpu))
-#define INBOX(cpu) ((2ULL << 32) | (u32)(cpu))
+#define CPU_QUEUE(cpu) ((2ULL << 32) | (u32)(cpu))
 
 static __always_inline struct task_state *task_state(struct task_struct *p)
 {
@@ -209,31 +341,40 @@ static __always_inline struct group_stats *stats_of(u32 group)
 	return bpf_map_lookup_elem(&group_stats, &group);
 }
 
-static __always_inline s32 cpu_at(u32 domain, u32 index)
+/* Starts a timer on this CPU, or moves it if it is already pending. */
+static __always_inline void start_timer(u32 key, u64 delay)
 {
-	return domain_spec(domain)->cpus[within(index, DOMAIN_CPUS)];
+	struct timer *entry = bpf_map_lookup_elem(&timers, &key);
+
+	if (entry)
+		bpf_timer_start(&entry->timer, delay, BPF_F_TIMER_CPU_PIN);
 }
 
-static __always_inline u32 nth_nearest(u32 domain, u32 n)
+/* Returns how long a slice that only the tick ends can really last. */
+static __always_inline u64 longest_slice(void)
 {
-	return domain_spec(domain)->nearest[within(n, MAX_DOMAINS)];
+	return SLICE + tick_ns;
 }
 
-static __always_inline bool is_scavenger(u32 tier)
+/* Returns whether the tier is `low` or `background`, the two that have no request. */
+static __always_inline bool is_low_tier(u32 tier)
 {
 	return tier >= TIER_LOW;
 }
 
+/* Returns whether the CPU is on a core that the group owns. */
 static __always_inline bool owns(u32 group, s32 cpu)
 {
 	return group != SYSTEM_GROUP && cpu_spec(cpu)->owner == group;
 }
 
+/* Returns whether the CPU has no owner. */
 static __always_inline bool is_shared(s32 cpu)
 {
 	return cpu_spec(cpu)->owner == SYSTEM_GROUP;
 }
 
+/* Returns whether the CPU's owner lends it while it is idle. */
 static __always_inline bool is_lent(s32 cpu)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
@@ -241,9 +382,10 @@ static __always_inline bool is_lent(s32 cpu)
 	return domain_spec(spec->domain)->lent & BIT(spec->index);
 }
 
+/* Returns whether the group may run on the CPU: it is shared, the group's own, or lent to it. */
 static __always_inline bool fence_admits(u32 group, s32 cpu)
 {
 	if (is_shared(cpu))
 		return cpu_spec(cpu)->online;
-	return owns(group, cpu) || (is_scavenger(group_spec(group)->tier) && is_lent(cpu));
+	return owns(group, cpu) || (is_low_tier(group_spec(group)->tier) && is_lent(cpu));
 }

@@ -1,35 +1,48 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What a task is: its group, the CPUs open to it, and whether it is above the rules. */
+/* What the scheduler knows about a task: its group, its CPUs, and how it has behaved lately. */
 #pragma once
 
-#include "state.h"
+#include "claim.h"
 
 #define MAX_CGROUP_DEPTH 4096
-/* A thread whose runs are shorter than a slice never gets this hot. */
+/* Each sleep halves `recent_runtime`, so only runs of a slice or more can take it this high. */
 #define HOT (2 * SLICE)
-#define MAX_HEAT (8 * HOT)
+#define MAX_RECENT_RUNTIME (8 * HOT)
 
+/* Asks the kernel whether the task's affinity has the CPU. */
 static __always_inline bool allowed_on(const struct task_struct *p, s32 cpu)
 {
 	return bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
 }
 
-static __always_inline u32 reach_bit(s32 cpu)
+/* Returns the task's affinity inside a domain, as of the last refresh_task(). */
+static __always_inline u64 allowed_in(const struct task_state *task, u32 domain)
 {
-	return 1U << (cpu & 31);
+	return task->allowed[within(domain, MAX_DOMAINS)];
 }
 
-/* The kernel's own progress depends on these, on every CPU. */
+/* Returns whether both the task's affinity and the fence let it run on the CPU. */
+static __always_inline bool may_run_on(const struct task_state *task, s32 cpu)
+{
+	const struct cpu_spec *spec = cpu_spec(cpu);
+
+	return (allowed_in(task, spec->domain) & BIT(spec->index)) &&
+	       fence_admits(task->group, cpu);
+}
+
+/* Recognises threads such as ksoftirqd, on which the kernel's own progress depends. */
 static __always_inline bool is_per_cpu_kthread(const struct task_struct *p)
 {
 	return (p->flags & PF_KTHREAD) && p->nr_cpus_allowed == 1;
 }
 
+/* Returns whether the task is exiting, or will be as soon as it runs. */
 static __always_inline bool is_dying(const struct task_struct *p)
 {
 	return (p->flags & PF_EXITING) || (p->pending.signal.sig[0] & SIGKILL_BIT);
 }
 
+/* Returns whether the task is inside a migrate_disable() section. */
 static __always_inline bool cannot_migrate(const struct task_struct *p)
 {
 	/* Entering BPF can itself add one to the current task's count. */
@@ -37,12 +50,13 @@ static __always_inline bool cannot_migrate(const struct task_struct *p)
 	       (p->migration_disabled && p != bpf_get_current_task_btf());
 }
 
-/* Such a task waits on its own CPU, past every limit and fence. */
+/* Returns whether the task waits in its CPU's local DSQ, where no limit or fence applies. */
 static __always_inline bool skips_queues(const struct task_struct *p)
 {
 	return is_per_cpu_kthread(p) || (p->flags & PF_EXITING) || cannot_migrate(p);
 }
 
+/* Returns the group of the task's nearest listed cgroup, so that child cgroups are no escape. */
 static __always_inline u32 find_group(const struct task_struct *p)
 {
 	struct cgroup *cgroup = p->cgroups->dfl_cgrp;
@@ -53,44 +67,74 @@ static __always_inline u32 find_group(const struct task_struct *p)
 		u64 id = cgroup->kn->id;
 		const u32 *group = bpf_map_lookup_elem(&cgroup_groups, &id);
 
-		if (group)
+		if (group && *group != SYSTEM_GROUP)
 			return *group;
-		if (!cgroup->self.parent)
+		if (group || !cgroup->self.parent)
 			break;
 		cgroup = cgroup->self.parent->cgroup;
 	}
-	return SYSTEM_GROUP;
+	return p->flags & PF_KTHREAD ? KERNEL_GROUP : SYSTEM_GROUP;
 }
 
-global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
+/* Copies the task's affinity into masks by domain, which a search can use in one operation. */
+global int read_affinity(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
 {
-	/* Starting from the pid spreads homes over the machine. */
-	u32 start = p->pid;
-
-	task->generation = READ_ONCE(generation);
-	task->cgroup_id = p->cgroups->dfl_cgrp->kn->id;
-	task->group = find_group(p);
 	task->domains = 0;
-	task->reach = 0;
-	task->near = 0;
-	task->home = NO_CPU;
-	for_range(i, nr_cpus) {
-		s32 cpu = (s32)((start + i) % nr_cpus);
+	for_range(domain, nr_domains) {
+		u64 *allowed = &task->allowed[within(domain, MAX_DOMAINS)];
 
-		if (!cpu_spec(cpu)->online || !allowed_on(p, cpu))
-			continue;
-		task->domains |= BIT(cpu_spec(cpu)->domain);
-		task->reach |= reach_bit(cpu);
-		if (fence_admits(task->group, cpu) &&
-		    (task->home == NO_CPU || !is_shared(task->home)))
-			task->home = cpu;
-		if (!task->near && is_shared(cpu) &&
-		    (group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain)))
-			task->near = cpu_spec(cpu)->domain + 1;
+		*allowed = domain_spec(domain)->all;
+		for_each_bit(index, *allowed) {
+			if (!bpf_cpumask_test_cpu(cpu_at(domain, index), &p->cpus_mask))
+				*allowed &= ~BIT(index);
+		}
+		if (*allowed)
+			task->domains |= BIT(domain);
 	}
 	return 0;
 }
 
+/* Returns a CPU that the task may run on, a shared one if it can, or NO_CPU. */
+global s32 find_home(const struct task_state *task __arg_nonnull, u32 pid)
+{
+	/* Starting from the pid spreads the homes of many tasks over the machine. */
+	u32 origin = pid % nr_domains;
+
+	for_each_domain(domain, task->domains, origin) {
+		u64 shared = allowed_in(task, domain) & domain_spec(domain)->shared;
+
+		if (shared)
+			return cpu_at(domain, next_bit(shared, pid / nr_domains));
+	}
+	for_each_domain(domain, task->domains, origin) {
+		for_each_bit(index, allowed_in(task, domain)) {
+			if (fence_admits(task->group, cpu_at(domain, index)))
+				return cpu_at(domain, index);
+		}
+	}
+	return NO_CPU;
+}
+
+/* Works out the task's group, and what follows from that and its affinity. */
+global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
+{
+	task->generation = READ_ONCE(generation);
+	task->cgroup_id = p->cgroups->dfl_cgrp->kn->id;
+	task->group = find_group(p);
+	if (!task->domains)
+		read_affinity(p, task);
+	task->home = find_home(task, p->pid);
+	task->near = 0;
+	for_each_domain(domain, group_spec(task->group)->near_domains, p->pid % nr_domains) {
+		if (allowed_in(task, domain) & domain_spec(domain)->shared) {
+			task->near = domain + 1;
+			break;
+		}
+	}
+	return 0;
+}
+
+/* Adds the task to its group's counts of runnable and hot threads, or takes it off them. */
 static __always_inline void count_runnable(const struct task_state *task, s32 change)
 {
 	struct group_state *state;
@@ -103,48 +147,53 @@ static __always_inline void count_runnable(const struct task_state *task, s32 ch
 		__sync_fetch_and_add(&state->nr_hot, change);
 }
 
-static __always_inline void count_asleep(struct task_state *task)
-{
-	count_runnable(task, -1);
-	task->runnable_in = 0;
-	task->heat /= 2;
-}
-
+/* Reads what a profile has decided for the thread, if its group has one. */
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
 {
 	const struct thread_role *role = NULL;
-	s32 seat;
+	s32 cpu;
 
 	if (group_spec(task->group)->has_roles)
 		role = bpf_task_storage_get(&thread_roles, p, NULL, 0);
 	task->class = role ? role->class : CLASS_PLAIN;
-	seat = role ? (s32)role->seat - 1 : NO_CPU;
-	task->seat =
-		seat != NO_CPU && owns(task->group, seat) && allowed_on(p, seat) ? seat + 1 : 0;
+	cpu = role ? (s32)role->dedicated_cpu - 1 : NO_CPU;
+	task->dedicated_cpu =
+		cpu != NO_CPU && owns(task->group, cpu) && may_run_on(task, cpu) ? cpu + 1 : 0;
 }
 
 /* Brings a runnable task up to date with its cgroup, its affinity and user space's changes. */
-static __always_inline void refresh(struct task_struct *p, struct task_state *task)
+static __always_inline void refresh_task(struct task_struct *p, struct task_state *task)
 {
+	bool is_hot = task->recent_runtime >= HOT;
 	u32 runnable_in;
 
 	if (task->generation != generation || task->cgroup_id != p->cgroups->dfl_cgrp->kn->id)
 		look_up_task(p, task);
 	read_role(p, task);
 	runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
-	if (task->runnable_in == runnable_in && task->is_hot == (task->heat >= HOT))
+	if (task->runnable_in == runnable_in && task->is_hot == is_hot)
 		return;
 	count_runnable(task, -1);
 	task->runnable_in = runnable_in;
-	task->is_hot = task->heat >= HOT;
+	task->is_hot = is_hot;
 	count_runnable(task, 1);
 }
 
-/* Where a task that finds no CPU waits: `cpu` if it can run there. */
-static __always_inline s32 waiting_place(const struct task_struct *p, const struct task_state *task,
-					 s32 cpu)
+/* Records how the task ran before it went to sleep, and how it sleeps. */
+static __always_inline void note_sleep(const struct task_struct *p, struct task_state *task)
 {
-	if (task->home == NO_CPU || (fence_admits(task->group, cpu) && allowed_on(p, cpu)))
-		return cpu;
-	return task->home;
+	u64 run = min(p->se.sum_exec_runtime - task->runtime_at_wakeup, SLICE);
+
+	task->is_asleep = true;
+	/* One long run is remembered for up to 260 short ones, so a wrong guess is that rare. */
+	task->longest_run = max(run, task->longest_run - task->longest_run / 64);
+	task->recent_runtime /= 2;
+	task->slept_uninterruptibly =
+		(p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE;
+}
+
+/* Returns where a task that finds no CPU should wait: on `cpu`, if it may run there. */
+static __always_inline s32 waiting_place(const struct task_state *task, s32 cpu)
+{
+	return task->home == NO_CPU || may_run_on(task, cpu) ? cpu : task->home;
 }

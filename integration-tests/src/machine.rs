@@ -36,13 +36,23 @@ pub struct Machine {
     pub cores: usize,
     /// How many SMT threads each core has.
     pub threads: usize,
+    /// One more argument for the kernel's command line.
+    pub boot_argument: Option<&'static str>,
 }
 
 impl Machine {
     /// Gives a machine of one socket with the calibrated SMT model.
     pub fn lockstep(kernel: &str, cores: usize, threads: usize) -> Self {
         let emulator = Emulator::Lockstep { smt_percent: CALIBRATED_SMT_PERCENT };
-        Self { emulator, kernel: kernel.into(), image: "rootfs", sockets: 1, cores, threads }
+        Self {
+            emulator,
+            kernel: kernel.into(),
+            image: "rootfs",
+            sockets: 1,
+            cores,
+            threads,
+            boot_argument: None,
+        }
     }
 
     /// Gives a machine of one socket that runs by the host's clock.
@@ -87,6 +97,7 @@ impl fmt::Display for Machine {
             Emulator::MultiThreaded if self.uses_kvm() => "kvm",
             Emulator::MultiThreaded => "multi-threaded",
         };
-        write!(f, "{emulator}-{image}-{kernel}-{sockets}x{cores}x{threads}")
+        write!(f, "{emulator}-{image}-{kernel}-{sockets}x{cores}x{threads}")?;
+        self.boot_argument.map_or(Ok(()), |argument| write!(f, "-{argument}"))
     }
 }

@@ -78,7 +78,8 @@ pub fn hardware(machine: &Machine) -> Vec<String> {
             MEMORY_MB / sockets
         );
     }
-    options.split(' ').chain(["-append", KERNEL_ARGUMENTS]).map(String::from).collect()
+    let arguments: Vec<_> = [KERNEL_ARGUMENTS].into_iter().chain(machine.boot_argument).collect();
+    options.split(' ').chain(["-append", &arguments.join(" ")]).map(String::from).collect()
 }
 
 /// Doubles commas, because QEMU separates options by them.

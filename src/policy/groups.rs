@@ -6,6 +6,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use super::enforcement::{EnforcedContainer, Enforcement};
@@ -30,6 +31,8 @@ pub struct CgroupScan {
     pub containers: HashMap<ContainerId, CgroupId>,
     /// The other cgroups that matter, by path: pods, the kubelet's own levels, and any with a limit.
     pub others: BTreeMap<PathBuf, ScannedCgroup>,
+    /// The `cpu.max.burst` of each cgroup above that has a limit and a burst.
+    pub bursts: HashMap<CgroupId, Duration>,
     /// The node is itself a container, as kind's nodes are.
     pub is_nested: bool,
 }
@@ -70,6 +73,8 @@ pub struct Group {
     /// How many of its threads may each take a whole core.
     pub spread: u32,
     pub limit: Option<Limit>,
+    /// How much unused quota its limit saves beyond one period's.
+    pub burst: Duration,
     pub owned: CpuSet,
     /// The CPUs next to its devices.
     pub near: CpuSet,
@@ -98,6 +103,7 @@ impl Group {
             promise: if tier.is_below_normal() { Millicores::ZERO } else { request },
             spread: if tier == Tier::Critical { request.whole_cpus() } else { 0 },
             limit: None,
+            burst: Duration::ZERO,
             owned: CpuSet::default(),
             near: CpuSet::default(),
             has_roles: false,
@@ -124,6 +130,7 @@ pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
     };
     let parent_of =
         |path: &Path| path.ancestors().skip(1).find_map(binding_limit).map(|(key, _)| key);
+    let burst_of = |id: &CgroupId| scan.bursts.get(id).copied().unwrap_or_default();
 
     // On a nested node, the system's group also holds the other nodes and the machine below them.
     let outsiders =
@@ -146,6 +153,7 @@ pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
             parent: container.cgroup.as_deref().and_then(parent_of),
             promise: group.promise.less(Millicores::of_cpus(container.owned.len())),
             limit: container.limit.filter(|_| !container.sandboxed),
+            burst: scan.containers.get(&container.id).map_or(Duration::ZERO, burst_of),
             owned: container.owned.clone(),
             near: container.near.clone(),
             has_roles: container.has_profile,
@@ -173,6 +181,7 @@ pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
             account,
             parent,
             limit: Some(limit),
+            burst: burst_of(&cgroup.id),
             ..Group::new(key, tier, Millicores::ZERO)
         });
     }

@@ -14,16 +14,17 @@ use libbpf_rs::{
     Link, MapCore, MapFlags, MapHandle, OpenObject, PrintLevel, ProgramInput, ProgramMut,
     skel::{OpenSkel, SkelBuilder},
 };
+use rustix::time::{ClockId, clock_getres};
 
 pub use self::skeleton::types;
-use self::skeleton::{TemperSkel, TemperSkelBuilder};
+use self::skeleton::{TemperSkel, TemperSkelBuilder, types::constant};
 use super::{
     kernel,
     layout::{self, Domain},
     probe::{Maps, Probe},
 };
 use crate::{
-    model::{cpuset::CpuSet, topology::Topology},
+    model::{counters::Counters, cpuset::CpuSet, topology::Topology},
     policy::groups::{CgroupId, Group, GroupKey, Groups},
 };
 
@@ -32,21 +33,25 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/temper.skel.rs"));
 }
 
-/// As in bpf/interface.h.
-const MAX_GROUPS: usize = 8192;
-const SYSTEM_SLOT: Slot = 0;
-/// In an exit code: the kernel asks for a reload, as it does after hotplug.
+const MAX_GROUPS: usize = constant::MAX_GROUPS.0 as usize;
+const SYSTEM_SLOT: Slot = constant::SYSTEM_GROUP.0;
+/// This bit of an exit code means that the kernel asks for a reload, as it does after hotplug.
 const RESTART: i64 = 1 << 48;
 
+/// The index of a group in the scheduler's arrays.
 pub type Slot = u32;
 
+/// Why the kernel unloaded the scheduler.
 pub struct Ejection {
+    /// The kernel's own words.
     pub reason: String,
+    /// Nothing went wrong, and the scheduler should simply be loaded again.
     pub asks_for_restart: bool,
 }
 
+/// The scheduler's programs and maps in the kernel. Dropping this unloads them.
 pub struct Loaded<'a> {
-    /// First, so that it detaches before the maps go.
+    /// This comes first, so that it detaches before the maps go.
     link: Option<Link>,
     skeleton: TemperSkel<'a>,
     maps: Arc<Maps>,
@@ -58,7 +63,7 @@ pub struct Loaded<'a> {
 }
 
 impl<'a> Loaded<'a> {
-    /// Slow, as the kernel verifies the programs. Nothing is scheduled until [`Self::attach`].
+    /// Loads the programs, which is slow as the kernel verifies them. Nothing is scheduled until [`Self::attach`].
     pub fn load(
         storage: &'a mut MaybeUninit<OpenObject>,
         topology: &Topology,
@@ -71,8 +76,14 @@ impl<'a> Loaded<'a> {
         constants.nr_cpus = topology.cpus().iter().last().map_or(1, |cpu| cpu as u32 + 1);
         constants.nr_domains = domains.len() as u32;
         constants.smt_width = topology.smt_width() as u32;
-        open.maps.lanes.set_max_entries((MAX_GROUPS * domains.len()) as u32)?;
+        // The coarse clock moves once in each tick.
+        constants.tick_ns = clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64;
+        constants.first_wait_bound_ns = (Counters::wait_bound(0) * 1e9).round() as u64;
+        constants.may_copy_strings = kernel::lets_bpf_copy_strings().into();
+        open.maps.queues.set_max_entries((MAX_GROUPS * domains.len()) as u32)?;
         open.struct_ops.temper_mut().hotplug_seq = hotplug_sequence;
+        // The waker then hands a wake-up to the idle CPU, as it does under the default scheduler.
+        open.struct_ops.temper_mut().flags |= kernel::ops_flag("SCX_OPS_ALLOW_QUEUED_WAKEUP");
 
         let skeleton = open.load().map_err(|error| match error.kind() {
             libbpf_rs::ErrorKind::PermissionDenied => {
@@ -91,7 +102,7 @@ impl<'a> Loaded<'a> {
             skeleton,
             domains,
             slots: HashMap::from([(GroupKey::System, SYSTEM_SLOT)]),
-            free_slots: (SYSTEM_SLOT + 1..MAX_GROUPS as Slot).collect(),
+            free_slots: (constant::FIRST_FREE_GROUP.0..MAX_GROUPS as Slot).collect(),
             members: HashMap::new(),
             applied: Groups::default(),
         };
@@ -106,13 +117,11 @@ impl<'a> Loaded<'a> {
 
     fn describe_machine(&mut self, topology: &Topology) -> anyhow::Result<()> {
         let shared = shared_memory(&mut self.skeleton)?;
+        shared.nr_groups = constant::FIRST_FREE_GROUP.0;
         for ((number, domain), spec) in (0..).zip(&self.domains).zip(&mut shared.domain_specs) {
             spec.all = domain.mask(topology.cpus());
             spec.first_of_core = domain.mask(&domain.first_of_core);
-            spec.nr_near = domain.near as u32;
-            for (place, &other) in spec.nearest.iter_mut().zip(&domain.nearest) {
-                *place = other as u8;
-            }
+            (spec.same_node, spec.same_package) = (domain.same_node, domain.same_package);
             for ((index, &cpu), place) in (0..).zip(&domain.cpus).zip(&mut spec.cpus) {
                 *place = cpu as u16;
                 shared.cpu_specs[cpu] =
@@ -122,11 +131,12 @@ impl<'a> Loaded<'a> {
         Ok(())
     }
 
+    /// Whether it has taken over scheduling. That stays true after an ejection.
     pub fn is_attached(&self) -> bool {
         self.link.is_some()
     }
 
-    /// Call after the first [`Self::apply`], so that no task ever runs without its group.
+    /// Takes over scheduling. Call it after [`Self::apply`], so that no task runs without its group.
     pub fn attach(&mut self) -> anyhow::Result<()> {
         let link = self.skeleton.maps.temper.attach_struct_ops();
         if link.is_err() && kernel::isolates_cpus() {
@@ -144,6 +154,7 @@ impl<'a> Loaded<'a> {
         call(&self.skeleton.progs.kick_every_cpu, 0)
     }
 
+    /// Returns why the kernel has unloaded the scheduler, if it has.
     pub fn ejection(&self) -> Option<Ejection> {
         let record = &self.skeleton.maps.bss_data.as_deref()?.exit_record;
         // SAFETY: a reference is valid for reads. It is volatile because the kernel writes there.
@@ -158,13 +169,17 @@ impl<'a> Loaded<'a> {
             .into_owned()
         };
         let reason = match (text(&record.reason), text(&record.message)) {
+            (reason, _) if reason.is_empty() => {
+                format!("exit kind {}; the kernel's log has the reason", record.kind)
+            }
             (reason, message) if message.is_empty() => reason,
             (reason, message) => format!("{reason}: {message}"),
         };
         Some(Ejection { reason, asks_for_restart: record.code & RESTART != 0 })
     }
 
-    /// Writes a group before anything points at it, and frees a slot only after nothing does.
+    /// Makes the maps describe `next`. The scheduler runs meanwhile, so this writes a group before
+    /// anything points at it, and frees a slot only after nothing does.
     pub fn apply(&mut self, next: Groups) -> anyhow::Result<()> {
         if next == self.applied {
             return Ok(());
@@ -206,7 +221,7 @@ impl<'a> Loaded<'a> {
         self.slots.get(key).copied().unwrap_or(SYSTEM_SLOT)
     }
 
-    /// The lowest, which keeps the scheduler's bitmaps short.
+    /// Gives the group the lowest free slot, which keeps the scheduler's bitmaps short.
     fn open_slot(&mut self, key: &GroupKey) -> anyhow::Result<()> {
         let slot = self.free_slots.pop_first().context(TooManyGroups)?;
         self.slots.insert(key.clone(), slot);
@@ -232,7 +247,7 @@ impl<'a> Loaded<'a> {
             owned_domains: touching(&group.owned),
             near_domains: touching(&group.near),
             has_roles: group.has_roles.into(),
-            has_seats: group.has_dedicated_cpus.into(),
+            has_dedicated_cpus: group.has_dedicated_cpus.into(),
             tier: group.tier as u32,
             account: self.slot(&group.account),
             shares: group.shares,
@@ -240,6 +255,7 @@ impl<'a> Loaded<'a> {
             spread: group.spread,
             limit: group.limit.map_or(0, |limit| limit.rate.0),
             period_us: group.limit.map_or(0, |limit| limit.period.as_micros() as u32),
+            burst_us: group.burst.as_micros().try_into().unwrap_or(u32::MAX),
             parent: group.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
             ..Default::default()
         }
@@ -282,6 +298,7 @@ impl<'a> Loaded<'a> {
         Ok(moved)
     }
 
+    /// Returns a handle with which another thread can read counters and set roles.
     pub fn probe(&self) -> Probe {
         let slots = |group: &Group| {
             let GroupKey::Container(id) = &group.key else { return None };
@@ -297,6 +314,7 @@ impl<'a> Loaded<'a> {
     }
 }
 
+/// The node has more groups than the scheduler has slots.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "the scheduler handles {MAX_GROUPS} containers and limited cgroups, and this node has more"

@@ -3,13 +3,14 @@
 use std::{
     collections::{HashMap, HashSet},
     path::Path,
+    time::Duration,
 };
 
 use super::tree_watch::TreeWatch;
 use crate::{
     policy::{
         enforcement::EnforcedContainer,
-        groups::{CgroupScan, ScannedCgroup},
+        groups::{CgroupId, CgroupScan, ScannedCgroup},
     },
     sys::cgroup,
 };
@@ -36,6 +37,9 @@ impl<'a> CgroupScanner<'a> {
             let id = self.scan.containers.get(&container.id).copied().or_else(|| {
                 let path = container.cgroup.as_ref().filter(|_| container.has_started)?;
                 let id = cgroup::or_log(cgroup::id(&self.root.join(path)))?;
+                if container.limit.is_some() {
+                    self.read_burst(path, id);
+                }
                 // A walk may have met its cgroup before the runtime said whose it was.
                 self.scan.others.retain(|other, _| !other.starts_with(path));
                 if let Some(pod) = container.pod_cgroup() {
@@ -58,6 +62,15 @@ impl<'a> CgroupScanner<'a> {
         let pods: HashSet<_> = containers.iter().filter_map(|it| it.pod_cgroup()).collect();
         let known: HashSet<_> = containers.iter().filter_map(|it| it.cgroup.as_deref()).collect();
         self.scan.others.clear();
+        self.scan.bursts.clear();
+        // NRI does not report a burst, and the agents that set one write it to the cgroup.
+        for container in containers.iter().filter(|container| container.limit.is_some()) {
+            if let (Some(path), Some(&id)) =
+                (&container.cgroup, self.scan.containers.get(&container.id))
+            {
+                self.read_burst(path, id);
+            }
+        }
         // Every cgroup has this file but the kernel's root.
         self.scan.is_nested = self.root.join("cgroup.type").exists();
         self.watch.add(self.root);
@@ -87,7 +100,16 @@ impl<'a> CgroupScanner<'a> {
             && let Some(id) = cgroup::or_log(cgroup::id(&folder))
         {
             self.scan.others.insert(path.to_owned(), ScannedCgroup { id, limit, holds_pods });
+            if limit.is_some() {
+                self.read_burst(path, id);
+            }
         }
+    }
+
+    fn read_burst(&mut self, path: &Path, id: CgroupId) {
+        let burst = cgroup::read(&self.root.join(path), "cpu.max.burst", |text| text.parse().ok());
+        let burst = cgroup::or_log(burst).filter(|&micros| micros > 0);
+        self.scan.bursts.extend(burst.map(|micros| (id, Duration::from_micros(micros))));
     }
 }
 

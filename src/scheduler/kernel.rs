@@ -1,6 +1,12 @@
 //! What the kernel says about sched_ext.
 
-use std::{fs, path::Path};
+use std::{ffi::OsStr, fs, path::Path};
+
+use libbpf_rs::{
+    Btf, ProgramType,
+    btf::types::{Enum, Enum64},
+    libbpf_sys::BPF_FUNC_probe_read_kernel_str,
+};
 
 use crate::sys::cgroup;
 
@@ -29,10 +35,33 @@ pub fn holder() -> Option<String> {
     read("state").filter(|state| state != "disabled").map(|_| read("root/ops").unwrap_or_default())
 }
 
+/// Returns the value of one of `enum scx_ops_flags`, or 0 if this kernel is too old to have it.
+pub fn ops_flag(name: &str) -> u64 {
+    let value = |btf: Btf| {
+        let is_it = |member: Option<&OsStr>| member.is_some_and(|member| member == name);
+        // The enum has 64 bits only in kernels that have a flag that high.
+        match btf.type_by_name::<Enum64>("scx_ops_flags") {
+            Some(flags) => flags.iter().find(|flag| is_it(flag.name)).map(|flag| flag.value as u64),
+            None => {
+                let flags = btf.type_by_name::<Enum>("scx_ops_flags")?;
+                flags.iter().find(|flag| is_it(flag.name)).map(|flag| flag.value as u64)
+            }
+        }
+    };
+    Btf::from_vmlinux().ok().and_then(value).unwrap_or(0)
+}
+
+/// Returns whether BPF may copy strings out of the kernel, which `lockdown=confidentiality` forbids.
+pub fn lets_bpf_copy_strings() -> bool {
+    ProgramType::SocketFilter.is_helper_supported(BPF_FUNC_probe_read_kernel_str).unwrap_or(false)
+}
+
+/// Returns the number of CPU hotplug events so far. The kernel refuses a scheduler that missed one.
 pub fn hotplug_sequence() -> u64 {
     read("hotplug_seq").and_then(|text| text.parse().ok()).unwrap_or(0)
 }
 
+/// Returns whether the kernel was booted with `isolcpus=`, which sched_ext does not support.
 pub fn isolates_cpus() -> bool {
     fs::read_to_string("/sys/devices/system/cpu/isolated").is_ok_and(|cpus| !cpus.trim().is_empty())
 }

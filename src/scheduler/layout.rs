@@ -2,28 +2,32 @@
 
 use std::collections::BTreeMap;
 
+use super::bpf::types::constant;
 use crate::model::{
     cpuset::CpuSet,
     topology::{Core, Topology},
 };
 
-/// As in bpf/interface.h.
-pub const MAX_CPUS: usize = 1024;
-pub const MAX_DOMAINS: usize = 64;
-pub const DOMAIN_CPUS: usize = 64;
+/// The scheduler handles the CPUs that are numbered below this.
+pub const MAX_CPUS: usize = constant::MAX_CPUS.0 as usize;
+const MAX_DOMAINS: usize = constant::MAX_DOMAINS.0 as usize;
+const DOMAIN_CPUS: usize = constant::DOMAIN_CPUS.0 as usize;
 
+/// CPUs that share a cache, and are few enough for a set of them to fit in one word.
 #[derive(Debug)]
 pub struct Domain {
-    /// Fast cores first, and each core's CPUs together.
+    /// Its CPUs, in the order of their bits: fast cores first, and each core's CPUs together.
     pub cpus: Vec<usize>,
+    /// One CPU of each core, which tells the scheduler where a core's bits begin.
     pub first_of_core: CpuSet,
-    /// Every domain: this one, those on its NUMA node, those in its package, then the rest.
-    pub nearest: Vec<usize>,
-    /// How many of those are on its NUMA node.
-    pub near: usize,
+    /// A bit for each domain on its NUMA node, itself included.
+    pub same_node: u64,
+    /// A bit for each domain in its package, itself included.
+    pub same_package: u64,
 }
 
 impl Domain {
+    /// Returns the part of `cpus` that is in this domain, as the scheduler's bits.
     pub fn mask(&self, cpus: &CpuSet) -> u64 {
         self.cpus
             .iter()
@@ -34,6 +38,7 @@ impl Domain {
     }
 }
 
+/// Divides the machine into domains, or says why the scheduler cannot handle it.
 pub fn domains(topology: &Topology) -> Result<Vec<Domain>, String> {
     if let Some(cpu) = topology.cpus().iter().find(|&cpu| cpu >= MAX_CPUS) {
         return Err(format!(
@@ -49,20 +54,20 @@ pub fn domains(topology: &Topology) -> Result<Vec<Domain>, String> {
     let parts = levels.into_iter().map(|level| cut(topology, level)).find(fits);
     let parts = parts.ok_or_else(|| format!("a core has more than {DOMAIN_CPUS} CPUs"))?;
 
-    let domain = |(this, cores): (usize, &Vec<&Core>)| {
-        let remote_node = |other: usize| parts[other][0].numa_node != cores[0].numa_node;
-        let remote_package = |other: usize| parts[other][0].package != cores[0].package;
-        // Starting from itself, each domain has a different first neighbour.
-        let mut nearest: Vec<usize> = (this..parts.len()).chain(0..this).collect();
-        nearest.sort_by_key(|&other| (remote_node(other), remote_package(other)));
+    let domain = |cores: &Vec<&Core>| {
+        let sharing = |level: fn(&Core) -> usize| {
+            let others =
+                (0..parts.len()).filter(|&other| level(parts[other][0]) == level(cores[0]));
+            others.map(|other| 1 << other).sum()
+        };
         Domain {
             cpus: cores.iter().flat_map(|core| core.cpus.iter()).collect(),
             first_of_core: cores.iter().filter_map(|core| core.cpus.iter().next()).collect(),
-            near: nearest.iter().filter(|&&other| !remote_node(other)).count(),
-            nearest,
+            same_node: sharing(|core| core.numa_node),
+            same_package: sharing(|core| core.package),
         }
     };
-    Ok(parts.iter().enumerate().map(domain).collect())
+    Ok(parts.iter().map(domain).collect())
 }
 
 fn width(cores: &[&Core]) -> usize {
@@ -93,7 +98,7 @@ mod tests {
     };
 
     #[test]
-    fn siblings_are_adjacent_and_the_own_node_is_nearest() {
+    fn siblings_are_adjacent_and_domains_know_their_node() {
         let topology = machine(
             (0..8).map(|core| ([core, core + 8].into_iter().collect(), core / 4, core / 2, 0)),
         );
@@ -101,7 +106,7 @@ mod tests {
         assert_eq!(domains[1].cpus, [2, 10, 3, 11]);
         assert_eq!(domains[1].mask(&domains[1].first_of_core), 0b0101);
         assert_eq!(domains[1].mask(&cpus("3,11,12")), 0b1100);
-        assert_eq!((domains[1].nearest.as_slice(), domains[1].near), ([1, 0, 2, 3].as_slice(), 2));
+        assert_eq!([domains[1].same_node, domains[2].same_node], [0b0011, 0b1100]);
     }
 
     #[test]

@@ -25,16 +25,16 @@ use crate::{
 
 const PIDFD_THREAD: PidfdFlags = PidfdFlags::from_bits_retain(OFlags::EXCL.bits());
 
-impl From<types::tally> for Counters {
-    fn from(tally: types::tally) -> Self {
+impl From<types::thread_counters> for Counters {
+    fn from(counters: types::thread_counters) -> Self {
         Self {
-            wait_ns: tally.wait_ns,
-            throttled_ns: tally.throttled_ns,
-            beside_own_ns: tally.beside_own_ns,
-            beside_strangers_ns: tally.beside_strangers_ns,
-            migrations: tally.migrations,
-            preemptions: tally.preemptions,
-            waits: tally.waits,
+            wait_ns: counters.wait_ns,
+            throttled_ns: counters.throttled_ns,
+            beside_own_ns: counters.beside_own_ns,
+            beside_strangers_ns: counters.beside_others_ns,
+            migrations: counters.migrations,
+            preemptions: counters.preemptions,
+            waits: counters.waits,
         }
     }
 }
@@ -53,7 +53,7 @@ pub struct Probe {
 
 /// A struct of the scheduler's that holds only integers.
 trait Integers: Copy {}
-impl Integers for types::tally {}
+impl Integers for types::thread_counters {}
 impl Integers for types::group_stats {}
 
 /// The start of a map's value.
@@ -91,19 +91,19 @@ impl Probe {
 
     pub fn tally(&self, tid: Tid) -> Option<Counters> {
         let thread = handle(tid)?;
-        look_up::<types::tally>(&self.maps.tasks, thread.as_raw_fd().to_ne_bytes())
+        look_up::<types::thread_counters>(&self.maps.tasks, thread.as_raw_fd().to_ne_bytes())
             .map(Counters::from)
     }
 
     /// False if it did not take, as when the thread has gone.
     pub fn set_role(&self, tid: Tid, role: Option<&Role>) -> bool {
-        let class: i32 = match role.map(|role| role.class) {
-            Some(Class::Exclusive | Class::Latency) => -1,
-            None => 0,
-            Some(Class::Yield) => 1,
+        let class = match role.map(|role| role.class) {
+            Some(Class::Exclusive | Class::Latency) => types::thread_class::CLASS_LATENCY,
+            None => types::thread_class::CLASS_PLAIN,
+            Some(Class::Yield) => types::thread_class::CLASS_YIELD,
         };
-        let seat = role.and_then(|role| role.dedicated_cpu).map_or(0, |cpu| cpu as u32 + 1);
-        let value = [class.to_ne_bytes(), seat.to_ne_bytes()].concat();
+        let cpu = role.and_then(|role| role.dedicated_cpu).map_or(0, |cpu| cpu as u32 + 1);
+        let value = [class.0.to_ne_bytes(), cpu.to_ne_bytes()].concat();
         handle(tid).is_some_and(|thread| {
             let key = thread.as_raw_fd().to_ne_bytes();
             self.maps.thread_roles.update(&key, &value, MapFlags::ANY).is_ok()

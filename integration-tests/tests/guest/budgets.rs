@@ -146,3 +146,19 @@ pub fn a_pinned_container_gets_its_cpu(guest: &Guest) -> Result<()> {
     expect("high, pinned, m", usage[0], 970.0..)?;
     expect("background, on the other CPU, m", usage[1], 950.0..)
 }
+
+pub fn a_burst_is_saved_up_beside_the_quota(guest: &Guest) -> Result<()> {
+    let pod =
+        guest.run_pod(&ContainerSpec::new("idle", 100).limit(500).in_pod("bursty", "normal"))?;
+    let cpu_time_in_a_second = || {
+        guest.sh("sleep 1.5")?;
+        anyhow::Ok(guest.probe(pod.main(), "work 1 0")?[0])
+    };
+    let without = cpu_time_in_a_second()?;
+    // A new cgroup makes the plugin read the tree at once, where it could otherwise take 30 s.
+    guest.sh(&format!(
+        "echo 50000 >{}/cpu.max.burst; mkdir /sys/fs/cgroup/new",
+        pod.main().cgroup
+    ))?;
+    expect("what a burst of 50 ms adds, ms", cpu_time_in_a_second()? - without, 40.0..60.0)
+}

@@ -10,6 +10,7 @@ mod fence;
 mod healing;
 mod kubernetes;
 mod lifecycle;
+mod machines;
 mod profiles;
 mod runtimes;
 mod scale;
@@ -31,7 +32,8 @@ use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
 /// These modules are too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 5] = ["faults", "scale", "workloads", "runtimes", "kubernetes"];
+const ON_REQUEST: [&str; 6] =
+    ["faults", "machines", "scale", "workloads", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -65,6 +67,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 budgets::high_keeps_its_cpu_against_background,
                 budgets::high_preempts_as_it_wakes,
                 budgets::limits_hold,
+                budgets::a_burst_is_saved_up_beside_the_quota,
                 budgets::pod_and_unit_limits_hold,
                 budgets::an_owner_leaves_its_sidecar_its_limit,
                 budgets::shares_split_the_surplus,
@@ -88,6 +91,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             cases![
                 healing::another_scheduler_is_left_alone,
                 lifecycle::the_runtime_can_launch_the_plugin,
+                machines::the_scheduler_runs_under_lockdown,
                 scale::the_verifier_accepts_the_largest_machines,
                 scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
@@ -114,7 +118,19 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             Start::PluginRunning,
             cases![fence::work_and_tiers_cross_domains, healing::hotplug_replans_and_heals],
         ),
-        (two_sockets, Start::NoPlugin, cases![profiles::threads_and_cores_stay_near_devices]),
+        (
+            two_sockets,
+            Start::NoPlugin,
+            cases![
+                profiles::threads_and_cores_stay_near_devices,
+                machines::busy_threads_change_node_no_more_than_without_the_plugin
+            ],
+        ),
+        (
+            Machine { boot_argument: Some("nohz_full=1-2"), ..machine(3, 1) },
+            Start::PluginRunning,
+            cases![machines::limits_and_tiers_hold_with_nohz_full],
+        ),
         (
             Machine::lockstep("plain", 2, 1),
             Start::NoPlugin,

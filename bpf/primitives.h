@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* Atomics, bit sets and loops, in forms that the verifier checks quickly. */
+/* Atomics, bit sets and loops, written in forms that the BPF verifier checks quickly. */
 #pragma once
 
 #include "kernel.h"
@@ -9,6 +9,7 @@
 #define SECOND (1000 * MS)
 
 #define BIT(n) (1ULL << ((n) & 63))
+#define BITS_FROM(n) (~0ULL << ((n) & 63))
 #define READ_ONCE(x) (*(volatile typeof(x) *)&(x))
 
 /* The verifier checks a global function once, where it would check a static one at every call. */
@@ -24,7 +25,7 @@ static __always_inline u64 max(u64 a, u64 b)
 	return a > b ? a : b;
 }
 
-/* An index that the verifier can see is in range. `size` is a power of two. */
+/* Returns the index in a form that the verifier can see is in range. `size` is a power of two. */
 static __always_inline u64 within(u64 index, u64 size)
 {
 	barrier_var(index);
@@ -43,32 +44,56 @@ static __always_inline u64 ordered(u64 result)
 #define atomic_clear(word, bits) ordered(__sync_fetch_and_and(word, ~(bits)))
 #define compare_and_swap(word, from, to) (__sync_val_compare_and_swap(word, from, to) == (from))
 
-/* Reading first keeps the cache line shared when nothing changes. */
+/* Sets bits atomically. Reading first keeps the cache line shared when nothing changes. */
 static __always_inline void set_bits(u64 *word, u64 bits)
 {
 	if ((READ_ONCE(*word) & bits) != bits)
 		atomic_or(word, bits);
 }
 
-/* True for the one caller that cleared them. */
+/* Clears bits atomically, and returns true to the one caller that found them set. */
 static __always_inline bool clear_bits(u64 *word, u64 bits)
 {
 	return (READ_ONCE(*word) & bits) && (atomic_clear(word, bits) & bits);
 }
 
+/*
+ * Every run of six bits in this number is different, so each of its 64 shifts starts differently.
+ */
+#define DE_BRUIJN 0x0218a392cd3d5dbfULL
+#define SHIFT(n) [(DE_BRUIJN << (n)) >> 58] = (n)
+#define SHIFTS_4(n) SHIFT(n), SHIFT((n) + 1), SHIFT((n) + 2), SHIFT((n) + 3)
+#define SHIFTS_16(n) SHIFTS_4(n), SHIFTS_4((n) + 4), SHIFTS_4((n) + 8), SHIFTS_4((n) + 12)
+static const u8 de_bruijn_shifts[64] = { SHIFTS_16(0), SHIFTS_16(16), SHIFTS_16(32),
+					 SHIFTS_16(48) };
+
+/* Returns the number of the lowest set bit. BPF has no instruction for that. */
 static __always_inline u32 lowest_bit(u64 bits)
 {
-	/* Counts the ones below the lowest bit: BPF has no instruction for either. */
-	return __builtin_popcountll(~bits & (bits - 1));
+	u64 lowest = bits & -bits;
+
+	/* Clang would recognise the idiom, and replace it with an operation that BPF lacks. */
+	barrier_var(lowest);
+	return de_bruijn_shifts[(lowest * DE_BRUIJN) >> 58];
 }
 
-/* False once the kernel's loop budget is spent, which proves that the loop ends. */
+/* Returns the first set bit at or after `start`, going round to the beginning if need be. */
+static __always_inline u32 next_bit(u64 bits, u32 start)
+{
+	return lowest_bit((bits & BITS_FROM(start)) ?: bits);
+}
+
+/* Returns false once the kernel's loop budget is spent, which proves that the loop ends. */
 static __always_inline bool may_loop(void)
 {
+#ifdef __bpf__
 	asm goto("may_goto %l0" : : : : spent);
 	return true;
 spent:
 	return false;
+#else
+	return true;
+#endif
 }
 
 /* A counter that starts from an unknown value spares the verifier from unrolling its loop. */

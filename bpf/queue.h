@@ -1,0 +1,334 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/*
+ * Where a task waits when it finds no CPU.
+ *
+ * Each group has a queue in each domain, ordered by its threads' virtual time. CPUs choose between
+ * queues and not between tasks, so starting more threads gains a container nothing. Each domain
+ * lists the queues that may hold tasks, in one bitmap for each tier and one for throttled groups.
+ */
+#pragma once
+
+#include "role.h"
+
+/* Throttled queues are looked at this often at least, in case user space has raised a limit. */
+#define THROTTLED_RECHECK (100 * MS)
+/* They return at multiples of this, so that one firing of the timer serves many. */
+#define RELISTING_STEP (MAX_LOOK_AHEAD / 2)
+
+static __always_inline u32 queue_number(u32 group, u32 domain)
+{
+	return domain * MAX_GROUPS + group;
+}
+
+static __always_inline struct queue *queue_at(u32 number)
+{
+	return bpf_map_lookup_elem(&queues, &number);
+}
+
+/* Returns the number of tasks, with those that are just joining and those that are about to run. */
+static __always_inline u32 queue_length(const struct queue *queue)
+{
+	return (u32)READ_ONCE(queue->cpus);
+}
+
+/* Fits a set of a domain's CPUs into 32 bits. In a wider domain, two CPUs share each bit. */
+static __always_inline u32 fold_cpus(u64 mask)
+{
+	return mask | mask >> 32;
+}
+
+/* Returns the CPUs of `domain` on which some task of a queue in `queue_domain` may be allowed. */
+static __always_inline u64 queue_affinity(const struct queue *queue, u32 queue_domain, u32 domain)
+{
+	u64 folded = READ_ONCE(queue->cpus) >> 32;
+
+	if (domain == queue_domain)
+		return folded | folded << 32;
+	return (READ_ONCE(queue->domains) >> 32) & BIT(domain) ? ~0ULL : 0;
+}
+
+/* Returns false if none of the queue's tasks may run on the CPU. True is only likely. */
+static __always_inline bool queue_reaches(const struct queue *queue, u32 domain, s32 cpu)
+{
+	const struct cpu_spec *spec = cpu_spec(cpu);
+
+	return queue_affinity(queue, domain, spec->domain) & BIT(spec->index);
+}
+
+static __always_inline u64 *list_word(u32 domain, u32 list, u32 word)
+{
+	return &domain_state(domain)->lists[within(list * GROUP_WORDS + word, 8 * GROUP_WORDS)];
+}
+
+static __always_inline u64 *list_summary(u32 domain, u32 list)
+{
+	return &domain_state(domain)->list_summary[within(list, 8)];
+}
+
+/* Returns the first group of the list from `from` on, or NO_GROUP. */
+global u32 next_listed(u32 domain, u32 list, u32 from)
+{
+	while (from < nr_groups && may_loop()) {
+		u32 word = from / 64;
+		u64 bits = READ_ONCE(*list_word(domain, list, word)) & BITS_FROM(from);
+
+		if (bits)
+			return word * 64 + lowest_bit(bits);
+		from = (word + 1) * 64;
+		if (from % 128 || from >= nr_groups)
+			continue;
+		bits = READ_ONCE(*list_summary(domain, list)) & BITS_FROM(from / 128);
+		if (!bits)
+			break;
+		from = lowest_bit(bits) * 128;
+	}
+	return NO_GROUP;
+}
+
+#define for_each_listed(group, domain, list)                                                       \
+	for (u32 group = next_listed(domain, list, 0); group < NO_GROUP && may_loop();             \
+	     group = next_listed(domain, list, group + 1))
+
+/* Marks the group's part of the list as not empty, in the summary and in the hints. */
+static __always_inline void summarise(u32 group, u32 domain, u32 list)
+{
+	set_bits(list_summary(domain, list), BIT(group / 128));
+	if (list < TIER_LOW)
+		set_hint(HAS_UPPER_TIERS_WAITING, domain);
+	else if (list < NR_TIERS)
+		set_hint(HAS_LOW_TIERS_WAITING, domain);
+}
+
+/* Adds the group's queue to a list of its domain. */
+static __always_inline void list_queue(u32 group, u32 domain, u32 list)
+{
+	set_bits(list_word(domain, list, group / 64), BIT(group));
+	summarise(group, domain, list);
+}
+
+/*
+ * Returns when a throttled group's queue should be back in its tier's list, or 0 if it need not
+ * leave.
+ *
+ * A group with a CPU or more keeps running some thread, which would take all new credit if the
+ * waiting ones were out of sight, so its queue returns early. A smaller group's returns a little
+ * late, by an amount that varies so that no domain is always first. An owner's stays, as its
+ * release depends on its runnable threads.
+ */
+global u64 relisting_time(u32 group, u32 domain, u64 now)
+{
+	u64 release = release_time(group, false);
+
+	if (group_spec(group)->owned_domains)
+		return 0;
+	if (group_spec(tightest_limit(group))->limit >= 1000)
+		return max(release, MAX_LOOK_AHEAD) - MAX_LOOK_AHEAD;
+	/* Nobody knows when a running slice will end and give back what it has reserved. */
+	if (release <= now && release_time(group, true) > now)
+		return now + 1;
+	return release + (nr_domains > 1 ? look_ahead((s32)domain, now) : 0);
+}
+
+/* Returns whether the group is so far over its limit that no CPU need look at its queue. */
+static __always_inline bool is_throttled_for_long(u32 group, u32 domain, u64 now)
+{
+	return is_limited(group_spec(group)) && release_time(group, true) > now &&
+	       relisting_time(group, domain, now) > now;
+}
+
+/* Lists the queue where no dispatch looks, and sets the domain's timer to bring it back. */
+global int list_as_throttled(u32 group, u32 domain, u64 now)
+{
+	u64 time = min(relisting_time(group, domain, now), now + THROTTLED_RECHECK);
+	struct queue *queue = queue_at(queue_number(group, domain));
+
+	time = (time | (RELISTING_STEP - 1)) + 1;
+	if (queue)
+		queue->review_at = time;
+	list_queue(group, domain, THROTTLED_LIST);
+	return wake_domain_by(domain, time, now);
+}
+
+/* Takes one task off a queue's word. The last to leave also empties the union of affinities. */
+static __always_inline void count_leaving(u64 *word)
+{
+	u64 left = atomic_add(word, -1) - 1;
+
+	if (!(u32)left)
+		(void)compare_and_swap(word, left, 0);
+}
+
+/* Adds one task and its affinity to a queue's word, and returns the word as it was. */
+static __always_inline u64 count_joining(u64 *word, u32 affinity)
+{
+	u64 before = atomic_add(word, 1);
+
+	set_bits(word, (u64)affinity << 32);
+	return before;
+}
+
+/* Stops counting the task as waiting, in whichever queue it was. */
+static __always_inline void leave_queue(struct task_state *task)
+{
+	struct queue *queue = task->queue ? queue_at(task->queue - 1) : NULL;
+
+	if (task->cpu_queue)
+		__sync_fetch_and_sub(&cpu_state(task->cpu_queue - 1)->cpu_queue_length, 1);
+	task->queue = task->cpu_queue = 0;
+	if (!queue)
+		return;
+	if (nr_domains > 1)
+		count_leaving(&queue->domains);
+	count_leaving(&queue->cpus);
+}
+
+/*
+ * Puts the task in its group's queue. Returns false if the queue is listed as throttled, in which
+ * case no CPU needs to hear of it.
+ */
+static __always_inline bool join_queue(struct task_struct *p, struct task_state *task, u32 domain,
+				       bool waking, u64 now)
+{
+	u32 group = task->group, number = queue_number(group, domain);
+	u32 affinity = fold_cpus(allowed_in(task, domain));
+	const struct group_spec *spec = group_spec(group);
+	struct queue *queue = queue_at(number);
+	u64 before;
+
+	if (!queue) {
+		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
+		return false;
+	}
+	task->queue = number + 1;
+	task_vtime(p, task);
+	/*
+	 * The kernel carries this out after the callback returns, and before it delivers any kick.
+	 */
+	dsq_sort_in(p, number, SLICE, queue_key(task, waking));
+
+	queue->joined_at = now;
+	if (nr_domains > 1)
+		count_joining(&queue->domains, task->domains);
+	before = count_joining(&queue->cpus, affinity);
+	queue->missed_by = 0;
+	if (!(u32)before)
+		queue->filled_at = queue->served_at = now;
+	if (spec->spread)
+		set_bits(&group_state(group)->queued_domains, BIT(domain));
+	if (is_throttled_for_long(group, domain, now)) {
+		list_as_throttled(group, domain, now);
+		return false;
+	}
+	list_queue(group, domain, spec->tier);
+	if (affinity & ~(before >> 32)) {
+		atomic_add(&domain_state(domain)->arrivals, 1);
+		/* The CPU that has just chosen another task over this one need not think again. */
+		if (!waking)
+			cpu_state((s32)bpf_get_smp_processor_id())->arrivals_seen++;
+	}
+	return true;
+}
+
+/* Puts the task in a queue that only that CPU takes from. */
+static __always_inline void join_cpu_queue(struct task_struct *p, struct task_state *task, s32 cpu)
+{
+	atomic_add(&cpu_state(cpu)->cpu_queue_length, 1);
+	task->cpu_queue = cpu + 1;
+	dsq_append(p, CPU_QUEUE(cpu), SLICE, 0);
+}
+
+/*
+ * Returns the domain's idle CPUs that the group may use, those on wholly idle cores if there are
+ * any.
+ */
+static __always_inline u64 idle_cpus_for(u32 group, u32 domain, u64 allowed)
+{
+	const struct domain_state *state = domain_state(domain);
+	const struct group_spec *spec = group_spec(group);
+	u64 idle = READ_ONCE(state->running[RANK_IDLE]), usable = open_to(domain, spec->tier);
+
+	if (spec->owned_domains & BIT(domain)) {
+		for_each_bit(index, idle & allowed & ~usable) {
+			if (owns(group, cpu_at(domain, index)))
+				return BIT(index);
+		}
+	}
+	usable &= idle & allowed;
+	return (usable & cores_inside(domain_spec(domain), idle & ~state->claimed)) ?: usable;
+}
+
+/*
+ * Wakes an idle CPU for a queue's tasks, if there is one. This is for tasks that can run although
+ * they did not just wake: their limit has new credit, or the CPU that was meant for them is in use.
+ */
+global int wake_cpu_for(u32 number, u64 now)
+{
+	u32 group = number % MAX_GROUPS, origin = number / MAX_GROUPS;
+	const struct queue *queue = queue_at(number);
+
+	if (!queue || !queue_length(queue))
+		return 0;
+	for_each_domain(domain, hinted(HAS_IDLE_CPU) | group_spec(group)->owned_domains, origin) {
+		/* Starting at a changing place gives threads that are pinned to each CPU a turn. */
+		u32 start =
+			look_ahead(0, now) % (lowest_bit(~domain_spec(domain)->all) ?: DOMAIN_CPUS);
+
+		for_range(searches, MAX_SEARCHES) {
+			u64 idle =
+				idle_cpus_for(group, domain, queue_affinity(queue, origin, domain));
+			s32 cpu = cpu_at(domain, next_bit(idle, start));
+
+			if (!idle)
+				break;
+			if (reserve_cpu(cpu, RANK_IDLE)) {
+				kick_for(number, cpu);
+				return 0;
+			}
+		}
+		drop_stale_idle_hint(domain);
+	}
+	return 0;
+}
+
+/* Wakes a CPU for each listed queue of a domain, after they were hidden for a moment by mistake. */
+global int wake_cpus_for_domain(u32 domain)
+{
+	for_range(tier, NR_TIERS) {
+		for_each_listed(group, domain, tier)
+			wake_cpu_for(queue_number(group, domain), bpf_ktime_get_ns());
+	}
+	return 0;
+}
+
+/*
+ * Takes the queue off a list. The caller then lists it elsewhere, unless it sees it empty. Returns
+ * true if that hid another queue for a moment.
+ */
+global bool unlist_queue(u32 group, u32 domain, u32 list)
+{
+	u64 *word = list_word(domain, list, group / 64);
+	u64 *pair = list_word(domain, list, (group / 64) ^ 1);
+
+	clear_bits(word, BIT(group));
+	if ((READ_ONCE(*word) | READ_ONCE(*pair)) ||
+	    !clear_bits(list_summary(domain, list), BIT(group / 128)) ||
+	    !(READ_ONCE(*word) | READ_ONCE(*pair)))
+		return false;
+	summarise(group, domain, list);
+	return true;
+}
+
+/* Creates the DSQs of a range of groups. They are never destroyed, since slots are used again. */
+static __always_inline s32 create_queues(u32 from_group, u32 to_group)
+{
+	s32 error = 0;
+
+	for_range(i, (to_group - from_group) * nr_domains) {
+		u32 number = queue_number(from_group + i / nr_domains, i % nr_domains);
+
+		error = scx_bpf_create_dsq(number, -1);
+		if (error)
+			break;
+	}
+	return error;
+}

@@ -1,0 +1,111 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0 */
+/*
+ * What the timers do when they fire. Each CPU has one, each domain has one, and so has the sweep.
+ */
+#pragma once
+
+#include "rescue.h"
+
+/* Ends a slice that is shorter than a tick, or wakes an idle CPU when a limit has new credit. */
+static int on_cpu_timer(void *map, const u32 *key, struct timer *entry)
+{
+	preempt((s32)*key);
+	return 0;
+}
+
+/* Brings a throttled queue back to its tier's list, if its limit is about to release it. */
+global int release_if_due(u32 group, u32 domain, u64 now)
+{
+	const struct queue *queue = queue_at(queue_number(group, domain));
+
+	if (!queue)
+		return 0;
+	if (queue_length(queue) && relisting_time(group, domain, now) > now)
+		return list_as_throttled(group, domain, now);
+	unlist_queue(group, domain, THROTTLED_LIST);
+	if (!queue_length(queue))
+		return 0;
+	list_queue(group, domain, group_spec(group)->tier);
+	atomic_add(&domain_state(domain)->arrivals, 1);
+	return wake_cpu_for(queue_number(group, domain), now);
+}
+
+/* Ends the claims and the throttling whose time is up, and sets the domain's timer for the rest. */
+global int review_domain(u32 domain)
+{
+	u64 now = bpf_ktime_get_ns();
+
+	ordered(__sync_lock_test_and_set(&domain_state(domain)->timer_at, 0));
+	expire_claims(domain, now);
+	watch_claims(domain, now);
+	for_each_listed(group, domain, THROTTLED_LIST) {
+		const struct queue *queue = queue_at(queue_number(group, domain));
+		u64 review_at = queue ? READ_ONCE(queue->review_at) : 0;
+
+		if (review_at <= now)
+			release_if_due(group, domain, now);
+		else if (review_at < (READ_ONCE(domain_state(domain)->timer_at) ?: -1ULL))
+			wake_domain_by(domain, review_at, now);
+	}
+	return 0;
+}
+
+static int on_domain_timer(void *map, const u32 *key, struct timer *entry)
+{
+	review_domain(*key - DOMAIN_TIMER(0));
+	return 0;
+}
+
+/* Asks for a sweep. That needs a dispatch to run in, and a node that is all throttled has none. */
+static int on_sweep_timer(void *map, const u32 *key, struct timer *entry)
+{
+	bool has_kicked = false;
+
+	sweep_due.value = 1;
+	for_range(domain, nr_domains) {
+		const struct domain_state *state = domain_state(domain);
+		u64 idle = state->running[RANK_IDLE] & domain_spec(domain)->shared;
+
+		/* Two CPUs that set a domain's timer at once can leave it at the later time. */
+		if (state->timer_at)
+			review_domain(domain);
+		if (idle && !has_kicked) {
+			u64 unclaimed = idle & ~cores_touching(domain_spec(domain), state->claimed);
+
+			scx_bpf_kick_cpu(cpu_at(domain, lowest_bit(unclaimed ?: idle)),
+					 SCX_KICK_IDLE);
+			has_kicked = true;
+		}
+	}
+	bpf_timer_start(&entry->timer, SWEEP_PERIOD, 0);
+	return 0;
+}
+
+static __always_inline struct bpf_timer *new_timer(u32 key)
+{
+	struct timer *entry = bpf_map_lookup_elem(&timers, &key);
+
+	if (!entry || bpf_timer_init(&entry->timer, &timers, CLOCK_MONOTONIC))
+		return NULL;
+	return &entry->timer;
+}
+
+/* Creates every timer and starts the sweep's. Returns whether that worked. */
+static __always_inline bool create_timers(void)
+{
+	struct bpf_timer *timer;
+
+	for_range(cpu, nr_cpus) {
+		timer = new_timer(CPU_TIMER(cpu));
+		if (!timer || bpf_timer_set_callback(timer, on_cpu_timer))
+			return false;
+	}
+	for_range(domain, nr_domains) {
+		timer = new_timer(DOMAIN_TIMER(domain));
+		if (!timer || bpf_timer_set_callback(timer, on_domain_timer))
+			return false;
+	}
+	timer = new_timer(SWEEP_TIMER);
+	return timer && !bpf_timer_set_callback(timer, on_sweep_timer) &&
+	       !bpf_timer_start(timer, SWEEP_PERIOD, 0);
+}

@@ -1,0 +1,175 @@
+/* Where threads run: the fence, lending, claims on whole cores, and staying put. */
+#pragma once
+
+#include "node.h"
+
+/*
+ * Makes a node of four cores with busy neighbours, and a container that requests three and owns
+ * two.
+ */
+static u32 owner_of_two_cores(u32 *neighbours)
+{
+	u32 owner;
+
+	attach_cores(4, 2);
+	owner = add_group(.tier = TIER_CRITICAL, .shares = 3072, .limit = 3000, .spread = 3);
+	give_cpus(owner, 2, 5, false);
+	*neighbours = add_group(.tier = TIER_BACKGROUND);
+	spawn(*neighbours, 16);
+	run_for(SECOND);
+	return owner;
+}
+
+static const struct behaviour hot_threads[] = {
+	{ .run = 0 },
+	{ .run = 100 * US, .barrier = 3 },
+	{ .run = 100 * US, .sleep = 100 * US },
+	{ .run = 100 * US, .yields = true },
+};
+
+TEST_TABLE(three_hot_threads_each_keep_a_core_and_neighbours_get_the_fourth, hot_threads)
+{
+	u32 neighbours, owner = owner_of_two_cores(&neighbours);
+	struct thread *three = spawn_with(owner, 3, hot_threads[number]);
+
+	three[1].does.run += three[1].does.run / 10;
+	measure(100 * MS, SECOND);
+	for (u32 i = 0; i < 3; i++) {
+		expect_at_least(percent_alone_on_core(&three[i]), 99.9);
+		expect_at_most(three[i].migrations, 0);
+		expect_at_least(three[i].cpu, 2);
+	}
+	expect_at_most(longest_wait_ms(owner), 0);
+	expect_near(millicores(neighbours), 2000);
+}
+
+TEST(a_claimed_core_goes_back_to_the_neighbours_when_its_thread_stays_asleep)
+{
+	u32 neighbours, owner = owner_of_two_cores(&neighbours);
+	struct thread *three = spawn(owner, 3, .run = 100 * US, .sleep = 100 * US);
+
+	run_for(100 * MS);
+	for (u32 i = 0; i < 3; i++)
+		three[i].does.sleep = 0;
+	measure(2 * CLAIM_AFTER_SLEEP + MS, 10 * MS);
+	expect_near(millicores(neighbours), 4000);
+}
+
+TEST(hot_threads_return_to_their_own_cores_after_real_time_work)
+{
+	u32 neighbours, owner = owner_of_two_cores(&neighbours);
+
+	spawn(owner, 3);
+	run_for(100 * MS);
+	for (s32 cpu = 2; cpu <= 5; cpu++)
+		run_real_time(cpu, 100 * US);
+	measure(30 * MS, 100 * MS);
+	expect_near(millicores(neighbours), 2000);
+}
+
+TEST(a_lent_core_serves_background_until_its_owner_wakes)
+{
+	struct thread *server;
+	u32 owner, borrower, normal;
+
+	attach_cores(2, 2);
+	owner = add_group(.tier = TIER_CRITICAL, .spread = 2);
+	give_cpus(owner, 2, 3, true);
+	borrower = add_group(.tier = TIER_BACKGROUND);
+	normal = add_group(.tier = TIER_NORMAL, .request = 100);
+	spawn(borrower, 8);
+	spawn(normal, 8);
+	server = spawn(owner, 1, .run = 2 * MS, .sleep = 8 * MS);
+	measure(SECOND, 4 * SECOND);
+	expect_at_most(longest_wait_ms(owner), 0);
+	expect_at_least(percent_alone_on_core(server), 100);
+	expect_near(millicores(borrower), 2 * 800 + 20);
+	expect_at_most(millicores(normal), 2000);
+}
+
+TEST(a_task_pinned_to_anothers_core_gets_five_percent_of_it)
+{
+	struct thread *outsider;
+	u32 owner;
+
+	attach_cores(2, 1);
+	owner = add_group(.tier = TIER_CRITICAL, .spread = 1);
+	give_cpus(owner, 1, 1, false);
+	pin(spawn(owner, 1), 1, 1);
+	outsider = spawn(SYSTEM_GROUP, 1);
+	pin(outsider, 1, 1);
+	measure(SECOND, 10 * SECOND);
+	expect_between(thread_millicores(outsider), 45, 55);
+}
+
+TEST(a_dedicated_thread_keeps_its_cpu_among_the_others_of_its_container)
+{
+	struct thread *dedicated;
+	u32 owner;
+
+	attach_cores(2, 2);
+	owner = add_group(.tier = TIER_CRITICAL, .spread = 2, .has_roles = 1,
+			  .has_dedicated_cpus = 1);
+	give_cpus(owner, 2, 3, false);
+	spawn(owner, 6);
+	dedicated = spawn(owner, 1, .run = MS, .sleep = MS);
+	dedicated->role = (struct thread_role){ CLASS_LATENCY, 2 + 1 };
+	measure(100 * MS, SECOND);
+	expect_near(thread_millicores(dedicated), 500);
+	expect_at_most(dedicated->migrations, 0);
+}
+
+TEST(busy_threads_take_a_core_each_before_they_share_one)
+{
+	struct thread *eight;
+
+	attach((struct machine){ 2, 2, 2, 2 });
+	eight = spawn(add_group(.tier = TIER_NORMAL, .request = 1000), 8);
+	measure(20 * MS, SECOND);
+	for (u32 i = 0; i < 8; i++)
+		expect_at_least(percent_alone_on_core(&eight[i]), 100);
+}
+
+TEST(pairs_that_pass_messages_stay_on_one_cpu_each_and_rarely_dispatch)
+{
+	u32 group, neighbours;
+
+	attach_cores(4, 2);
+	group = add_group(.tier = TIER_NORMAL, .request = 2000);
+	neighbours = add_group(.tier = TIER_BACKGROUND);
+	for (u32 i = 0; i < 4; i++)
+		spawn_pair(group, 10 * US);
+	spawn(neighbours, 16);
+	measure(100 * MS, 200 * MS);
+	expect_near(millicores(group), 4000);
+	expect_near(millicores(neighbours), 4000);
+	expect_at_most(100.0 * nr_dispatches / nr_wakeups, 2);
+}
+
+static const u32 threads_on_eight_cpus[] = { 7, 9, 12, 17 };
+
+TEST_TABLE(a_busy_thread_seldom_changes_numa_node, threads_on_eight_cpus)
+{
+	u64 changes = 0;
+
+	attach((struct machine){ 2, 1, 2, 2 });
+	for (u32 i = 0; i < threads_on_eight_cpus[number]; i++)
+		spawn(add_group(.tier = TIER_NORMAL, .request = 100), 1);
+	spawn(SYSTEM_GROUP, 2, .run = 200 * US, .sleep = 7 * MS);
+	measure(SECOND, 10 * SECOND);
+	for_each_thread(t) changes += t->group == SYSTEM_GROUP ? 0 : t->node_changes;
+	expect_at_most(changes / 10.0 / threads_on_eight_cpus[number], 0.2);
+}
+
+TEST(a_thread_moves_next_to_its_containers_devices)
+{
+	struct thread *feeder;
+
+	attach((struct machine){ 2, 1, 2, 1 });
+	feeder = spawn(add_group(.tier = TIER_HIGH, .request = 500, .near_domains = BIT(1)), 1);
+	pin(feeder, 0, 0);
+	run_for(100 * MS);
+	pin(feeder, 0, 3);
+	run_for(20 * MS);
+	expect_between(feeder->cpu, 2, 3);
+}

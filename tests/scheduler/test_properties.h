@@ -1,0 +1,233 @@
+/*
+ * Rules that hold on any node. Each case draws a machine and its containers from its seed, and lets
+ * the CPUs race. Times are multiples of one step, so that many events fall at the same instant.
+ */
+#pragma once
+
+#include "node.h"
+
+#define STEP (250 * US)
+#ifndef SEEDS
+#define SEEDS 60
+#endif
+
+/* Adds tasks that are above the usual rules: exiting ones, kernel threads and lock holders. */
+static bool has_kernel_tasks;
+
+static void pin_at_random(struct thread *t)
+{
+	s32 first = (s32)random_below(nr_cpus);
+
+	pin(t, first, first + (s32)random_below(nr_cpus - first));
+}
+
+/* `is_plain` leaves out limits, which rightly keep a thread waiting beside an idle CPU. */
+static void build_random_node(bool is_plain)
+{
+	static const u32 rates[] = { 100, 250, 1000 };
+	s32 unowned;
+
+	races = true;
+	tick_ns = SECOND / rates[random_below(3)];
+	attach((struct machine){ 1 + random_below(2), 1 + random_below(2), 1 + random_below(2),
+				 1 + random_below(2) });
+	unowned = (s32)nr_cpus;
+	for (u32 count = 1 + random_below(5); count; count--) {
+		struct group_spec spec = { .tier = random_below(NR_TIERS), .shares = 100 };
+		bool is_owner = spec.tier == TIER_CRITICAL && unowned > (s32)smt_width;
+		u32 group;
+
+		spec.request = is_low_tier(spec.tier) || is_owner ? 0 : 50 + random_below(100);
+		spec.limit = is_plain || random_below(2) ? 0 : 50 + random_below(1500);
+		spec.spread = is_owner || spec.tier == TIER_CRITICAL ? 1 : 0;
+		group = add_group_with(spec);
+		if (is_owner) {
+			unowned -= (s32)smt_width;
+			give_cpus(group, unowned, unowned + (s32)smt_width - 1, random_below(2));
+		}
+		for (u32 size = 1 + random_below(nr_cpus); size; size--) {
+			struct thread *t = spawn(group, 1, .run = STEP * random_below(8),
+						 .sleep = STEP * (1 + random_below(8)));
+
+			if (!random_below(4))
+				pin_at_random(t);
+			if (!is_plain && has_kernel_tasks && !random_below(4))
+				t->task.flags = random_below(2) ? PF_EXITING : PF_KTHREAD;
+			if (!is_plain && has_kernel_tasks && !random_below(4))
+				t->does.transaction = t->does.run / 2;
+		}
+	}
+}
+
+/* Runs the node in short stretches, and changes some thread's affinity after each. */
+static void run_with_churn(u64 duration)
+{
+	for (u64 until = now + duration; now < until;) {
+		run_for(40 * STEP);
+		pin_at_random(&threads[random_below(nr_threads)]);
+	}
+}
+
+static bool may_use(const struct thread *t, s32 cpu)
+{
+	return is_allowed(t, cpu) && fence_admits(t->group, cpu);
+}
+
+static bool is_pinned_outsider(const struct thread *t)
+{
+	for_each_cpu(cpu)
+	{
+		if (may_use(t, cpu))
+			return false;
+	}
+	return true;
+}
+
+static void check_fence(void)
+{
+	for_each_cpu(cpu)
+	{
+		const struct thread *t = model_cpus[cpu].current;
+
+		if (t && !(is_allowed(t, cpu) && (may_use(t, cpu) || is_pinned_outsider(t))))
+			fail("thread %d of group %u runs on CPU %d", t->task.pid, t->group, cpu);
+	}
+}
+
+/* A claim that outlasts a sleep is released when the domain's timer next finds it expired. */
+static bool was_claimed_lately(s32 cpu)
+{
+	u32 domain = cpu_specs[cpu].domain;
+
+	for_each_bit(index, core_of(cpu) & domains[domain].claimed) {
+		s32 claimer = cpu_at(domain, index);
+
+		if (!is_idle(claimer) || now <= cpus[claimer].claimed_until + CLAIM_AFTER_SLEEP)
+			return true;
+	}
+	return false;
+}
+
+/* A CPU may stay idle beside a task for as long as the shortest timer, if their events collided. */
+static void check_no_idle_cpu_beside_work(void)
+{
+	static u64 since[MAX_THREADS];
+
+	for_each_thread(t)
+	{
+		s32 idle = NO_CPU;
+
+		for_each_cpu(cpu)
+		{
+			if (is_runnable(t) && !is_running(t) && is_idle(cpu) && may_use(t, cpu) &&
+			    !(is_low_tier(group_specs[t->group].tier) && was_claimed_lately(cpu)))
+				idle = cpu;
+		}
+		if (idle == NO_CPU)
+			since[t - threads] = 0;
+		else if (!since[t - threads])
+			since[t - threads] = now;
+		else if (now > since[t - threads] + MIN_SLICE)
+			fail("CPU %d has been idle for %llu µs while thread %d of group %u waits",
+			     idle, (now - since[t - threads]) / US, t->task.pid, t->group);
+	}
+}
+
+/* Every count that the scheduler keeps must match what is really there. */
+static void check_counts(void)
+{
+	static u32 waiting[MAX_DOMAINS][16], runnable[16];
+	static u64 reserved[16];
+
+	memset(waiting, 0, sizeof(waiting));
+	memset(runnable, 0, sizeof(runnable));
+	memset(reserved, 0, sizeof(reserved));
+	for_each_thread(t)
+	{
+		if (t->state.queue)
+			waiting[(t->state.queue - 1) / MAX_GROUPS][t->group]++;
+		runnable[t->group] += is_runnable(t) && group_specs[t->group].spread;
+	}
+	for_each_cpu(cpu)
+	{
+		if (cpus[cpu].reserved_limit && is_idle(cpu))
+			fail("idle CPU %d has quota reserved", cpu);
+		reserved[cpus[cpu].reserved_limit] += cpus[cpu].reserved_amount;
+		if (cpus[cpu].cpu_queue_length != (u64)cpu_dsqs[cpu].length)
+			fail("the count of CPU %d's own queue is wrong", cpu);
+	}
+	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++) {
+		if (groups[group].nr_runnable != runnable[group] ||
+		    groups[group].limit_reserved != reserved[group])
+			fail("the counts of group %u are wrong", group);
+		for (u32 domain = 0; domain < nr_domains; domain++) {
+			u64 lists = *list_word(domain, group_specs[group].tier, 0) |
+				    *list_word(domain, THROTTLED_LIST, 0);
+			u32 length = queue_length(&queue_map[queue_number(group, domain)]);
+
+			if (length != waiting[domain][group] || (length && !(lists & BIT(group))))
+				fail("the queue of group %u is miscounted or not listed", group);
+		}
+	}
+}
+
+TEST_CASES(no_wake_up_is_lost_and_no_cpu_idles_beside_work_it_may_do, SEEDS)
+{
+	build_random_node(true);
+	check_when_settled = check_no_idle_cpu_beside_work;
+	run_with_churn(200 * MS);
+}
+
+TEST_CASES(the_fence_holds, SEEDS)
+{
+	build_random_node(false);
+	check_when_settled = check_fence;
+	run_for(200 * MS);
+}
+
+TEST_CASES(counts_and_reservations_add_up, SEEDS)
+{
+	build_random_node(false);
+	check_when_settled = check_counts;
+	run_with_churn(200 * MS);
+}
+
+TEST_CASES(no_mix_of_tasks_keeps_the_cpus_rescheduling_or_one_thread_waiting, SEEDS)
+{
+	has_kernel_tasks = true;
+	build_random_node(false);
+	for (u32 round = 0; round < 20; round++) {
+		run_with_churn(10 * MS);
+		run_real_time((s32)random_below(nr_cpus), STEP * (1 + random_below(80)));
+	}
+	/* Real tasks finish exiting, and real kernel threads sleep. */
+	for_each_thread(t)
+	{
+		if (t->task.flags)
+			t->does = (struct behaviour){ .run = STEP };
+	}
+	races = false;
+	measure(0, 7 * SECOND);
+	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++)
+		expect_at_most(longest_wait_ms(group), 5000);
+}
+
+TEST_CASES(nobody_exceeds_a_limit_and_busy_containers_get_their_request, SEEDS)
+{
+	build_random_node(false);
+	races = false;
+	measure(500 * MS, 4 * SECOND);
+	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++) {
+		const struct group_spec *spec = &group_specs[group];
+		bool is_busy = false;
+
+		for_each_thread(t) is_busy |= t->group == group && !t->does.run &&
+					      t->task.nr_cpus_allowed == (int)nr_cpus;
+		/* Up to a period's quota may have been saved before the window. */
+		if (spec->limit && !spec->owned_domains)
+			expect_at_most(millicores(group), 1.03 * spec->limit);
+		if (is_busy)
+			expect_at_least(millicores(group),
+					0.95 * min(spec->request, spec->limit ?: -1U));
+	}
+}

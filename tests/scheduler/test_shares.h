@@ -1,0 +1,152 @@
+/* Who gets how much CPU time: tiers, requests, floors, shares, and nice values. */
+#pragma once
+
+#include "node.h"
+
+static const u32 tick_rates[] = { 100, 250, 1000 };
+
+TEST_TABLE(a_higher_tier_takes_all_but_the_floor, tick_rates)
+{
+	u32 high, background;
+
+	tick_ns = SECOND / tick_rates[number];
+	attach_cores(4, 1);
+	high = add_group(.tier = TIER_HIGH, .request = 500);
+	background = add_group(.tier = TIER_BACKGROUND);
+	spawn(high, 4);
+	spawn(background, 16);
+	measure(SECOND, 20 * SECOND);
+	expect_near(millicores(high), 3960);
+	expect_between(millicores(background), 38, 44);
+}
+
+TEST_TABLE(requests_and_the_normal_floor_hold_against_high, tick_rates)
+{
+	u32 normal, tiny, high;
+
+	tick_ns = SECOND / tick_rates[number];
+	attach_cores(2, 1);
+	normal = add_group(.tier = TIER_NORMAL, .request = 500);
+	tiny = add_group(.tier = TIER_NORMAL, .request = 10);
+	high = add_group(.tier = TIER_HIGH, .request = 500);
+	spawn(normal, 2);
+	spawn(tiny, 1);
+	spawn(high, 4);
+	measure(SECOND, 20 * SECOND);
+	/* They share the floor of 100m, and the lighter user has most of it. */
+	expect_between(millicores(normal), 495, 520);
+	expect_between(millicores(tiny), 80, 110);
+	expect_at_least(millicores(high), 1390);
+}
+
+TEST_TABLE(a_container_with_no_request_gets_the_whole_normal_floor, tick_rates)
+{
+	u32 tiny;
+
+	tick_ns = SECOND / tick_rates[number];
+	attach_cores(2, 1);
+	tiny = add_group(.tier = TIER_NORMAL);
+	spawn(tiny, 1);
+	spawn(add_group(.tier = TIER_HIGH, .request = 500), 4);
+	measure(SECOND, 20 * SECOND);
+	expect_near(millicores(tiny), 100);
+}
+
+static const struct {
+	struct machine machine;
+	u32 large_threads, small_threads;
+} share_cases[] = {
+	{ { 1, 1, 2, 1 }, 2, 2 },   { { 1, 1, 2, 1 }, 2, 64 },	{ { 1, 1, 4, 2 }, 8, 64 },
+	{ { 1, 2, 2, 2 }, 16, 16 }, { { 2, 1, 2, 2 }, 16, 16 },
+};
+
+TEST_TABLE(shares_split_the_surplus_whatever_the_number_of_threads, share_cases)
+{
+	u32 large, small;
+
+	attach(share_cases[number].machine);
+	large = add_group(.tier = TIER_NORMAL, .request = 300);
+	small = add_group(.tier = TIER_NORMAL, .request = 100);
+	spawn(large, share_cases[number].large_threads);
+	spawn(small, share_cases[number].small_threads);
+	measure(SECOND, 10 * SECOND);
+	expect_between(millicores(large) / millicores(small), 2.9, 3.1);
+}
+
+TEST(shares_hold_among_more_containers_than_a_dispatch_compares)
+{
+	u32 first = nr_groups + FIRST_FREE_GROUP, count = 60;
+
+	attach_cores(4, 2);
+	for (u32 i = 0; i < count; i++)
+		spawn(add_group(.tier = TIER_LOW, .shares = i % 2 ? 300 : 100), 2);
+	measure(2 * SECOND, 20 * SECOND);
+	for (u32 i = 0; i < count; i++)
+		expect_between(millicores(first + i) / (i % 2 ? 200.0 : 200.0 / 3), 0.9, 1.1);
+}
+
+TEST(a_request_holds_among_more_containers_than_a_dispatch_compares)
+{
+	u32 requester;
+
+	attach_cores(2, 1);
+	for (u32 i = 0; i < 100; i++)
+		spawn(add_group(.tier = TIER_NORMAL, .shares = 1000), 1);
+	requester = add_group(.tier = TIER_NORMAL, .request = 500, .shares = 2);
+	spawn(requester, 1);
+	measure(2 * SECOND, 10 * SECOND);
+	expect_near(millicores(requester), 500);
+}
+
+TEST(nice_values_order_the_threads_of_a_container)
+{
+	struct thread *four;
+
+	attach_cores(2, 1);
+	four = spawn(add_group(.tier = TIER_NORMAL, .request = 500), 4);
+	four[2].task.scx.weight = four[3].task.scx.weight = 33;
+	measure(SECOND, 10 * SECOND);
+	expect_between(thread_millicores(&four[0]) / thread_millicores(&four[3]), 2.75, 3.1);
+}
+
+TEST(threads_that_pass_messages_get_no_more_than_their_share)
+{
+	u32 pairs, busy;
+
+	attach_cores(2, 1);
+	pairs = add_group(.tier = TIER_LOW, .shares = 100);
+	busy = add_group(.tier = TIER_LOW, .shares = 100);
+	for (u32 i = 0; i < 4; i++)
+		spawn_pair(pairs, 20 * US);
+	spawn(busy, 2);
+	measure(SECOND, 3 * SECOND);
+	expect_between(millicores(pairs), 950, 1050);
+}
+
+TEST(unbound_kernel_threads_do_not_share_the_systems_request)
+{
+	struct thread *workers;
+
+	attach_cores(8, 1);
+	spawn(add_group(.tier = TIER_HIGH, .request = 4000), 8);
+	spawn(SYSTEM_GROUP, 4);
+	workers = spawn(SYSTEM_GROUP, 2);
+	workers[0].task.flags = workers[1].task.flags = PF_KTHREAD;
+	measure(SECOND, 4 * SECOND);
+	/* By the default kernel's weights, each would get about half a CPU. */
+	expect_at_least(thread_millicores(&workers[0]), 900);
+	expect_at_least(millicores(SYSTEM_GROUP) - 2 * thread_millicores(&workers[0]), 500);
+}
+
+TEST(a_higher_tier_gets_the_cpus_of_other_domains)
+{
+	u32 high;
+
+	attach((struct machine){ 2, 2, 2, 2 });
+	spawn(add_group(.tier = TIER_BACKGROUND), 32);
+	run_for(SECOND);
+	high = add_group(.tier = TIER_HIGH, .request = 100);
+	spawn(high, 16);
+	measure(100 * MS, 4 * SECOND);
+	expect_at_least(millicores(high), 0.985 * 16000);
+}
