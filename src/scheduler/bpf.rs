@@ -21,7 +21,7 @@ use self::skeleton::{TemperSkel, TemperSkelBuilder, types::constant};
 use super::{
     kernel,
     layout::{self, Domain},
-    probe::{Maps, Probe},
+    maps::{Handles, SharedMaps},
 };
 use crate::{
     model::{counters::Counters, cpuset::CpuSet, topology::Topology},
@@ -54,7 +54,7 @@ pub struct Loaded<'a> {
     /// This comes first, so that it detaches before the maps go.
     link: Option<Link>,
     skeleton: TemperSkel<'a>,
-    maps: Arc<Maps>,
+    handles: Arc<Handles>,
     domains: Vec<Domain>,
     slots: HashMap<GroupKey, Slot>,
     free_slots: BTreeSet<Slot>,
@@ -91,13 +91,13 @@ impl<'a> Loaded<'a> {
             }
             _ => error.into(),
         })?;
-        let maps = Maps {
+        let handles = Handles {
             group_stats: MapHandle::try_from(&skeleton.maps.group_stats)?,
             tasks: MapHandle::try_from(&skeleton.maps.tasks)?,
             thread_roles: MapHandle::try_from(&skeleton.maps.thread_roles)?,
         };
         let mut loaded = Self {
-            maps: maps.into(),
+            handles: handles.into(),
             link: None,
             skeleton,
             domains,
@@ -226,7 +226,7 @@ impl<'a> Loaded<'a> {
         let slot = self.free_slots.pop_first().context(TooManyGroups)?;
         self.slots.insert(key.clone(), slot);
         let zeros = [0; size_of::<types::group_stats>()];
-        self.maps.group_stats.update(&slot.to_ne_bytes(), &zeros, MapFlags::ANY)?;
+        self.handles.group_stats.update(&slot.to_ne_bytes(), &zeros, MapFlags::ANY)?;
         if slot < self.shared()?.nr_groups {
             Ok(())
         } else if self.is_attached() {
@@ -299,7 +299,7 @@ impl<'a> Loaded<'a> {
     }
 
     /// Returns a handle with which another thread can read counters and set roles.
-    pub fn probe(&self) -> Probe {
+    pub fn shared_maps(&self) -> SharedMaps {
         let slots = |group: &Group| {
             let GroupKey::Container(id) = &group.key else { return None };
             Some((
@@ -307,8 +307,8 @@ impl<'a> Loaded<'a> {
                 (self.slot(&group.key), group.parent.as_ref().map(|key| self.slot(key))),
             ))
         };
-        Probe {
-            maps: self.maps.clone(),
+        SharedMaps {
+            handles: self.handles.clone(),
             slots: self.applied.groups.iter().filter_map(slots).collect(),
         }
     }

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{CurrentMaps, Probe, Scheduler};
+use super::{CurrentMaps, Scheduler, SharedMaps};
 use crate::{
     model::{
         container::ContainerId,
@@ -68,7 +68,7 @@ struct Classified {
 fn run(received: &mpsc::Receiver<Vec<ProfiledContainer>>, maps: &CurrentMaps, node: &NodeHandle) {
     let (mut containers, mut pause) = (Vec::new(), Duration::MAX);
     let mut classified = HashMap::<ContainerId, Classified>::new();
-    let mut last_maps: Option<Arc<Probe>> = None;
+    let mut last_maps: Option<Arc<SharedMaps>> = None;
     loop {
         match received.recv_timeout(pause) {
             Ok(first) => containers = received.try_iter().last().unwrap_or(first),
@@ -127,7 +127,7 @@ impl Classified {
     }
 
     /// Takes roles away before it gives any, so that no dedicated CPU ever has two threads.
-    fn write(&mut self, maps: Option<&Probe>) {
+    fn write(&mut self, maps: Option<&SharedMaps>) {
         let Some(maps) = maps else { return };
         for (tid, _) in self.written.extract_if(.., |tid, role| self.roles.get(tid) != Some(role)) {
             maps.set_role(tid, None);

@@ -16,7 +16,7 @@ fn read(name: &str) -> Option<String> {
     Some(fs::read_to_string(Path::new(SCHED_EXT).join(name)).ok()?.trim().to_owned())
 }
 
-/// Why no scheduler can ever load here, with the fix.
+/// Fails, with the reason and the fix, if no scheduler can ever load on this node.
 pub fn check_support() -> Result<(), String> {
     if !Path::new(SCHED_EXT).exists() {
         Err("this kernel has no sched_ext; use 6.12 or later, built with CONFIG_SCHED_CLASS_EXT"
@@ -30,7 +30,7 @@ pub fn check_support() -> Result<(), String> {
     }
 }
 
-/// The name of the scheduler that has the kernel, if one has. Empty while it comes or goes.
+/// Returns the name of the loaded scheduler, if there is one. It is empty while that comes or goes.
 pub fn holder() -> Option<String> {
     read("state").filter(|state| state != "disabled").map(|_| read("root/ops").unwrap_or_default())
 }

@@ -8,7 +8,7 @@ mod classifier;
 mod fallback;
 mod kernel;
 mod layout;
-mod probe;
+mod maps;
 mod retry;
 mod supervisor;
 mod tree_watch;
@@ -27,7 +27,7 @@ use tokio::{
 };
 
 pub use self::classifier::ThreadClassifier;
-use self::{fallback::Fallback, probe::Probe, supervisor::Supervisor};
+use self::{fallback::Fallback, maps::SharedMaps, supervisor::Supervisor};
 use crate::{
     model::{
         counters::{ContainerCounters, CounterSource, Counters},
@@ -57,7 +57,7 @@ pub enum SchedulerMode {
 type Update = (Enforcement, oneshot::Sender<()>);
 
 /// The maps of whichever load of the scheduler is running, or `None` while none is.
-type CurrentMaps = watch::Receiver<Option<Arc<Probe>>>;
+type CurrentMaps = watch::Receiver<Option<Arc<SharedMaps>>>;
 
 /// The daemon's end of the scheduler's thread.
 pub struct Scheduler {
@@ -126,6 +126,6 @@ impl CounterSource for CurrentMaps {
 
     fn thread(&self, tid: Tid) -> Option<Counters> {
         let maps = self.borrow().clone()?;
-        maps.tally(tid)
+        maps.thread_counters(tid)
     }
 }

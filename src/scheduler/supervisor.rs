@@ -15,7 +15,7 @@ use tokio::sync::{oneshot, watch};
 use tracing::{info, warn};
 
 use super::{
-    Probe, Update,
+    SharedMaps, Update,
     bpf::{Loaded, TooManyGroups},
     cgroup_scan::CgroupScanner,
     fallback::Fallback,
@@ -57,7 +57,7 @@ pub struct Supervisor {
     unsettled_since: Option<Instant>,
     health: Health,
     node: NodeHandle,
-    maps: watch::Sender<Option<Arc<Probe>>>,
+    maps: watch::Sender<Option<Arc<SharedMaps>>>,
 }
 
 impl Supervisor {
@@ -68,7 +68,7 @@ impl Supervisor {
         fallback: Fallback,
         health: Health,
         node: NodeHandle,
-        maps: watch::Sender<Option<Arc<Probe>>>,
+        maps: watch::Sender<Option<Arc<SharedMaps>>>,
     ) -> Self {
         Self {
             topology,
@@ -230,7 +230,7 @@ impl Supervisor {
                 if let Some(outage) = self.outage_after(result, &loaded) {
                     return Ok(outage);
                 }
-                self.maps.send_replace(Some(loaded.probe().into()));
+                self.maps.send_replace(Some(loaded.shared_maps().into()));
             }
         }
     }
@@ -245,7 +245,7 @@ impl Supervisor {
             self.fallback.undo();
             self.health.loads += 1;
             // A container that starts once the status says `running` must wait for the maps.
-            self.maps.send_replace(Some(loaded.probe().into()));
+            self.maps.send_replace(Some(loaded.shared_maps().into()));
             self.report(SchedulerState::Running, "");
             info!("the scheduler is running");
         }

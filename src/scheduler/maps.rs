@@ -39,14 +39,16 @@ impl From<types::thread_counters> for Counters {
     }
 }
 
-pub(super) struct Maps {
+/// Open handles on the maps, which outlive the scheduler while another thread still has them.
+pub(super) struct Handles {
     pub group_stats: MapHandle,
     pub tasks: MapHandle,
     pub thread_roles: MapHandle,
 }
 
-pub struct Probe {
-    pub(super) maps: Arc<Maps>,
+/// The maps of one load of the scheduler, and the slots that its containers had at one moment.
+pub struct SharedMaps {
+    pub(super) handles: Arc<Handles>,
     /// A container's own slot, and its pod's if that has a limit.
     pub(super) slots: HashMap<ContainerId, (Slot, Option<Slot>)>,
 }
@@ -56,7 +58,7 @@ trait Integers: Copy {}
 impl Integers for types::thread_counters {}
 impl Integers for types::group_stats {}
 
-/// The start of a map's value.
+/// Reads the start of a map's value as a `T`.
 fn look_up<T: Integers>(map: &MapHandle, key: [u8; 4]) -> Option<T> {
     let value = map.lookup(&key, MapFlags::ANY).ok()??;
     let bytes = value.get(..size_of::<T>())?;
@@ -64,21 +66,22 @@ fn look_up<T: Integers>(map: &MapHandle, key: [u8; 4]) -> Option<T> {
     Some(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
-/// Unlike a number, it means the same thread to the kernel from any pid namespace.
+/// Opens a pidfd, which unlike a number means the same thread to the kernel from any pid namespace.
 fn handle(tid: Tid) -> Option<OwnedFd> {
     pidfd_open(Pid::from_raw(tid)?, PIDFD_THREAD).ok()
 }
 
-impl Probe {
-    /// Each load starts its counters and its roles afresh.
+impl SharedMaps {
+    /// Returns whether both are of one load. Each load starts its counters and its roles afresh.
     pub fn is_same_load(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.maps, &other.maps)
+        Arc::ptr_eq(&self.handles, &other.handles)
     }
 
-    /// A container is throttled when its pod is, so it counts its pod's throttling too.
+    /// Reads a container's counters. It is throttled when its pod is, so that counts too.
     pub fn counters(&self, id: &str) -> Option<ContainerCounters> {
-        let stats =
-            |slot: Slot| look_up::<types::group_stats>(&self.maps.group_stats, slot.to_ne_bytes());
+        let stats = |slot: Slot| {
+            look_up::<types::group_stats>(&self.handles.group_stats, slot.to_ne_bytes())
+        };
         let &(own, pod) = self.slots.get(id)?;
         let (own, pod) = (stats(own)?, pod.and_then(stats).unwrap_or_default());
         let throttling = Throttling {
@@ -89,13 +92,14 @@ impl Probe {
         Some(ContainerCounters { throttling, rescues: own.rescues, threads: own.threads.into() })
     }
 
-    pub fn tally(&self, tid: Tid) -> Option<Counters> {
+    /// Reads one thread's counters, unless it has exited.
+    pub fn thread_counters(&self, tid: Tid) -> Option<Counters> {
         let thread = handle(tid)?;
-        look_up::<types::thread_counters>(&self.maps.tasks, thread.as_raw_fd().to_ne_bytes())
+        look_up::<types::thread_counters>(&self.handles.tasks, thread.as_raw_fd().to_ne_bytes())
             .map(Counters::from)
     }
 
-    /// False if it did not take, as when the thread has gone.
+    /// Gives a thread a role, or takes it away. Returns false if the thread has gone.
     pub fn set_role(&self, tid: Tid, role: Option<&Role>) -> bool {
         let class = match role.map(|role| role.class) {
             Some(Class::Exclusive | Class::Latency) => types::thread_class::CLASS_LATENCY,
@@ -106,7 +110,7 @@ impl Probe {
         let value = [class.0.to_ne_bytes(), cpu.to_ne_bytes()].concat();
         handle(tid).is_some_and(|thread| {
             let key = thread.as_raw_fd().to_ne_bytes();
-            self.maps.thread_roles.update(&key, &value, MapFlags::ANY).is_ok()
+            self.handles.thread_roles.update(&key, &value, MapFlags::ANY).is_ok()
         })
     }
 }
