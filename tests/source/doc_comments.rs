@@ -70,7 +70,6 @@ fn undocumented(modules: &[Module]) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "some modules do not comply yet"]
 fn every_public_item_has_a_doc_comment() {
     let missing = undocumented(&program());
     assert!(missing.is_empty(), "these need a doc comment in sentences:\n{}", missing.join("\n"));
