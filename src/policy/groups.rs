@@ -269,7 +269,7 @@ mod tests {
                 .zip(100..)
                 .collect(),
             others: (0..).zip(others).map(cgroup).collect(),
-            is_nested: false,
+            ..CgroupScan::default()
         };
         build(&enforcement_of(containers), &scan)
     }
