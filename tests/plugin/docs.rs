@@ -1,4 +1,4 @@
-//! The manual stays true: its tests exist, and its plans are real output.
+//! The manual stays true: its tests exist, its links lead somewhere, and its plans are real output.
 
 use std::{
     fs,
@@ -41,6 +41,32 @@ fn pages() -> Vec<(PathBuf, String)> {
     let files = entries.map(|entry| entry.unwrap().path());
     let pages = files.filter(|file| file.extension().is_some_and(|ending| ending == "md"));
     pages.map(|file| (file.clone(), fs::read_to_string(file).unwrap())).collect()
+}
+
+/// Gives the anchor that GitHub makes of a heading.
+fn anchor(heading: &str) -> String {
+    let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+    words.chars().filter(|&c| c.is_alphanumeric() || "-_".contains(c)).collect()
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let mut broken = Vec::new();
+    for (page, text) in pages() {
+        let links = text.split("](").skip(1).filter_map(|rest| Some(rest.split_once(')')?.0));
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, wanted) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_heading = || {
+                let text = fs::read_to_string(&target).unwrap();
+                text.lines().any(|line| line.starts_with('#') && anchor(line) == wanted)
+            };
+            if !target.exists() || !(wanted.is_empty() || has_heading()) {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
 }
 
 #[test]
