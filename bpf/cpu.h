@@ -9,6 +9,7 @@
 /* Another waker can reserve the CPU that a search found, so a search is repeated this often. */
 #define MAX_SEARCHES 3
 
+/* Returns the rank that the CPU last told wakers it runs at. */
 static __always_inline u32 published_rank(const struct cpu_state *state)
 {
 	return RANK_NONE - state->published;

@@ -50,6 +50,7 @@ global int review_domain(u32 domain)
 	return 0;
 }
 
+/* Fires when a claim or a throttled queue of the domain needs another look. */
 static int on_domain_timer(void *map, const u32 *key, struct timer *entry)
 {
 	review_domain(*key - DOMAIN_TIMER(0));

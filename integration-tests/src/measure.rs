@@ -9,8 +9,6 @@ use crate::{Container, Guest};
 /// How late a sleeping thread woke, in microseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Latency {
-    /// Half of the wake-ups were no later than this.
-    pub p50: f64,
     /// One wake-up in a hundred was later than this.
     pub p99: f64,
 }
@@ -70,7 +68,7 @@ impl Guest {
         busy_us: u32,
     ) -> Result<Latency> {
         match self.probe(container, &format!("latency {seconds} {period_us} {busy_us}"))?[..] {
-            [p50, p99] => Ok(Latency { p50, p99 }),
+            [_median, p99] => Ok(Latency { p99 }),
             _ => anyhow::bail!("no latency figures"),
         }
     }

@@ -76,17 +76,17 @@ pub fn nothing_stalls(guest: &Guest) -> Result<()> {
     let mut rounds = 0;
     while rounds < LEAST_ROUNDS || began.elapsed() < Duration::from_secs(seconds) {
         // An owner moves the fence and rewrites every cpuset, as it comes and again as it goes.
-        let visitor = match rounds % 8 {
+        let newcomer = match rounds % 8 {
             0 => owner("churn", "spin 2", 1000),
             4 => owner("churn", "latency 9999 10000 2000", 1000).annotate("lend-idle", "true"),
             _ => ContainerSpec::new("spin 8", 200).limit(300).in_pod("churn", "normal"),
         };
-        let visitor = guest.run_pod(&visitor)?;
+        let newcomer = guest.run_pod(&newcomer)?;
         if rounds % 4 == 0 {
-            expect_cpus(guest, &[(&visitor, "1"), (&hog, "0")])?;
+            expect_cpus(guest, &[(&newcomer, "1"), (&hog, "0")])?;
         }
         guest.resize(&hog, [100, 400][rounds % 2], Some([2000, 1500][rounds % 2]))?;
-        guest.discard(&visitor)?;
+        guest.discard(&newcomer)?;
         rounds += 1;
     }
     note(format!("{rounds} rounds of churn in {:.0?}", began.elapsed()));

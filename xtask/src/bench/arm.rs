@@ -74,10 +74,6 @@ impl Arm {
         matches!(self, Self::Fallback | Self::Tier | Self::Profile | Self::LendIdle)
     }
 
-    pub fn lets_neighbours_use_idle_cpus(self) -> bool {
-        matches!(self, Self::Default | Self::CpuIdle | Self::Layered | Self::LendIdle)
-    }
-
     fn runs_our_scheduler(self) -> bool {
         matches!(self, Self::Tier | Self::Profile | Self::LendIdle)
     }

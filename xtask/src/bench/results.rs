@@ -78,11 +78,10 @@ impl Series {
         speed_ratio(figure, self.get(one, figure)?, self.get(other, figure)?)
     }
 
-    /// Of the arms that are not ours and that `admits` lets in, the one with the best figure.
-    pub fn best_rival(&self, figure: Figure, rung: Rung, admits: fn(Arm) -> bool) -> Option<Arm> {
+    /// Of the arms that are not ours, the one with the best figure.
+    pub fn best_rival(&self, figure: Figure, rung: Rung) -> Option<Arm> {
         let sign = if figure.is_latency() { -1.0 } else { 1.0 };
-        let rivals =
-            self.samples.iter().map(|it| it.arm).filter(|&arm| !arm.is_ours() && admits(arm));
+        let rivals = self.samples.iter().map(|it| it.arm).filter(|&arm| !arm.is_ours());
         let merits =
             rivals.filter_map(|arm| Some((arm, sign * self.get((arm, rung), figure)?.value)));
         merits.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(arm, _)| arm)

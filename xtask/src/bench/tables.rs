@@ -72,7 +72,7 @@ pub fn where_we_trail(measured: &Measured) -> String {
     let row = |&(scenario, series): &(&Scenario, &Series)| {
         let figure = scenario.score();
         let deficit = |rung| {
-            let rival = series.best_rival(figure, rung, |_| true)?;
+            let rival = series.best_rival(figure, rung)?;
             let ratio = series.speed(figure, (scenario.best, rung), (rival, rung))?;
             // The margin of a maximum is no confidence interval, so it must not excuse one.
             let at_best = if figure == Figure::Longest { ratio.value } else { ratio.high() };

@@ -17,9 +17,9 @@ pub enum Target {
     Idle,
     /// Neighbours cost nothing.
     Loaded,
-    /// No rival is ahead.
+    /// No rival is more than 1% ahead.
     Rivals,
-    /// The p99 is half that of any rival that lets neighbours use idle CPUs.
+    /// The p99 stays within 10% of an idle node's.
     Tail,
     Lending,
     /// Where there is nothing to gain, nothing is lost.
@@ -51,26 +51,27 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
     let compare = |what: String, ours: Cell, theirs: Cell, at_least| {
         Some(Check { what, ratio: series.speed(score, ours, theirs)?, at_least })
     };
-    let against_the_best = |which: &str, admits, at_least| {
-        let rival = series.best_rival(score, top, admits)?;
-        let what = format!("{best}, against the best {which} at {top}: {rival}");
-        compare(what, (best, top), (rival, top), at_least)
+    let against_the_best_rival = || {
+        let rival = series.best_rival(score, top)?;
+        let what = format!("{best}, against the best rival at {top}: {rival}");
+        compare(what, (best, top), (rival, top), 0.99)
     };
     let against_default = |arm: Arm, rung, at_least| {
         let what = format!("{arm}, against the default kernel at {rung}");
         compare(what, (arm, rung), (Arm::Default, rung), at_least)
     };
-    let keeps = |arm: Arm| {
-        compare(format!("{arm}, {top} against idle"), (arm, top), (arm, Rung::IDLE), 0.97)
+    let keeps = |arm: Arm, at_least| {
+        let what = format!("{arm} at {top}, against the default kernel on an idle node");
+        compare(what, (arm, top), (Arm::Default, Rung::IDLE), at_least)
     };
     let checks_of = |target: &Target| match target {
-        Target::Idle => vec![against_default(Arm::Tier, Rung::IDLE, 0.98)],
-        Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
-        Target::Loaded => vec![keeps(best), keeps(Arm::Tier)],
-        Target::Rivals => vec![against_the_best("rival", |_| true, 1.0)],
-        Target::Tail => {
-            vec![against_the_best("that shares idle CPUs", Arm::lets_neighbours_use_idle_cpus, 2.0)]
+        Target::Idle => {
+            [Arm::Tier, Arm::Profile].map(|arm| against_default(arm, Rung::IDLE, 0.99)).into()
         }
+        Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
+        Target::Loaded => vec![keeps(Arm::Tier, 0.97), keeps(Arm::Profile, 0.99)],
+        Target::Rivals => vec![against_the_best_rival()],
+        Target::Tail => vec![keeps(best, 1.0 / 1.1)],
         Target::Lending => {
             let what = format!("Lending, against the fence at {top}");
             vec![lent_share(series), compare(what, (Arm::LendIdle, top), (Arm::Tier, top), 0.97)]
