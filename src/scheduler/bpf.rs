@@ -257,7 +257,6 @@ impl<'a> Loaded<'a> {
             period_us: group.limit.map_or(0, |limit| limit.period.as_micros() as u32),
             burst_us: group.burst.as_micros().try_into().unwrap_or(u32::MAX),
             parent: group.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
-            ..Default::default()
         }
     }
 
