@@ -87,7 +87,7 @@ build_lockstep() {
 # build_rootfs OUT SIZE [PACKAGES]
 build_rootfs() {
   local packages=systemd-sysv,dbus,containerd,runc,crun,iproute2,busybox-static,procps,openssh-server
-  packages+=,stress-ng,bpftool,dmsetup,e2fsprogs,libhwloc15,libelf1t64${3:+,$3}
+  packages+=,stress-ng,irqbalance,bpftool,dmsetup,e2fsprogs,libhwloc15,libelf1t64${3:+,$3}
   bootstrap "$1/tree" --variant=minbase --include="$packages"
   as_root bash "$here/configure-rootfs.sh" "$1/tree"
   as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" "$2"
