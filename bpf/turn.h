@@ -143,12 +143,11 @@ static __always_inline void start_slice(struct task_struct *p, struct task_state
 		begin_rescue(p, task, cpu, now);
 		return;
 	}
-	if (!state->in_turn || state->group != task->group || task->preempts) {
+	if (!state->in_turn || state->group != task->group || task->preempts ||
+	    (now >= state->turn_end && stays_in_local_dsq(p))) {
 		begin_turn(p, task, cpu, now);
 	} else if (now < state->turn_end) {
 		p->scx.slice = state->turn_end - now;
-	} else if (stays_in_local_dsq(p)) {
-		begin_turn(p, task, cpu, now);
 	} else {
 		/* The turn ran out, or was preempted, while the task waited in the local DSQ. */
 		preempt(cpu);
