@@ -32,7 +32,7 @@ download_kernel() {
   mkdir -p "$work/initrd"/{modules,dev,root}
   local module count=100
   modprobe -d "$work/root" -S "$release" -C /dev/null --show-depends -a virtio_pci virtio_blk virtio_net ext4 overlay \
-    null_blk dm_crypt xts aesni_intel |
+    null_blk dm_crypt xts aesni_intel veth |
     awk '$1 == "insmod" && !seen[$2]++ { print $2 }' |
     while read -r module; do
       count=$((count + 1))
