@@ -117,7 +117,8 @@ spec:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   updateStrategy:
     rollingUpdate:
-      maxUnavailable: 10%
+      maxSurge: 10%
+      maxUnavailable: 0
   minReadySeconds: 10
   template:
     metadata:
@@ -150,15 +151,16 @@ spec:
             preStop:
               exec: {command: [/usr/bin/temper, pre-stop]}
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: 9477}
             periodSeconds: 2
-            failureThreshold: 60
+            timeoutSeconds: 10
+            failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: 9477}
             periodSeconds: 30
             timeoutSeconds: 10
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: 9477}
             timeoutSeconds: 5
           resources: {"requests":{"cpu":"10m","memory":"64Mi"}}
           securityContext:

@@ -34,7 +34,7 @@ tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
 
-# How many nodes are upgraded at once.
+# How many nodes are upgraded at once. This becomes the DaemonSet's maxSurge, so each keeps a plugin throughout.
 maxUnavailable: 10%
 # The DaemonSet's whole updateStrategy, such as {type: OnDelete}. It replaces maxUnavailable.
 updateStrategy: {}

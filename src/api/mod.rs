@@ -9,6 +9,6 @@ mod status;
 pub use self::{
     client::Client,
     observation::{ContainerObservation, Observation, ObserveQuery, ThreadObservation},
-    server::{Server, Sources},
+    server::{SOCKET, Server, Sources},
     status::{ContainerReport, PlanReport, Status},
 };

@@ -59,6 +59,9 @@ enum Command {
         scheduler: SchedulerMode,
         #[command(flatten)]
         folder: RunDirArg,
+        /// Replace a plugin that is running, with no gap. --daemon-set implies this.
+        #[arg(long)]
+        take_over: bool,
     },
     /// Show where the pods in Kubernetes manifests would run
     Plan(plan::Arguments),
@@ -105,6 +108,9 @@ enum Command {
     /// The DaemonSet's hook: give every CPU back if the plugin is being removed
     #[command(hide = true)]
     PreStop(RunDirArg),
+    /// The DaemonSet's startup probe: fail until this container's plugin is in charge
+    #[command(hide = true)]
+    InCharge(RunDirArg),
     /// Print a shell's completions
     Completions { shell: clap_complete::Shell },
 }
@@ -195,7 +201,16 @@ pub fn run() -> anyhow::Result<()> {
     let launched = nri::was_launched() && std::env::args_os().len() == 1;
     let cli = if launched { Cli::parse_from(["temper", "run"]) } else { Cli::parse() };
     match cli.command {
-        Command::Run { config, profiles, socket, cluster, machine, scheduler, folder } => {
+        Command::Run {
+            config,
+            profiles,
+            socket,
+            cluster,
+            machine,
+            scheduler,
+            folder,
+            take_over,
+        } => {
             let endpoint =
                 if launched { Endpoint::inherit()? } else { Endpoint::Socket(socket.nri_socket) };
             let _log = crate::daemon::log::Log::start()?;
@@ -207,6 +222,7 @@ pub fn run() -> anyhow::Result<()> {
                 topology,
                 scheduler,
                 run_dir: folder.run_dir,
+                take_over: take_over || cluster.daemon_set.is_some(),
                 cluster: cluster.node_name.map(|node| kube::Options {
                     node,
                     kubeconfig: cluster.kubeconfig,
@@ -235,6 +251,7 @@ pub fn run() -> anyhow::Result<()> {
         }
         Command::SafeMode { switch, folder } => block_on(safe_mode::run(switch, &folder)),
         Command::PreStop(folder) => block_on(safe_mode::pre_stop(&folder)),
+        Command::InCharge(folder) => block_on(daemon::check_in_charge(&folder.run_dir)),
         Command::Install(arguments) => install::run(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

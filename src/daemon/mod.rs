@@ -3,6 +3,7 @@
 //! Nothing is decided here. The loop passes each event to the node and starts each effect, and it
 //! never waits for one, so nothing slow can stand between the runtime and its reply.
 
+mod handover;
 pub mod log;
 mod run_dir;
 mod watcher;
@@ -10,32 +11,43 @@ mod watcher;
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
+    pin::pin,
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use anyhow::{anyhow, bail, ensure};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
-    task::spawn_blocking,
+    task::{spawn_blocking, yield_now},
     time::{MissedTickBehavior, interval},
 };
-use tracing::error;
+use tracing::{error, info};
 
-use self::run_dir::RunDir;
+pub use self::handover::check_in_charge;
+use self::{
+    handover::{HandoverSocket, Predecessor, Successor},
+    run_dir::RunDir,
+};
 use crate::{
     api::{Server, Sources},
     config::{Config, profile::Catalog},
     kube::{self, Cluster},
     monitor,
     nri::{self, Endpoint},
-    scheduler::{Scheduler, SchedulerMode, ThreadClassifier},
+    scheduler::{Scheduler, SchedulerMode, Takeover, ThreadClassifier},
     state::{
         self, Answer, ClusterView, CpusetWrite, Effect, Event, Message, Node, NodeHandle, Reply,
         RuntimeContainer, RuntimeEvent,
     },
     sys::{cgroup, host, hwloc::Source, stored},
 };
+
+/// A process that was just killed holds the run folder until its scheduler is detached.
+const LOCK_PATIENCE: Duration = Duration::from_secs(3);
+/// A process that is asked for the run folder may first have to finish loading its scheduler.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The flags of `temper run`.
 pub struct Options {
@@ -46,6 +58,8 @@ pub struct Options {
     pub scheduler: SchedulerMode,
     pub run_dir: PathBuf,
     pub cluster: Option<kube::Options>,
+    /// A plugin that already runs in the run folder is replaced, and is no error.
+    pub take_over: bool,
     /// The process only undoes what an earlier one left, and then ends.
     pub uninstall: bool,
 }
@@ -62,6 +76,7 @@ impl Options {
             scheduler: SchedulerMode::Auto,
             run_dir: host::RUN_DIR.into(),
             cluster: None,
+            take_over: false,
             uninstall: true,
         }
     }
@@ -83,26 +98,61 @@ struct Daemon {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = pin!(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
     let (handle, inbox) = NodeHandle::channel();
     let mut daemon = Daemon::start(&options, handle.clone()).await?;
+    let handover = HandoverSocket::open(daemon.run_dir.as_ref().map(|it| it.path.as_path()));
     let cluster = daemon.cluster.clone();
     let link = nri::Link {
         answer: async |event| answer_runtime(event, &handle, cluster.as_ref()).await,
         reconnect: daemon.reconnect.subscribe(),
     };
-    let result = tokio::select! {
-        result = nri::serve(options.endpoint, link) => result,
-        result = daemon.serve(inbox) => result,
-        _ = terminate.recv() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
+    let ending = tokio::select! {
+        result = nri::serve(options.endpoint, link) => result.map(|()| None),
+        result = daemon.serve(inbox) => result.map(|()| None),
+        () = &mut stop => Ok(None),
+        successor = handover.successor() => Ok(Some(successor)),
     };
-    daemon.scheduler.stop();
-    // The socket must be gone before the folder's lock lets a successor make its own.
-    drop(daemon.server);
-    if let Some(run_dir) = daemon.run_dir {
-        run_dir.close();
+    drop(handover);
+    let Ok(Some(successor)) = ending else {
+        daemon.leave(None).await;
+        return ending.map(drop);
+    };
+    info!("handing the node over to another process");
+    daemon.leave(Some(successor)).await;
+    // If this process ended now, the kubelet would start it again and it would take the node back.
+    info!("standing by until this process is stopped, or the other one ends");
+    tokio::select! {
+        () = stop => Ok(()),
+        () = run_dir::await_vacancy(&options.run_dir) => {
+            bail!("the process that took over has ended; start this one again")
+        }
     }
-    result
+}
+
+/// Takes the run folder from the plugin that has it, once this process has shown that it can do as
+/// well. After an error, that plugin goes on.
+async fn take_over(options: &Options, takeover: Takeover) -> anyhow::Result<Option<RunDir>> {
+    let refusal = |why| anyhow!("the running plugin stays in charge, because {why}");
+    if let Endpoint::Socket(socket) = &options.endpoint {
+        ensure!(socket.exists(), refusal(format!("there is no {} here", socket.display())));
+    }
+    if let Ok(why) = takeover.failure.await {
+        return Err(refusal(why));
+    }
+    info!("taking over from the running plugin");
+    let predecessor = Predecessor::ask(&options.run_dir).await?;
+    let run_dir = RunDir::open(&options.run_dir, HANDOVER_PATIENCE)?;
+    tokio::spawn(async {
+        let _ = takeover.ready_to_attach.await;
+        drop(predecessor);
+    });
+    Ok(run_dir)
 }
 
 /// Adds what NRI does not carry to one of the runtime's events, and gets the node's reply.
@@ -159,15 +209,19 @@ impl Daemon {
             profiles: profiles.into(),
             ..Config::load(config_path.as_deref(), &topology)?
         };
-        let run_dir = RunDir::open(&options.run_dir)?;
-        let folder = run_dir.as_ref().map(|run_dir| run_dir.path.as_path());
+        let takes_over = options.take_over && Predecessor::exists(&options.run_dir).await;
+        let mut run_dir = None;
+        if !takes_over {
+            run_dir = RunDir::open(&options.run_dir, LOCK_PATIENCE)?;
+        }
+        let folder = (takes_over || run_dir.is_some()).then_some(options.run_dir.as_path());
 
+        let (takeover, signals) = takes_over.then(Takeover::channel).unzip();
         let (scheduler, health) =
-            Scheduler::start(options.scheduler, topology.clone(), folder, handle.clone())?;
+            Scheduler::start(options.scheduler, topology.clone(), folder, handle.clone(), signals)?;
         let counters = scheduler.counters();
         monitor::start(handle.clone(), counters.clone())?;
         let sources = Sources { node: handle.clone(), counters, measure: monitor::measure };
-        let server = Server::start(folder, sources);
         let cluster = match &options.cluster {
             Some(cluster) => Some(Cluster::join(cluster.clone(), handle.clone()).await?),
             None => {
@@ -177,6 +231,10 @@ impl Daemon {
                 None
             }
         };
+        if let Some(takeover) = takeover {
+            run_dir = take_over(options, takeover).await?;
+        }
+        let server = Server::start(folder, sources);
         if options.uninstall {
             handle.send(Event::Uninstall);
         }
@@ -198,6 +256,30 @@ impl Daemon {
             run_dir,
             reconnect: watch::Sender::new(()),
         })
+    }
+
+    /// Gives up the node. A running scheduler goes on until the `successor` needs its place.
+    async fn leave(mut self, successor: Option<Successor>) {
+        // The last reply may have granted cores that are not in the checkpoint yet.
+        let effects = self.handle_event(Event::ReplySent);
+        self.carry_out(effects, None);
+        // The fallback's record is in the run folder, so it is undone while that is still locked.
+        let successor = successor.filter(|_| self.scheduler.is_running());
+        if successor.is_none() {
+            self.scheduler.stop();
+        }
+        // The sockets must be gone before the folder's lock lets another process make its own. The
+        // metrics port closes when its task next gets a turn.
+        let _ = self.server.serve_metrics_on(None);
+        drop(self.server);
+        yield_now().await;
+        if let Some(run_dir) = self.run_dir {
+            run_dir.close();
+        }
+        if let Some(successor) = successor {
+            successor.needs_the_kernel().await;
+            self.scheduler.stop();
+        }
     }
 
     /// Feeds the node until it asks to exit.

@@ -12,13 +12,15 @@ use std::{
 
 use anyhow::bail;
 use backon::{BlockingRetryable, ConstantBuilder};
+use tokio::time::sleep;
 use tracing::warn;
 
 use crate::{state::Checkpoint, sys::stored};
 
-/// A process that was just killed holds the lock until its scheduler is detached.
-const LOCK_RETRY: ConstantBuilder =
-    ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(30);
+const LOCK: &str = "lock";
+/// This is short, because no plugin answers the runtime between two holders of the lock.
+const LOCK_INTERVAL: Duration = Duration::from_millis(10);
+const VACANCY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The locked run folder. Dropping this releases the lock.
 pub struct RunDir {
@@ -29,12 +31,12 @@ pub struct RunDir {
 }
 
 impl RunDir {
-    /// Creates and locks the folder. Returns `None` if it cannot be used, which is no reason to
-    /// leave containers unplaced.
-    pub fn open(path: &Path) -> anyhow::Result<Option<Self>> {
+    /// Creates and locks the folder, and waits up to `patience` for another process to unlock it.
+    /// Returns `None` if it cannot be used, which is no reason to leave containers unplaced.
+    pub fn open(path: &Path, patience: Duration) -> anyhow::Result<Option<Self>> {
         let create = || -> io::Result<File> {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            File::create(path.join("lock"))
+            File::create(path.join(LOCK))
         };
         let lock = match create() {
             Ok(lock) => lock,
@@ -47,7 +49,9 @@ impl RunDir {
             }
         };
         let is_held = |error: &TryLockError| matches!(error, TryLockError::WouldBlock);
-        let locked = (|| lock.try_lock()).retry(LOCK_RETRY).when(is_held).call();
+        let tries = patience.div_duration_f32(LOCK_INTERVAL) as usize;
+        let pauses = ConstantBuilder::new().with_delay(LOCK_INTERVAL).with_max_times(tries);
+        let locked = (|| lock.try_lock()).retry(pauses).when(is_held).call();
         if locked.as_ref().is_err_and(is_held) {
             bail!("another temper is running in {}; stop it first", path.display());
         }
@@ -69,6 +73,17 @@ impl RunDir {
     pub fn close(self) {
         drop(self.checkpoints);
         let _ = self.writer.join();
+    }
+}
+
+/// Waits until no plugin has the folder. It must be free twice in a row, because it is also free for
+/// a moment during a handover.
+pub async fn await_vacancy(path: &Path) {
+    let is_free = || File::open(path.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok());
+    let mut times_free = 0;
+    while times_free < 2 {
+        sleep(VACANCY_INTERVAL).await;
+        times_free = if is_free() { times_free + 1 } else { 0 };
     }
 }
 

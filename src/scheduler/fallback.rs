@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    mem,
     path::{Path, PathBuf},
 };
 
@@ -45,13 +46,22 @@ pub struct Fallback {
     root: PathBuf,
     run_dir: Option<PathBuf>,
     record: Record,
+    has_inherited: bool,
 }
 
 impl Fallback {
-    /// Takes over the record of an earlier process. `root` is where the cgroup tree is mounted.
+    /// `root` is where the cgroup tree is mounted. Nothing is read yet.
     pub fn new(root: &Path, run_dir: Option<PathBuf>) -> Self {
-        let record = run_dir.as_deref().map(stored::load).unwrap_or_default();
-        Self { root: root.to_owned(), run_dir, record }
+        Self { root: root.to_owned(), run_dir, record: Record::default(), has_inherited: false }
+    }
+
+    /// Restores the weights that an earlier process had lowered when it was killed. The run folder
+    /// must be locked. Only the first call does anything.
+    pub fn undo_inherited(&mut self) {
+        if !mem::replace(&mut self.has_inherited, true) {
+            self.record = self.run_dir.as_deref().map(stored::load).unwrap_or_default();
+            self.undo();
+        }
     }
 
     /// Lowers the weight of each pod that should be held back, and restores any other.
@@ -156,7 +166,7 @@ mod tests {
             fs::write(pod.join(IDLE), was_idle).unwrap();
             fs::write(root.path().join("fallback.json"), record).unwrap();
 
-            Fallback::new(root.path(), Some(root.path().into())).undo();
+            Fallback::new(root.path(), Some(root.path().into())).undo_inherited();
             let restored = [WEIGHT, IDLE].map(|file| fs::read_to_string(pod.join(file)).unwrap());
             assert_eq!(restored, ["39", "0"]);
         }
@@ -190,9 +200,9 @@ mod tests {
         // The first attempt to put the weight back fails, and the next process makes another.
         let (weight, aside) = (pod("podlow").join(WEIGHT), pod("podlow").join("aside"));
         fs::rename(&weight, &aside).and_then(|()| fs::create_dir(&weight)).unwrap();
-        start().undo();
+        start().undo_inherited();
         fs::remove_dir(&weight).and_then(|()| fs::rename(&aside, &weight)).unwrap();
-        start().undo();
+        start().undo_inherited();
         assert_eq!(weights(), [79, 39]);
     }
 }

@@ -11,6 +11,7 @@ mod layout;
 mod maps;
 mod retry;
 mod supervisor;
+mod takeover;
 mod tree_watch;
 
 use std::{
@@ -26,8 +27,8 @@ use tokio::{
     time::timeout,
 };
 
-pub use self::classifier::ThreadClassifier;
-use self::{fallback::Fallback, maps::SharedMaps, supervisor::Supervisor};
+pub use self::{classifier::ThreadClassifier, takeover::Takeover};
+use self::{fallback::Fallback, maps::SharedMaps, supervisor::Supervisor, takeover::Signals};
 use crate::{
     model::{
         counters::{ContainerCounters, CounterSource, Counters},
@@ -68,11 +69,13 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// Starts loading the scheduler, and returns its first state. Later ones are sent to `node`.
+    /// `takeover` is given while an earlier process still has the run folder.
     pub fn start(
         mode: SchedulerMode,
         topology: Arc<Topology>,
         run_dir: Option<&Path>,
         node: NodeHandle,
+        takeover: Option<Signals>,
     ) -> anyhow::Result<(Self, Health)> {
         let (publish_maps, maps) = watch::channel(None);
         if mode == SchedulerMode::Off {
@@ -90,7 +93,8 @@ impl Scheduler {
         let fallback = Fallback::new(Path::new(cgroup::ROOT), run_dir.map(Path::to_owned));
         let supervisor =
             Supervisor::new(topology, received, fallback, health.clone(), node, publish_maps);
-        let thread = thread::Builder::new().name("scheduler".into()).spawn(|| supervisor.run())?;
+        let thread =
+            thread::Builder::new().name("scheduler".into()).spawn(|| supervisor.run(takeover))?;
         Ok((Self { thread: Some((updates, thread)), maps }, health))
     }
 
@@ -99,8 +103,12 @@ impl Scheduler {
     pub fn enforce(&self, enforcement: Enforcement) -> Option<impl Future<Output = ()> + use<>> {
         let (done, in_force) = oneshot::channel();
         self.thread.as_ref()?.0.send((enforcement, done)).ok()?;
-        let is_running = self.maps.borrow().is_some();
-        is_running.then_some(async { drop(timeout(REGISTRATION_TIMEOUT, in_force).await) })
+        self.is_running().then_some(async { drop(timeout(REGISTRATION_TIMEOUT, in_force).await) })
+    }
+
+    /// Whether the BPF scheduler is attached.
+    pub fn is_running(&self) -> bool {
+        self.maps.borrow().is_some()
     }
 
     /// Returns a reader of the scheduler's counters, which goes on working after a reload.
@@ -109,8 +117,8 @@ impl Scheduler {
     }
 
     /// Detaches the scheduler or undoes the fallback, and waits until that is done.
-    pub fn stop(self) {
-        if let Some((updates, thread)) = self.thread {
+    pub fn stop(&mut self) {
+        if let Some((updates, thread)) = self.thread.take() {
             drop(updates);
             let _ = thread.join();
         }

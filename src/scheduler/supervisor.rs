@@ -21,6 +21,7 @@ use super::{
     fallback::Fallback,
     kernel,
     retry::{Failures, Outage, Retry},
+    takeover::Signals,
 };
 use crate::{
     model::{text::printable, topology::Topology},
@@ -53,6 +54,8 @@ pub struct Supervisor {
     /// Dropping these tells their receivers that the latest update is in force.
     waiters: Vec<oneshot::Sender<()>>,
     fallback: Fallback,
+    /// This is there until the earlier process has been told to detach its scheduler.
+    takeover: Option<Signals>,
     failures: Failures,
     unsettled_since: Option<Instant>,
     health: Health,
@@ -77,6 +80,7 @@ impl Supervisor {
             only_observes: false,
             waiters: Vec::new(),
             fallback,
+            takeover: None,
             failures: Failures::default(),
             unsettled_since: None,
             health,
@@ -86,12 +90,17 @@ impl Supervisor {
     }
 
     /// Runs until the sender of updates is dropped, and then leaves nothing in force.
-    pub fn run(mut self) {
-        // An earlier process may have been killed in the fallback.
-        self.fallback.undo();
+    pub fn run(mut self, takeover: Option<Signals>) {
+        self.takeover = takeover;
+        if self.takeover.is_none() {
+            self.fallback.undo_inherited();
+        }
         let mut last_logged = String::new();
         while let Ok(outage) = self.attempt() {
             self.maps.send_replace(None);
+            if let Some(takeover) = self.takeover.take() {
+                takeover.failed(&outage.reason);
+            }
             if outage.reason != last_logged && outage.state != SchedulerState::Starting {
                 warn!(
                     "going on with cpusets and cgroup weights, without the scheduler: {}",
@@ -132,6 +141,8 @@ impl Supervisor {
             Err(RecvTimeoutError::Timeout) => return Ok(false),
             Err(RecvTimeoutError::Disconnected) => return Err(Stopped),
         };
+        // An update shows that the run folder is this process's, which in a takeover comes late.
+        self.fallback.undo_inherited();
         for (next, waiter) in [first].into_iter().chain(self.updates.try_iter()) {
             self.topology = next.topology.clone();
             self.only_observes = next.only_observes;
@@ -151,8 +162,10 @@ impl Supervisor {
                 let reason = format!("another sched_ext scheduler, {name}, is loaded");
                 return Some(Outage::lasting(reason, AFTER_OTHER_SCHEDULER));
             }
-            (Some(_), _) => "another temper's scheduler is loaded".to_owned(),
-            (None, Some(online)) if online != *self.topology.cpus() => {
+            (Some(_), _) if self.takeover.is_none() => {
+                "another temper's scheduler is loaded".to_owned()
+            }
+            (_, Some(online)) if online != *self.topology.cpus() => {
                 format!("the topology has CPUs {}, but {online} are online", self.topology.cpus())
             }
             _ => {
@@ -200,6 +213,7 @@ impl Supervisor {
             Err(error) => return Ok(self.failures.load_failed(&error)),
         };
         self.failures.loaded();
+        self.takeover.iter_mut().for_each(Signals::loaded);
         let mut scanner = CgroupScanner::new(Path::new(cgroup::ROOT));
         loop {
             let changed = self.receive()?;
@@ -217,6 +231,7 @@ impl Supervisor {
                     let outage = Outage::brief(String::new(), Duration::ZERO);
                     return Ok(Outage { state: SchedulerState::Starting, ..outage });
                 } else if self.only_observes {
+                    self.takeover = None;
                     self.report(SchedulerState::Off, "the mode is observe");
                 } else {
                     self.report(SchedulerState::Starting, "waiting for the runtime");
@@ -238,6 +253,9 @@ impl Supervisor {
     fn attach(&mut self, loaded: &mut Loaded) -> anyhow::Result<()> {
         if loaded.is_attached() {
             return Ok(());
+        }
+        if let Some(takeover) = self.takeover.take() {
+            takeover.make_room();
         }
         loaded.attach()?;
         // The kernel reports a failed start only through the exit record.

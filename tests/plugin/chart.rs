@@ -147,6 +147,21 @@ fn the_usual_settings_reach_the_daemon_set() {
 
 #[test]
 #[ignore = "needs Helm: make test-chart"]
+fn a_new_pod_can_start_beside_the_old_one_on_either_network() {
+    let objects = Objects::render("maxUnavailable: 3").unwrap();
+    let strategy = &objects.get("DaemonSet")["spec"]["updateStrategy"];
+    assert_eq!(strategy["rollingUpdate"], json!({"maxSurge": 3, "maxUnavailable": 0}));
+
+    let objects = Objects::render("{hostNetwork: true, monitoring: {podMonitor: true}}").unwrap();
+    assert!(objects.container()["ports"].is_null());
+    assert_eq!(objects.container()["startupProbe"]["exec"]["command"][1], "in-charge");
+    let endpoint = &objects.get("PodMonitor")["spec"]["podMetricsEndpoints"][0];
+    assert!(endpoint["port"].is_null());
+    assert_eq!(endpoint["relabelings"][1]["replacement"], "${1}:9477");
+}
+
+#[test]
+#[ignore = "needs Helm: make test-chart"]
 fn labels_and_annotations_are_strings_and_never_break_the_selector() {
     let values = "
 commonLabels: {team: ml, cost-centre: 1000000, app.kubernetes.io/name: other}
@@ -275,7 +290,7 @@ fn other_bad_values_fail_the_install() {
         ("monitoring: {interval: '30'}", "interval"),
         ("podLabels: {version: 1.10}", "version"),
         ("priorityClasses: {values: {low: -11}}", "low"),
-        ("updateStrategy: {rollingUpdate: {maxSurge: 1}}", "maxSurge"),
+        ("updateStrategy: {rollingUpdate: {maxSurg: 1}}", "maxSurg"),
     ] {
         let refusal = Objects::render(values).expect_err(values);
         assert!(refusal.contains(key), "{values}: {refusal}");

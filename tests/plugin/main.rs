@@ -11,6 +11,7 @@ mod crio;
 mod docs;
 mod endurance;
 mod fields;
+mod handover;
 mod limits;
 mod local_clusters;
 mod mock;

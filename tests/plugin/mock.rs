@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{Read, Write},
+    net::{TcpListener, TcpStream},
     os::unix::net::{UnixListener, UnixStream},
     path::PathBuf,
     process::{Child, Command},
@@ -105,6 +106,13 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+fn get(mut socket: impl Read + Write, route: &str) -> String {
+    let mut response = String::new();
+    socket.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
+    socket.read_to_string(&mut response).unwrap();
+    response
+}
+
 pub struct Plugin {
     pub process: Child,
     folder: TempDir,
@@ -176,11 +184,20 @@ impl Plugin {
 
     /// The whole response from its admin socket.
     pub fn get(&self, route: &str) -> String {
-        let (mut socket, mut response) =
-            (eventually(|| UnixStream::connect(self.path("run/admin.sock")).ok()), String::new());
-        write!(socket, "GET {route} HTTP/1.0\r\n\r\n").unwrap();
-        socket.read_to_string(&mut response).unwrap();
-        response
+        get(eventually(|| UnixStream::connect(self.path("run/admin.sock")).ok()), route)
+    }
+
+    /// The whole response from its metrics port.
+    pub fn get_from(&self, address: (&str, u16), route: &str) -> String {
+        get(eventually(|| TcpStream::connect(address).ok()), route)
+    }
+
+    /// Configures a metrics address with this host, and returns its port once that answers.
+    pub fn serve_metrics(&self, host: &str) -> u16 {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        fs::write(self.path("config"), format!("metricsAddress: '{host}:{port}'")).unwrap();
+        self.get_from(("127.0.0.1", port), "/healthz");
+        port
     }
 
     /// Takes its next connection through registration and Configure.

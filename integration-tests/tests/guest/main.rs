@@ -108,6 +108,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 profiles::exclusive_threads_keep_a_core_each,
                 profiles::stacking_is_found_and_idleness_too,
                 lifecycle::restarts_change_no_cpuset,
+                upgrade::a_successor_takes_over_under_load_unless_it_cannot_load,
                 lifecycle::an_update_before_the_start_is_not_lost,
                 lifecycle::rules_reach_running_pods,
                 lifecycle::written_cpusets_survive_whatever_applies_the_spec_again,

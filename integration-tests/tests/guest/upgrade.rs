@@ -1,4 +1,4 @@
-//! Upgrading from the released binary while pods run.
+//! Upgrading while pods run, from the released binary and from this build.
 
 #[path = "../../../tests/plugin/fields.rs"]
 mod fields;
@@ -12,11 +12,13 @@ use self::fields::{json_fields, metric_series};
 use crate::{
     fallback::await_value,
     support::{
-        BY_ITS_PROCESS, await_cpus, await_roles, expect_cpus, expect_unloads, note, owner, pod,
+        BY_ITS_PROCESS, WINDOW, await_cpus, await_roles, expect, expect_cpus, expect_near,
+        expect_output, expect_unloads, note, owner, pod,
     },
 };
 
 const CONFIG: &str = "metricsAddress: 127.0.0.1:9477";
+const SUCCESSOR: &str = "/payload/temper run --take-over";
 const PROFILE: &str =
     "{version: 1, name: server, groups: [{name: all, names: '*', class: latency}]}";
 
@@ -25,10 +27,14 @@ fn start_release(guest: &Guest, scheduler: &str) -> Result<()> {
     guest.start_plugin(scheduler)
 }
 
-/// Starts this build after the release has ended, and checks that it read every stored file.
+/// Starts this build after the release has ended.
 fn start_this_build(guest: &Guest, scheduler: &str) -> Result<()> {
     guest.sh("ln -sf /payload/temper /usr/local/bin/temper")?;
     guest.start_plugin(scheduler)?;
+    check_stored_files_were_read(guest)
+}
+
+fn check_stored_files_were_read(guest: &Guest) -> Result<()> {
     eventually(|| {
         ensure!(guest.status()?["settled"] == true, "the plugin has not settled");
         Ok(())
@@ -36,6 +42,26 @@ fn start_this_build(guest: &Guest, scheduler: &str) -> Result<()> {
     let set_aside = guest.sh("find /run/temper -name '*.unreadable'")?;
     ensure!(set_aside.is_empty(), "this build could not read {set_aside}");
     Ok(())
+}
+
+/// Starts this build beside the running plugin. Gives the seconds for which the kernel then has no
+/// scheduler enabled, which includes the time that it takes to switch.
+fn take_over(guest: &Guest) -> Result<f64> {
+    let microseconds = guest.sh(&format!(
+        r#"systemd-run -q -u successor -p StandardError=append:/var/log/temper.log {SUCCESSOR}
+           mkfifo /run/wait
+           pause() {{ read -rt 0.005 <>/run/wait || true; }}
+           enabled() {{ read -r state </sys/kernel/sched_ext/state; [ $state = enabled ]; }}
+           read -r loads </sys/kernel/sched_ext/enable_seq
+           began=${{EPOCHREALTIME/./}}
+           while now=${{EPOCHREALTIME/./}}; enabled && read -r seen </sys/kernel/sched_ext/enable_seq && [ $seen = $loads ]; do
+             began=$now; pause; [ $SECONDS -lt 120 ]
+           done
+           until enabled; do pause; [ $SECONDS -lt 120 ]; done
+           echo $((${{EPOCHREALTIME/./}} - began))"#
+    ))?;
+    guest.await_scheduler("running")?;
+    Ok(microseconds.parse::<f64>()? / 1e6)
 }
 
 /// Writes the pods' cpusets to a file each time that they differ, so a change that is undone shows too.
@@ -90,8 +116,9 @@ pub fn from_the_release_moves_no_core(guest: &Guest) -> Result<()> {
     let (decided, offered) = (decisions(guest)?, interface(guest)?);
 
     record_cpusets(guest, &expected.map(|(pod, _)| pod))?;
-    guest.stop_plugin()?;
-    start_this_build(guest, "required")?;
+    guest.sh("ln -sf /payload/temper /usr/local/bin/temper")?;
+    expect("the scheduler is off for, s", take_over(guest)?, ..1.0)?;
+    check_stored_files_were_read(guest)?;
     let (decided_now, offered_now) = (decisions(guest)?, interface(guest)?);
     let cpusets = guest.sh("cat /run/cpusets")?;
     ensure!(cpusets == "0-5 6-7 0-3", "the cpusets changed during the upgrade:\n{cpusets}");
@@ -103,6 +130,27 @@ pub fn from_the_release_moves_no_core(guest: &Guest) -> Result<()> {
     // The new process is in charge, and knows that the first owner's core is free.
     let later = guest.run_pod(&owner("later", "idle", 1000))?;
     await_cpus(guest, &[(&later, "2-3"), (&open, "0-1")])?;
+    expect_unloads(guest, &[BY_ITS_PROCESS])
+}
+
+pub fn a_successor_takes_over_under_load_unless_it_cannot_load(guest: &Guest) -> Result<()> {
+    let gone = guest.run_pod(&owner("gone", "idle", 1000))?;
+    let owner = guest.run_pod(&owner("owner", "spin 1", 1000))?;
+    let limited = ContainerSpec::new("spin 2", 100).limit(300).in_pod("limited", "normal");
+    let pods = guest.run_pods(&[limited, pod("noise", "normal", "spin 6", 1000)])?;
+    guest.remove_pod(&gone.id)?;
+    await_cpus(guest, &[(&owner, "4-5"), (&pods[0], "0-3,6-7")])?;
+    record_cpusets(guest, &[&owner, &pods[0]])?;
+
+    let without_bpf = format!("setpriv --bounding-set -all {SUCCESSOR} 2>&1 || echo exit $?");
+    expect_output(guest, &without_bpf, "stays in charge, because the scheduler cannot be loaded")?;
+    expect_unloads(guest, &[])?;
+
+    expect("the scheduler is off for, s", take_over(guest)?, ..1.0)?;
+    guest.sh("systemctl -q is-active temper; systemctl stop temper")?;
+    expect_near("a limit of 300m, m", guest.usage_of(&[pods[0].main()], WINDOW)?[0], 300.0)?;
+    let cpusets = guest.sh("cat /run/cpusets")?;
+    ensure!(cpusets == "4-5 0-3,6-7", "the cpusets changed during the upgrade:\n{cpusets}");
     expect_unloads(guest, &[BY_ITS_PROCESS])
 }
 

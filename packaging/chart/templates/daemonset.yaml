@@ -6,7 +6,9 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   updateStrategy:
-    {{- .Values.updateStrategy | default (dict "rollingUpdate" (pick .Values "maxUnavailable")) | toYaml | nindent 4 }}
+    {{- /* The new pod starts beside the old one, and takes over once its scheduler has loaded. */}}
+    {{- $surge := dict "maxSurge" (.Values.maxUnavailable | default 1) "maxUnavailable" 0 }}
+    {{- .Values.updateStrategy | default (dict "rollingUpdate" $surge) | toYaml | nindent 4 }}
   minReadySeconds: 10
   template:
     metadata:
@@ -48,21 +50,30 @@ spec:
             {{- range .Values.extraEnv }}
             - {{ toJson . }}
             {{- end }}
+          {{- /* On the node's network a declared port is a hostPort, which would keep the new pod off the node. */}}
+          {{- if not .Values.hostNetwork }}
           ports:
             - {name: metrics, containerPort: {{ .Values.metricsPort }}}
+          {{- end }}
           lifecycle:
             preStop:
               exec: {command: [/usr/bin/temper, pre-stop]}
           startupProbe:
-            httpGet: {path: /healthz, port: metrics}
+            {{- if .Values.hostNetwork }}
+            # Until the plugin has taken over, its port is the old pod's.
+            exec: {command: [/usr/bin/temper, in-charge]}
+            {{- else }}
+            httpGet: {path: /healthz, port: {{ .Values.metricsPort }}}
+            {{- end }}
             periodSeconds: 2
-            failureThreshold: 60
+            timeoutSeconds: 10
+            failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /healthz, port: {{ .Values.metricsPort }}}
             periodSeconds: 30
             timeoutSeconds: 10
           readinessProbe:
-            httpGet: {path: /readyz, port: metrics}
+            httpGet: {path: /readyz, port: {{ .Values.metricsPort }}}
             timeoutSeconds: 5
           resources: {{ toJson .Values.resources }}
           securityContext:

@@ -8,14 +8,21 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: temper-nri}
   podMetricsEndpoints:
-    - port: metrics
+    # namespace, pod and container are the measured container's, not the plugin's.
+    - honorLabels: true
+      {{- if not .Values.hostNetwork }}
+      port: metrics
+      {{- end }}
       {{- with .Values.monitoring.interval }}
       interval: {{ . }}
       {{- end }}
-      # namespace, pod and container are the measured container's, not the plugin's.
-      honorLabels: true
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        {{- if .Values.hostNetwork }}
+        # The pod declares no port. The second rule is for an IPv6 address.
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "([^:]+)", targetLabel: __address__, replacement: "${1}:{{ .Values.metricsPort }}"}
+        - {sourceLabels: [__meta_kubernetes_pod_ip], regex: "(.*:.*)", targetLabel: __address__, replacement: "[${1}]:{{ .Values.metricsPort }}"}
+        {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
