@@ -26,8 +26,7 @@ commonLabels: {}
 podLabels: {}
 podAnnotations: {}
 
-# Which nodes run the plugin. A node that stops matching nodeSelector gets all its CPUs back. One that
-# leaves by affinity or a taint keeps its cpusets, so turn safe mode on there first.
+# Which nodes run the plugin. A node that stops matching gets all its CPUs back.
 nodeSelector: {}
 affinity: {}
 tolerations:
@@ -55,10 +54,8 @@ serviceAccount:
 
 # This lets the plugin start before the node's network plugin does. The metrics port is then the node's.
 hostNetwork: false
-# Metrics and the kubelet's probes use this port.
+# Metrics and the kubelet's probes use this port, on IPv4 and IPv6.
 metricsPort: 9477
-# Also listen on IPv6, as an IPv6 cluster needs. A kernel with IPv6 disabled cannot open such a socket.
-metricsIPv6: false
 
 paths:
   # The folder that holds the runtime's nri.sock.

@@ -2,12 +2,16 @@
 //! health checks can also be on a TCP port.
 
 use std::{
+    collections::VecDeque,
     fs::{self, Permissions},
     io,
-    net::SocketAddr,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -20,13 +24,17 @@ use axum::{
     routing::{get, put},
     serve::Listener,
 };
-use hyper::server::conn::http1;
+use hyper::{
+    server::conn::http1,
+    service::{Service, service_fn},
+};
 use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use socket2::SockRef;
 use tokio::{
-    net::{TcpListener, UnixListener, UnixStream},
+    net::{TcpListener, TcpSocket, UnixListener, UnixStream},
     sync::Semaphore,
     task::{JoinHandle, spawn_blocking},
     time::timeout,
@@ -42,8 +50,10 @@ use crate::{
 
 /// The admin socket's name in the run folder.
 pub const SOCKET: &str = "admin.sock";
-/// How many connections each socket serves at once. One more waits its turn.
+/// How many connections each socket serves at once. One more takes the place of the oldest
+/// that has sent no request, and otherwise waits its turn.
 const MAX_CONNECTIONS: usize = 64;
+const BACKLOG: u32 = 1024;
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -95,12 +105,12 @@ impl Server {
         }
         self.tcp.take().inspect(|(_, task)| task.abort());
         let Some(address) = address else { return Ok(()) };
-        let bind = || {
-            let listener = std::net::TcpListener::bind(address)?;
-            listener.set_nonblocking(true)?;
-            TcpListener::from_std(listener)
-        };
-        let listener = bind().with_context(|| format!("cannot serve metrics on {address}"))?;
+        // A kernel can have IPv6 disabled.
+        let bound = bind(address).or_else(|error| match address.ip() == Ipv6Addr::UNSPECIFIED {
+            true => bind((Ipv4Addr::UNSPECIFIED, address.port()).into()),
+            false => Err(error),
+        });
+        let listener = bound.with_context(|| format!("cannot serve metrics on {address}"))?;
         let routes = open_routes().with_state(self.sources.clone());
         self.tcp = Some((address, tokio::spawn(serve(listener, routes, |_| true))));
         Ok(())
@@ -121,6 +131,17 @@ fn open_routes() -> Router<Sources> {
         .route("/readyz", get(ready))
 }
 
+/// Opens a TCP port. On IPv6 it takes IPv4 connections too, whatever the node's default.
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv6() { TcpSocket::new_v6()? } else { TcpSocket::new_v4()? };
+    if address.is_ipv6() {
+        SockRef::from(&socket).set_only_v6(false)?;
+    }
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 fn listen(socket: &Path) -> io::Result<UnixListener> {
     let _ = fs::remove_file(socket);
     let listener = UnixListener::bind(socket)?;
@@ -137,21 +158,36 @@ fn is_trusted(peer: &UnixStream) -> bool {
 
 async fn serve<L: Listener>(mut listener: L, routes: Router, admits: fn(&L::Io) -> bool) {
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = permits.clone().acquire_owned().await {
+    let mut idle = VecDeque::<(Arc<AtomicBool>, JoinHandle<()>)>::new();
+    loop {
         let (peer, _) = listener.accept().await;
         if !admits(&peer) {
             continue;
         }
+        // Idle clients must not keep the kubelet's probes waiting.
+        idle.retain(|(has_asked, task)| !has_asked.load(Ordering::Relaxed) && !task.is_finished());
+        if permits.available_permits() == 0 {
+            idle.pop_front().inspect(|(_, task)| task.abort());
+        }
+        let Ok(permit) = permits.clone().acquire_owned().await else { return };
+        let (has_asked, routes) =
+            (Arc::<AtomicBool>::default(), TowerToHyperService::new(routes.clone()));
+        let noted = has_asked.clone();
+        let service = service_fn(move |request| {
+            noted.store(true, Ordering::Relaxed);
+            routes.call(request)
+        });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .keep_alive(false)
             .max_buf_size(64 << 10)
-            .serve_connection(TokioIo::new(peer), TowerToHyperService::new(routes.clone()));
-        tokio::spawn(async move {
+            .serve_connection(TokioIo::new(peer), service);
+        let task = tokio::spawn(async move {
             let _ = timeout(CONNECTION_TIMEOUT, connection).await;
             drop(permit);
         });
+        idle.push_back((has_asked, task));
     }
 }
 

@@ -42,7 +42,7 @@ pub struct ContainerReport {
     pub owned_cpus: CpuSet,
     pub cpus: CpuSet,
     pub reason: String,
-    /// Whether NVIDIA's legacy hook gave it a GPU, so that it keeps all CPUs.
+    /// Whether NVIDIA's legacy hook gave it a GPU, so that the runtime must never update it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hooked_gpu: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

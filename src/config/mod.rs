@@ -208,7 +208,7 @@ fn read_address<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<SocketAddr>, D::Error> {
     let text = String::deserialize(deserializer)?;
-    let host = if text.trim().starts_with(':') { "0.0.0.0" } else { "" };
+    let host = if text.trim().starts_with(':') { "[::]" } else { "" };
     format!("{host}{}", text.trim()).parse().map(Some).map_err(|_| {
         let fix = "write it as 127.0.0.1:9477 or :9477";
         D::Error::custom(format!("{} is not an IP address and a port; {fix}", quoted(&text)))

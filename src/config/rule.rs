@@ -9,7 +9,10 @@ use super::{
     input::{Fault, yaml::Node},
     values::{Globs, Range, parse_number, parse_thread_count},
 };
-use crate::model::container::{Container, Placement, Tier};
+use crate::model::{
+    container::{Container, Placement, Tier},
+    image,
+};
 
 /// A rule sets what an annotation can, wins over it, and needs no trust.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
@@ -70,13 +73,15 @@ impl Rule {
         let admits = |globs: &Option<Globs>, value: Option<&String>| {
             globs.as_ref().is_none_or(|globs| value.is_some_and(|value| globs.matches(value)))
         };
+        let names_image =
+            |globs: &Globs| image::spellings(&container.image).iter().any(|it| globs.matches(it));
         let has_priority = |range: Range| pod.priority.value.is_some_and(|n| range.contains(n));
         admits(&selector.namespace, Some(&pod.namespace))
             && selector.labels.iter().all(|(key, value)| pod.labels.get(key) == Some(value))
             && admits(&selector.priority_class, pod.priority.class.as_ref())
             && selector.priority.is_none_or(has_priority)
             && admits(&selector.container, Some(&container.name))
-            && admits(&selector.image, Some(&container.image))
+            && selector.image.as_ref().is_none_or(names_image)
     }
 }
 

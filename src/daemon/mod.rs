@@ -3,6 +3,7 @@
 //! Nothing is decided here. The loop passes each event to the node and starts each effect, and it
 //! never waits for one, so nothing slow can stand between the runtime and its reply.
 
+mod cpuset_watch;
 mod handover;
 pub mod log;
 mod run_dir;
@@ -23,10 +24,11 @@ use tokio::{
     task::{spawn_blocking, yield_now},
     time::{MissedTickBehavior, interval},
 };
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 pub use self::handover::check_in_charge;
 use self::{
+    cpuset_watch::CpusetWatch,
     handover::{HandoverSocket, Predecessor, Successor},
     run_dir::RunDir,
 };
@@ -91,6 +93,7 @@ struct Daemon {
     server: Server,
     cluster: Option<Cluster>,
     run_dir: Option<RunDir>,
+    cpuset_watch: Option<Arc<CpusetWatch>>,
     reconnect: watch::Sender<()>,
 }
 
@@ -165,16 +168,19 @@ async fn answer_runtime(
         let read = |path| cgroup::or_log(cgroup::cpuset(&cgroup::folder(path)));
         container.cgroup_cpus = container.cgroup.as_deref().and_then(read);
     };
+    let limit_of = |path: &Path| cgroup::or_log(cgroup::limit(&cgroup::folder(path)));
     // NRI gives a pod's limit as it was when the pod was created, and a resize changes it.
     let read_pod_limit = |container: &mut RuntimeContainer| {
         let pod = container.cgroup.as_deref().and_then(Path::parent);
-        let current = pod.and_then(|pod| cgroup::or_log(cgroup::limit(&cgroup::folder(pod))));
-        container.pod_limit = current.or(container.pod_limit);
+        container.pod_limit = pod.and_then(limit_of).or(container.pod_limit);
     };
     match &mut event {
         RuntimeEvent::Synchronize(listed) => {
-            listed.iter_mut().for_each(read_cgroup);
-            listed.iter_mut().for_each(read_pod_limit);
+            for container in listed {
+                read_cgroup(container);
+                read_pod_limit(container);
+                container.cgroup_limit = container.cgroup.as_deref().and_then(limit_of);
+            }
         }
         RuntimeEvent::Create(new) => {
             read_pod_limit(new);
@@ -245,6 +251,11 @@ impl Daemon {
             requires_scheduler: options.scheduler == SchedulerMode::Required,
             exits_after_uninstall: options.uninstall,
         };
+        let watch = node_options.writes_cgroups.then(|| CpusetWatch::start(handle.clone()));
+        let cpuset_watch = watch.transpose().unwrap_or_else(|error| {
+            warn!("only the audit will notice a changed cpuset, as inotify fails: {error}");
+            None
+        });
         let checkpoint = folder.map(stored::load).unwrap_or_default();
         Ok(Self {
             node: Node::new(node_options, topology, config, health, checkpoint, Instant::now()),
@@ -254,6 +265,7 @@ impl Daemon {
             server,
             cluster,
             run_dir,
+            cpuset_watch,
             reconnect: watch::Sender::new(()),
         })
     }
@@ -336,8 +348,12 @@ impl Daemon {
                 },
                 Effect::Enforce(enforcement) => pending = self.scheduler.enforce(enforcement),
                 Effect::ClassifyThreads(containers) => self.classifier.set_containers(containers),
-                Effect::WriteCpusets(writes) => self.in_background(|| write_cpusets(writes)),
-                Effect::ReadCpusets(cgroups) => self.in_background(|| read_cpusets(cgroups)),
+                Effect::WriteCpusets(writes) => {
+                    self.in_background(|watch| write_cpusets(writes, watch))
+                }
+                Effect::ReadCpusets(cgroups) => {
+                    self.in_background(|watch| read_cpusets(cgroups, watch))
+                }
                 Effect::Reconnect => self.reconnect.send_replace(()),
                 Effect::Save(checkpoint) => {
                     if let Some(run_dir) = &self.run_dir {
@@ -355,24 +371,29 @@ impl Daemon {
         None
     }
 
-    /// Does blocking work on another thread, and sends the node its result.
-    fn in_background(&self, work: impl FnOnce() -> Event + Send + 'static) {
-        let handle = self.handle.clone();
-        spawn_blocking(move || handle.send(work()));
+    /// Works on cgroups on another thread, and sends the node the result.
+    fn in_background(&self, work: impl FnOnce(Option<&CpusetWatch>) -> Event + Send + 'static) {
+        let (handle, watch) = (self.handle.clone(), self.cpuset_watch.clone());
+        spawn_blocking(move || handle.send(work(watch.as_deref())));
     }
 }
 
-fn write_cpusets(writes: Vec<CpusetWrite>) -> Event {
+fn write_cpusets(writes: Vec<CpusetWrite>, watch: Option<&CpusetWatch>) -> Event {
     let write = |CpusetWrite { container, cgroup, cpus }| {
-        let result = cgroup::set_cpuset(&cgroup::folder(&cgroup), &cpus);
+        let folder = cgroup::folder(&cgroup);
+        let result = cgroup::set_cpuset(&folder, &cpus);
+        watch.inspect(|watch| watch.add(&container, &folder));
         (container, result.map(|written| written.map(|()| cpus)).map_err(|it| it.to_string()))
     };
     Event::CpusetsWritten(writes.into_iter().map(write).collect())
 }
 
-fn read_cpusets(cgroups: Vec<(String, PathBuf)>) -> Event {
-    let read = |(container, path): (_, PathBuf)| {
-        (container, cgroup::cpuset(&cgroup::folder(&path)).map_err(|error| error.to_string()))
+fn read_cpusets(cgroups: Vec<(String, PathBuf)>, watch: Option<&CpusetWatch>) -> Event {
+    let read = |(container, path): (String, PathBuf)| {
+        let folder = cgroup::folder(&path);
+        // An earlier process may have written this cpuset.
+        watch.inspect(|watch| watch.add(&container, &folder));
+        (container, cgroup::cpuset(&folder).map_err(|error| error.to_string()))
     };
     Event::CpusetsRead(cgroups.into_iter().map(read).collect())
 }

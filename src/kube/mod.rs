@@ -3,6 +3,7 @@
 //!
 //! The client has a thread of its own, and the plugin keeps working when the API does not answer.
 
+mod node_selection;
 mod pod_events;
 mod reporter;
 mod uninstall;

@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::apps::v1::DaemonSet;
-use kube::Api;
+use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Node};
+use kube::{Api, api::ListParams};
 use tokio::time::timeout;
 
-use super::{Session, reporter};
+use super::{Session, node_selection, reporter};
 use crate::state::Event;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
@@ -29,14 +29,21 @@ pub async fn begin_if_removed(session: &Session) -> bool {
 async fn is_removed(session: &Session) -> bool {
     let Some(name) = &session.options.daemon_set else { return false };
     match Api::<DaemonSet>::default_namespaced(session.client.clone()).get(name).await {
+        Ok(set) if set.metadata.deletion_timestamp.is_some() => true,
         Ok(set) => {
-            let selector = set.spec.and_then(|spec| spec.template.spec?.node_selector);
-            let labels = &session.view.borrow().labels;
-            set.metadata.deletion_timestamp.is_some()
-                || selector.iter().flatten().any(|(key, value)| labels.get(key) != Some(value))
+            let pod = set.spec.and_then(|spec| spec.template.spec).unwrap_or_default();
+            whole_node(session).await.is_some_and(|node| !node_selection::allows(&pod, &node))
         }
         // An uninstall takes the service account and its rights away at the same moment.
         Err(kube::Error::Api(status)) => [401, 403, 404].contains(&status.code),
         Err(_) => false,
     }
+}
+
+/// Fetches the Node with its taints, which the watch leaves out. The plugin may list nodes, and has
+/// no right to get one.
+async fn whole_node(session: &Session) -> Option<Node> {
+    let this_node =
+        ListParams::default().fields(&format!("metadata.name={}", session.options.node));
+    Api::<Node>::all(session.client.clone()).list(&this_node).await.ok()?.items.pop()
 }

@@ -8,13 +8,13 @@ mod template;
 #[cfg(test)]
 mod tests;
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 pub use plan::plan;
 
 use serde_saphyr::DuplicateKeyPolicy;
 
-use self::object::{Contents, Object, Workload};
+use self::object::{Contents, Object, ObjectName, Workload};
 use crate::config::input::{
     self, BadInput, Fault,
     yaml::{self, Node},
@@ -24,6 +24,8 @@ use crate::config::input::{
 #[derive(Debug, Default)]
 pub struct Manifests {
     workloads: Vec<Workload>,
+    /// Every object that has had pods, including those that were then skipped for their owners.
+    with_pods: HashSet<ObjectName>,
     cluster: admission::Cluster,
     /// A message for each file or object that was skipped, or whose pods had to be inferred.
     pub notes: Vec<String>,
@@ -48,7 +50,23 @@ impl Manifests {
         if objects.is_empty() {
             self.notes.push(format!("{file}: skipped, as it is empty"));
         }
-        objects.into_iter().try_for_each(|node| self.add(&Object::new(node)?, file))
+        objects.into_iter().try_for_each(|node| self.add(&Object::new(node)?, file))?;
+        self.skip_owned_objects();
+        Ok(())
+    }
+
+    /// `kubectl get all` prints one workload as a Deployment, its ReplicaSets and its Pods. Only the
+    /// topmost of them is kept.
+    fn skip_owned_objects(&mut self) {
+        self.with_pods.extend(self.workloads.iter().map(|workload| workload.source.clone()));
+        self.workloads.retain(|Workload { source, owners, .. }| {
+            let owner = owners.iter().find(|&it| it != source && self.with_pods.contains(it));
+            self.notes.extend(owner.map(|owner| {
+                let ObjectName { kind, name, .. } = source;
+                format!("skipped {kind} {name}: it belongs to {} {}", owner.kind, owner.name)
+            }));
+            owner.is_none()
+        });
     }
 
     fn add(&mut self, object: &Object, file: &str) -> Result<(), Fault> {

@@ -29,6 +29,17 @@ pub struct Object<'a> {
     custom_group: Option<&'a str>,
 }
 
+/// What tells an object from any other.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ObjectName {
+    /// An owner is always in the same namespace.
+    pub namespace: String,
+    /// The API group is left out, as two kinds of one name seldom meet in a namespace.
+    pub kind: String,
+    /// The name is unique within the kind and the namespace.
+    pub name: String,
+}
+
 /// A pod to place, before the API server has filled it in.
 #[derive(Debug)]
 pub struct Workload {
@@ -38,6 +49,10 @@ pub struct Workload {
     pub name: String,
     /// Only the fields that bear on placement are filled in.
     pub template: PodTemplateSpec,
+    /// The object that it came from.
+    pub source: ObjectName,
+    /// The objects whose controllers made that one.
+    pub owners: Vec<ObjectName>,
     /// Whether a node runs exactly one of it.
     pub is_daemon_set: bool,
     /// Whether it is a Pod that came out of a cluster, rather than one that is going in.
@@ -119,10 +134,31 @@ impl<'a> Object<'a> {
         }
     }
 
+    fn named(&self, kind: &str, name: &str) -> ObjectName {
+        ObjectName { namespace: self.namespace.into(), kind: kind.into(), name: name.into() }
+    }
+
+    /// A pod's Deployment counts too, since the ReplicaSet between them may be missing.
+    fn owners(&self) -> Vec<ObjectName> {
+        let references =
+            self.node.get("metadata").and_then(|it| it.get("ownerReferences")?.items());
+        let name = |owner: &Node| {
+            Some(
+                self.named(owner.text_at(&["kind"])?, owner.text_at(&["name"]).unwrap_or_default()),
+            )
+        };
+        let mut owners: Vec<_> = references.into_iter().flatten().filter_map(name).collect();
+        let hash = self.node.text_at(&["metadata", "labels", "pod-template-hash"]);
+        let deployment = owners.iter().filter(|owner| owner.kind == "ReplicaSet").find_map(|set| {
+            Some(self.named("Deployment", set.name.strip_suffix(hash?)?.strip_suffix('-')?))
+        });
+        owners.extend(deployment);
+        owners
+    }
+
     fn workloads(&self, templates: Vec<(&str, PodTemplateSpec)>) -> Vec<Workload> {
-        let owners = self.node.get("metadata").and_then(|it| it.get("ownerReferences")?.items());
-        let mut kinds = owners.into_iter().flatten().chain([self.node]);
-        let is_daemon_set = kinds.any(|node| node.text_at(&["kind"]) == Some("DaemonSet"));
+        let (source, owners) = (self.named(self.kind, self.name), self.owners());
+        let is_daemon_set = owners.iter().chain([&source]).any(|it| it.kind == "DaemonSet");
         let has_roles = templates.len() > 1;
         let workload = |(role, template): (&str, _)| Workload {
             namespace: self.namespace.into(),
@@ -131,6 +167,8 @@ impl<'a> Object<'a> {
                 false => self.name.into(),
             },
             template: self.name_containers(template),
+            source: source.clone(),
+            owners: owners.clone(),
             is_daemon_set,
             is_admitted: self.pod_phase().is_some(),
         };

@@ -323,3 +323,36 @@ fn a_daemon_set_has_one_pod_whatever_the_replicas() {
     let pods = Vec::from_iter(planned(&text, "", 2).plan.containers.into_iter().map(|it| it.pod));
     assert_eq!(pods, ["agent", "proxy", "web-0", "web-1"]);
 }
+
+#[test]
+fn a_workload_counts_once_however_many_of_its_objects_are_given() {
+    let spec = "{containers: [{name: a}]}";
+    let owned_by = |kind, name| format!("ownerReferences: [{{kind: {kind}, name: {name}}}]");
+    let deployment = format!(
+        "{{kind: Deployment, metadata: {{name: web}}, spec: {{template: {{spec: {spec}}}}}}}"
+    );
+    let set = format!(
+        "{{kind: ReplicaSet, metadata: {{name: web-1f, {}}}, spec: {{template: {{spec: {spec}}}}}}}",
+        owned_by("Deployment", "web")
+    );
+    let pod = format!(
+        "{{kind: Pod, metadata: {{name: web-1f-x, labels: {{pod-template-hash: 1f}}, {}}}, spec: {spec}}}",
+        owned_by("ReplicaSet", "web-1f")
+    );
+    let elsewhere = deployment.replace("name: web", "name: web, namespace: other");
+    for (files, kept) in [
+        (vec![&pod, &set, &deployment], "web"),
+        (vec![&deployment, &set, &pod], "web"),
+        (vec![&pod, &deployment], "web"),
+        (vec![&pod, &set], "web-1f"),
+        (vec![&pod, &elsewhere], "web-1f-x web"),
+    ] {
+        let mut manifests = Manifests::default();
+        files.iter().for_each(|text| manifests.parse(text, "a.yaml").unwrap());
+        let names: Vec<_> = manifests.workloads.iter().map(|it| it.name.as_str()).collect();
+        assert_eq!(
+            (names.join(" ").as_str(), manifests.notes.len()),
+            (kept, files.len() - names.len())
+        );
+    }
+}

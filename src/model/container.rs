@@ -114,6 +114,8 @@ pub struct Container {
     pub limit: Option<Limit>,
     /// Whether NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
     pub has_hooked_gpu: bool,
+    /// It has such a GPU and its cgroup cannot be written, so its cpuset can never change.
+    pub has_fixed_cpuset: bool,
     /// The names of its devices, as the topology knows them.
     pub devices: Vec<String>,
     /// The thread-count variables that its environment already sets.

@@ -4,6 +4,7 @@ pub mod container;
 pub mod counters;
 pub mod cpuset;
 pub mod devices;
+pub mod image;
 pub mod millicores;
 pub mod text;
 pub mod thread;

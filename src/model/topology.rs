@@ -110,6 +110,11 @@ impl Topology {
         local.map(|device| device.cpus.clone()).collect()
     }
 
+    /// Whether the machine has a GPU of NVIDIA's, with or without its driver.
+    pub fn has_nvidia_gpu(&self) -> bool {
+        self.devices.iter().any(|device| device.names.contains(&nvidia_index(0)))
+    }
+
     /// Returns every online CPU.
     pub fn cpus(&self) -> &CpuSet {
         &self.cpus
@@ -161,6 +166,15 @@ pub fn machine(cores: impl IntoIterator<Item = (CpuSet, usize, usize, usize)>) -
 #[cfg(test)]
 pub fn uniform(cores: usize, width: usize) -> Topology {
     machine((0..cores).map(|core| ((core * width..(core + 1) * width).collect(), 0, 0, 0)))
+}
+
+#[cfg(test)]
+impl Topology {
+    /// Adds a GPU that is next to every CPU.
+    pub fn with_a_gpu(self) -> Self {
+        let gpu = Device { names: vec![nvidia_index(0)], cpus: self.cpus.clone() };
+        self.with_devices(vec![gpu])
+    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Converting between NRI's messages and the plugin's own types.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
 use protobuf::{Message as _, MessageField};
 
@@ -22,9 +22,22 @@ const RUNNING: i32 = 3;
 const STOPPED: i32 = 4;
 /// The kubelet's cap on CPU shares, which a request of 256 CPUs reaches.
 const MAX_SHARES: u64 = 1 << 18;
-/// Where runtimes that have no `image` field put the image's name.
+/// Where runtimes that have no `image` field put the image's name. CRI-O's comes first, because
+/// CRI-O also copies a pod's own annotations to its containers.
 const IMAGE_ANNOTATIONS: [&str; 2] =
-    ["io.kubernetes.cri.image-name", "io.kubernetes.cri-o.ImageName"];
+    ["io.kubernetes.cri-o.ImageName", "io.kubernetes.cri.image-name"];
+
+fn text(bytes: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(bytes)
+}
+
+fn pair(entry: &api::Entry) -> (String, String) {
+    (text(&entry.key).into(), text(&entry.value).into())
+}
+
+fn find<'a>(map: &'a [api::Entry], key: &str) -> Option<&'a [u8]> {
+    map.iter().find(|entry| entry.key == key.as_bytes()).map(|entry| entry.value.as_slice())
+}
 
 /// Returns the containers in a Synchronize that have not stopped, oldest first.
 pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContainer> {
@@ -43,15 +56,15 @@ pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContai
 pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
     let cpu = &container.linux.resources.cpu;
     let pod_cpu = &pod.linux.pod_resources.cpu;
-    let annotations = pod.annotations.iter().filter(|(key, _)| is_our_annotation(key));
+    let annotations = pod.annotations.iter().filter(|entry| is_our_annotation(&text(&entry.key)));
     let pod = Pod {
         id: if pod.id.is_empty() { &container.pod_sandbox_id } else { &pod.id }.clone(),
-        uid: pod.uid.clone(),
+        uid: text(&pod.uid).into(),
         runtime: pod.runtime_handler.clone(),
-        namespace: pod.namespace.clone(),
-        name: pod.name.clone(),
-        labels: pod.labels.clone().into_iter().collect(),
-        annotations: annotations.map(|(key, value)| (key.clone(), value.clone())).collect(),
+        namespace: text(&pod.namespace).into(),
+        name: text(&pod.name).into(),
+        labels: pod.labels.iter().map(pair).collect(),
+        annotations: annotations.map(pair).collect(),
         qos: cgroup::qos_of(&pod.linux.cgroup_parent),
         request: Millicores::from_shares(pod_cpu.shares.value),
         ..Pod::default()
@@ -61,22 +74,24 @@ pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCo
         Some(limit) if cpu.shares.value == MAX_SHARES && pod.qos == Qos::Guaranteed => limit.rate,
         _ => Millicores::from_shares(cpu.shares.value),
     };
-    let annotated_image = IMAGE_ANNOTATIONS.iter().find_map(|key| container.annotations.get(*key));
-    let env: Vec<_> =
-        container.env.iter().map(|variable| String::from_utf8_lossy(variable)).collect();
+    let annotated_image =
+        IMAGE_ANNOTATIONS.iter().find_map(|key| find(&container.annotations, key));
+    let env: Vec<_> = container.env.iter().map(|variable| text(variable)).collect();
+    let (nodes, cdi_names) = (container.linux.devices.iter(), container.cdi_devices.iter());
     let given = RuntimeSpec {
-        nodes: container.linux.devices.iter().map(|device| device.path.as_str()).collect(),
-        cdi_names: container.cdi_devices.iter().map(|device| device.name.as_str()).collect(),
+        nodes: nodes.filter_map(|device| str::from_utf8(&device.path).ok()).collect(),
+        cdi_names: cdi_names.filter_map(|device| str::from_utf8(&device.name).ok()).collect(),
         env: env.iter().filter_map(|variable| variable.split_once('=')).collect(),
     };
     RuntimeContainer {
         cgroup_cpus: None,
+        cgroup_limit: None,
         pod_limit: Limit::new(pod_cpu.quota.value, pod_cpu.period.value),
         container: Container {
             id: container.id.clone(),
             pod,
-            name: container.name.clone(),
-            image: annotated_image.unwrap_or(&container.image.name).clone(),
+            name: text(&container.name).into(),
+            image: text(annotated_image.unwrap_or(&container.image.name)).into(),
             request,
             limit,
             ..Container::default()

@@ -293,7 +293,7 @@ mod tests {
         let spoilers: [fn(&mut Container); 5] = [
             |c| c.pod.namespace = "other".into(),
             |c| c.pod.labels.clear(),
-            |c| c.image = "onnx".into(),
+            |c| c.image = "onnx-tools".into(),
             |c| c.name = "side".into(),
             |c| c.pod.priority.value = None,
         ];

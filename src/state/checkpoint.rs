@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Node, NodeAnnotations, Priorities, container::TrackedContainer, reconciler::CpusetOrigin,
+    resizes::Resized,
 };
 use crate::{
     model::{
@@ -30,6 +31,8 @@ pub(super) struct SavedContainer {
     pub id: ContainerId,
     pub tier: Tier,
     pub cpuset: CpusetOrigin,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resized: Option<Resized>,
 }
 
 impl Versioned for Checkpoint {
@@ -43,6 +46,8 @@ impl Node {
             id: tracked.id().to_owned(),
             tier: tracked.resolved.settings.tier,
             cpuset: tracked.cpuset.origin(),
+            resized: Some(Resized { from: tracked.first_request.0, to: tracked.runtime_request.0 })
+                .filter(|resized| resized.from != resized.to),
         };
         Checkpoint {
             containers: self.containers.iter().map(save).collect(),
@@ -72,6 +77,7 @@ mod tests {
                 id: "a".into(),
                 tier: Tier::Critical,
                 cpuset: CpusetOrigin::Ours,
+                resized: None,
             }],
             grants: vec![Grant { container: "a".into(), cores: vec![cpus("2,6"), cpus("3,7")] }],
             priorities: [(

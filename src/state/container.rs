@@ -24,6 +24,8 @@ pub struct TrackedContainer {
     /// The request that its CPU shares stand for. It is also the request that counts, unless the
     /// container inherits its shares.
     pub runtime_request: Millicores,
+    /// The same when it was created, or first seen.
+    pub first_request: Millicores,
     /// Its shares were its pod's limit when it was first seen, as inherited shares are.
     pub may_inherit_shares: bool,
     /// The other containers in its pod prove that they are inherited.
@@ -58,6 +60,7 @@ impl TrackedContainer {
             resolved,
             cgroup: new.cgroup,
             runtime_request,
+            first_request: runtime_request,
             may_inherit_shares: new.pod_limit.is_some_and(|limit| limit.rate == runtime_request),
             inherits_shares: false,
             has_started: new.has_started,

@@ -43,6 +43,8 @@ pub enum Event {
     CpusetsWritten(CgroupResults),
     /// [`Effect::ReadCpusets`](super::Effect::ReadCpusets) has finished.
     CpusetsRead(CgroupResults),
+    /// Something has written these containers' cpusets, which may have been the plugin itself.
+    CpusetsTouched(Vec<ContainerId>),
     /// `temper profile refine` wants to try a profile, and waits for the answer.
     Trial(Trial),
     /// The monitor has examined every container.
@@ -97,6 +99,8 @@ pub struct RuntimeContainer {
     pub spec_cpus: CpuSet,
     /// The cpuset in its cgroup, for the events at which the daemon reads that.
     pub cgroup_cpus: Option<CpuSet>,
+    /// The limit in its cgroup, which the daemon reads at a Synchronize.
+    pub cgroup_limit: Option<Limit>,
     /// The path of its cgroup, below the cgroup root.
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,

@@ -9,12 +9,13 @@ use tracing::info;
 
 use super::{
     Answer, Effect, Node, Reply, Resize, RuntimeContainer, RuntimeEvent,
-    container::TrackedContainer, reconciler::CpusetOrigin,
+    container::TrackedContainer, reconciler::CpusetOrigin, resizes,
 };
 use crate::{
     config::{Config, Mode},
     model::{
         container::{Container, ContainerId, Placement},
+        millicores::Millicores,
         text::printable,
     },
     policy::placement,
@@ -80,6 +81,10 @@ impl Node {
     fn track(&self, mut new: RuntimeContainer, origin: Option<CpusetOrigin>) -> TrackedContainer {
         let pod = &mut new.container.pod;
         pod.priority = self.priorities.get(&pod.uid).cloned().unwrap_or_default();
+        // CUDA images name GPUs in their environment wherever they run.
+        new.container.has_hooked_gpu &= self.topology.has_nvidia_gpu();
+        new.container.has_fixed_cpuset =
+            new.container.has_hooked_gpu && !self.options.writes_cgroups;
         TrackedContainer::new(new, origin, &self.config, &self.topology)
     }
 
@@ -101,10 +106,16 @@ impl Node {
             self.containers.drain(..).map(|tracked| (tracked.id().to_owned(), tracked)).collect();
         for mut listed in listed {
             let cgroup_cpus = listed.cgroup_cpus.take();
-            let origin = age(&listed).map(|age| known.containers[age].cpuset);
+            let saved = age(&listed).map(|age| &known.containers[age]);
+            let (origin, resized) = (saved.map(|it| it.cpuset), saved.and_then(|it| it.resized));
+            let first_request = resized.map_or(listed.container.request, |it| Millicores(it.from));
+            if self.runtime.starts_with("cri-o") {
+                resizes::correct(&mut listed, resized);
+            }
             // A cpuset that the plugin had left alone may have been set by anyone since.
             let mut tracked =
                 self.track(listed, origin.filter(|&it| it != CpusetOrigin::Unmanaged));
+            tracked.first_request = first_request;
             if let Some(earlier) = before.remove(tracked.id()) {
                 tracked.inherit(earlier, &self.topology);
             }

@@ -13,6 +13,7 @@ mod lifecycle;
 mod mode;
 mod pod_resources;
 mod reconciler;
+mod resizes;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
@@ -63,6 +64,9 @@ use crate::{
 pub const TICK: Duration = Duration::from_millis(500);
 /// How long an uninstall waits for the runtime to give its containers every CPU back.
 const UNINSTALL_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// How long a process stays uninstalled without being stopped. Its pod's grace period is far shorter.
+const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What stays fixed for the life of the process.
 #[derive(Clone, Copy, Debug, Default)]
@@ -190,6 +194,7 @@ impl Node {
                 self.replan();
             }
             Event::CpusetsRead(results) => self.audit(results),
+            Event::CpusetsTouched(containers) => self.reconciler.note_touched(containers),
             Event::Trial(trial) => {
                 let result = self.try_profile(&trial, now);
                 let result = result.map(|()| self.reconciler.is_settled(&self.containers, now));
@@ -221,6 +226,7 @@ impl Node {
         }
         if self.not_ready.is_none() {
             effects.extend(self.reconciler.start_writes(&self.containers));
+            effects.extend(self.reconciler.start_check(&self.containers));
         }
         effects
     }
@@ -237,9 +243,15 @@ impl Node {
         effects
     }
 
-    /// Returns how a process that runs only to uninstall ends, once that is known.
+    /// Returns how a process that has begun an uninstall ends, once that is known.
     fn uninstall_result(&self, now: Instant) -> Option<anyhow::Result<()>> {
-        let began = self.uninstall_began.filter(|_| self.options.exits_after_uninstall)?;
+        let began = self.uninstall_began?;
+        if !self.options.exits_after_uninstall {
+            // During an upgrade, the hook of the pod that goes reaches the process that stays.
+            let error =
+                || Err(anyhow!("no stop has followed the uninstall; start this process again"));
+            return (now - began > STOP_TIMEOUT).then(error);
+        }
         // The runtime applies a reply's updates after it has the reply, so it gets a moment.
         if self.is_settled(now) && self.reconciler.runtime_is_quiet(now) {
             return Some(Ok(()));

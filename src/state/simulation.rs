@@ -128,7 +128,7 @@ struct Simulation<'a> {
 fn play(whole: &Topology, steps: &[Step]) {
     // In every third sequence the plugin may not write cgroups, as with `--scheduler off`.
     let options = if steps.len().is_multiple_of(3) { Options::default() } else { privileged() };
-    let runtime = Runtime::with(options, whole.clone());
+    let runtime = Runtime::with(options, whole.clone().with_a_gpu());
     let mut simulation = Simulation {
         whole,
         runtime,
@@ -241,8 +241,9 @@ impl Simulation<'_> {
                 if cores.len() > 1 && self.runtime.node.topology.cores().len() == cores.len() {
                     cores.remove(index.index(cores.len()));
                 }
-                self.runtime
-                    .handle(Event::Topology(Topology::new(cores, CpuSet::default()).into()));
+                self.runtime.handle(Event::Topology(
+                    Topology::new(cores, CpuSet::default()).with_a_gpu().into(),
+                ));
             }
             _ => {}
         }

@@ -126,6 +126,41 @@ fn a_stale_spec_that_is_applied_again_is_undone_by_the_next_audit_every_time() {
 }
 
 #[test]
+fn a_stale_spec_is_undone_at_once_when_its_write_is_noticed() {
+    let mut runtime = web_and_owner();
+    let touched = || Event::CpusetsTouched(vec!["web".into(), "owner".into()]);
+    runtime.handle(touched());
+    assert_eq!(runtime.status().repairs, 0, "the plugin's own write counted as a fault");
+    runtime.drifted.insert("web".into(), cpus("0-7"));
+    runtime.handle(touched());
+    assert_eq!(runtime.cpusets(), ["0-1,4-7", "2-3"]);
+
+    // Any other difference may be an update on its way, and is left to the periodic audits.
+    runtime.drifted.insert("web".into(), cpus("5"));
+    (0..10).for_each(|_| drop(runtime.handle(touched())));
+    assert_eq!(runtime.cpusets(), ["5", "2-3"]);
+}
+
+#[test]
+fn a_hooked_gpus_container_is_narrowed_only_through_its_cgroup() {
+    for (options, cpuset) in [(privileged(), "0-1,6-7"), (Options::default(), "0-7")] {
+        let mut runtime = Runtime::with(options, uniform(4, 2).with_a_gpu());
+        runtime.create(container("first", "critical", 2000));
+        runtime.create(Container { has_hooked_gpu: true, ..container("gpu", "", 100) });
+        runtime.create(container("second", "critical", 2000));
+        runtime.resize(1, Millicores(200));
+        assert_eq!(runtime.cpusets()[1], cpuset);
+
+        // The test runtime refuses any update of that container.
+        runtime.handle(Event::Uninstall);
+        runtime.handle(Event::Scheduler(Health::new(SchedulerState::Off, String::new())));
+        runtime.wait(AUDIT_PERIOD);
+        assert!(runtime.status().settled);
+        assert_eq!(runtime.cpusets()[1], "0-7");
+    }
+}
+
+#[test]
 fn a_container_gets_the_pool_as_it_is_at_its_start() {
     let mut runtime = Runtime::new(uniform(4, 2));
     let (late, cgroup) = (container("late", "", 100), Some("pod/late".into()));
@@ -247,6 +282,19 @@ fn an_uninstall_corrects_every_spec_before_it_exits() {
     assert_eq!(exit(&mut runtime), None);
     runtime.now += UNINSTALL_TIMEOUT;
     assert_eq!(exit(&mut runtime), Some(false));
+}
+
+#[test]
+fn an_uninstall_that_no_stop_follows_does_not_last() {
+    let mut runtime = web_and_owner();
+    runtime.handle(Event::Uninstall);
+    let mut exits_after = |time| {
+        matches!(
+            runtime.node.handle(Event::Tick, runtime.now + time)[..],
+            [Effect::Exit(Err(_)), ..]
+        )
+    };
+    assert!(!exits_after(STOP_TIMEOUT) && exits_after(STOP_TIMEOUT + TICK));
 }
 
 #[test]

@@ -28,7 +28,8 @@ use crate::{
 
 /// Where the cgroup tree is mounted.
 pub const ROOT: &str = "/sys/fs/cgroup";
-const CPUSET: &str = "cpuset.cpus";
+/// The file that holds a cgroup's own cpuset.
+pub const CPUSET: &str = "cpuset.cpus";
 /// The child cgroup in which crun runs a container's process, and sets its cpuset too.
 const CRUN_CHILD: &str = "container";
 

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    net::TcpListener,
     process::{Command, Stdio},
 };
 
@@ -20,6 +21,16 @@ fn readiness_follows_the_runtime_and_labels_are_escaped() {
     let line =
         r#"temper_container_tier{namespace="ml",pod="a\"\\\\n} 1",container="main",tier="high"} 1"#;
     assert!(metrics.contains(line), "{metrics}");
+}
+
+#[test]
+fn a_bare_port_is_served_on_ipv4_and_ipv6() {
+    let plugin = Plugin::start();
+    let port = plugin.serve_metrics("");
+    match TcpListener::bind("[::1]:0") {
+        Ok(_) => assert!(plugin.get_from(("::1", port), "/healthz").ends_with("ok\n")),
+        Err(_) => eprintln!("SKIPPED in part: this machine has no IPv6, so only IPv4 was tried"),
+    }
 }
 
 #[test]

@@ -123,7 +123,6 @@ fn the_usual_settings_reach_the_daemon_set() {
         "extraArgs": ["--topology", "synthetic:core:2 pu:2"],
         "extraEnv": [{"name": "NO_PROXY", "value": "a: b"}],
         "updateStrategy": {"type": "OnDelete"},
-        "metricsIPv6": true,
         "monitoring": {"podMonitor": true, "interval": "15s"},
     });
     let objects = Objects::render(&values.to_string()).unwrap();
@@ -136,8 +135,6 @@ fn the_usual_settings_reach_the_daemon_set() {
     assert_eq!(json!(container["env"].as_array().unwrap()[1..]), values["extraEnv"]);
     assert_eq!(objects.get("DaemonSet")["spec"]["updateStrategy"], values["updateStrategy"]);
     assert_eq!(objects.get("PodMonitor")["spec"]["podMetricsEndpoints"][0]["interval"], "15s");
-    let config = objects.get("ConfigMap")["data"]["config.yaml"].as_str().unwrap();
-    assert!(config.contains("[::]:9477"), "{config}");
     objects.check_with_the_plugin().unwrap();
 
     let bare = Objects::render("{tolerations: [], priorityClassName: ''}").unwrap();

@@ -1,61 +1,61 @@
-//! `temper run` against messages in the shapes that CRI-O 1.36 was seen to send, with crun and the
-//! systemd driver. CRI-O itself is not run.
+//! `temper run` against the mock as CRI-O: the rest of the suite again, and what only CRI-O does.
+//! CRI-O itself is not run.
+
+use std::{env, fs, process::Command};
 
 use serde_json::Value;
 
-use crate::mock::{Connection, Plugin, field, number, resources, text_at, updates};
+use crate::{
+    mock::{
+        Connection, Plugin, both, container, eventually, field, pod, resources, text_at, updates,
+    },
+    personality::{self, Personality},
+};
 
-/// CRI-O's states. A container is unknown in CreateContainer, and created until after its start.
-const UNKNOWN: u64 = 0;
-const CREATED: u64 = 1;
-const RUNNING: u64 = 3;
-
-/// A pod of one container.
-struct Pod {
-    name: &'static str,
-    /// The part of its slice's name that gives its QoS class, which is empty for Guaranteed.
-    class: &'static str,
-    tier: Option<&'static str>,
-    millicores: u64,
+#[test]
+fn the_suite_passes_under_crio_too() {
+    let mut suite = Command::new(env::current_exe().unwrap());
+    suite.args([
+        "admin::",
+        "endurance::",
+        "handover::",
+        "limits::",
+        "pre_stop::",
+        "run::",
+        "stored::",
+    ]);
+    let output = suite.env(personality::VARIABLE, "cri-o").output().unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success() && report.contains("run::a_containers_life"), "{report}");
 }
 
-const WEB: Pod = Pod { name: "web", class: "burstable-", tier: None, millicores: 100 };
-const OWNER: Pod = Pod { name: "owner", class: "", tier: Some("critical"), millicores: 1000 };
+fn start() -> (Plugin, Connection) {
+    let mut plugin = Plugin::start();
+    plugin.personality = Personality::CriO;
+    let (runtime, _) = plugin.synchronized(&[]);
+    (plugin, runtime)
+}
 
-impl Pod {
-    /// The pod's cgroup is a bare slice name, and the container has no quota, pid or creation time.
-    fn message(&self, id: &str, state: u64, cpus: &str) -> Vec<u8> {
-        let slice = format!("kubepods-{}pod{}.slice", self.class, self.name);
-        let annotation = |key, value| field(6, [field(1, key), field(2, value)].concat());
-        let pod = [
-            field(1, self.name),
-            field(2, self.name),
-            field(4, "ml"),
-            self.tier.map(|tier| annotation("tier.temper.nri.io", tier)).unwrap_or_default(),
-            field(8, field(3, &slice)),
-        ];
-        let linux =
-            [field(3, resources(self.millicores, cpus)), field(5, format!("{slice}:crio:{id}"))];
-        let container = [
-            field(1, id),
-            field(2, self.name),
-            field(3, "main"),
-            number(4, state),
-            annotation("io.kubernetes.cri-o.ImageName", "example.test/onnx:1"),
-            field(11, linux.concat()),
-        ];
-        [field(1, pod.concat()), field(2, container.concat())].concat()
-    }
+/// A pod of one container, with the cgroup that its QoS class has below `/kubepods`.
+fn message(name: &str, id: &str, tier: &str, class: &str, millicores: u64, cpus: &str) -> Vec<u8> {
+    let pod = [pod(name, tier), field(8, field(3, format!("/kubepods/{class}pod{name}")))];
+    let image = field(22, field(1, "docker.io/library/onnx:1"));
+    let container = [container(name, millicores, cpus), field(1, id), image];
+    [field(1, pod.concat()), field(2, container.concat())].concat()
+}
 
-    /// Returns the container's cpuset, and the updates to others.
-    fn run(&self, runtime: &mut Connection, id: &str) -> (String, Vec<String>) {
-        let reply = runtime.call("CreateContainer", &self.message(id, UNKNOWN, ""));
-        let cpus = text_at(&reply, &[1, 6, 2, 2, 6]);
-        for method in ["PostCreateContainer", "StartContainer", "PostStartContainer"] {
-            assert_eq!(runtime.call(method, &self.message(id, CREATED, &cpus)), b"");
-        }
-        (cpus, updates(&reply, 2))
+fn owner(name: &str, id: &str, cpus: &str) -> Vec<u8> {
+    message(name, id, "critical", "", 1000, cpus)
+}
+
+/// Creates and starts a container. Returns its cpuset, and the updates to others.
+fn run(runtime: &mut Connection, message: impl Fn(&str) -> Vec<u8>) -> (String, Vec<String>) {
+    let reply = runtime.call("CreateContainer", &message(""));
+    let cpus = text_at(&reply, &[1, 6, 2, 2, 6]);
+    for method in ["PostCreateContainer", "StartContainer", "PostStartContainer"] {
+        assert_eq!(runtime.call(method, &message(&cpus)), b"");
     }
+    (cpus, updates(&reply, 2))
 }
 
 fn each_container(plugin: &Plugin, key: &str) -> Vec<String> {
@@ -66,45 +66,62 @@ fn each_container(plugin: &Plugin, key: &str) -> Vec<String> {
 
 #[test]
 fn the_class_comes_from_a_bare_slice_and_the_image_from_an_annotation() {
-    let mut plugin = Plugin::start();
-    let (mut runtime, _) = plugin.synchronized(&[]);
-    WEB.run(&mut runtime, "web");
-    assert_eq!(OWNER.run(&mut runtime, "owner"), ("2-3".into(), vec!["web=0-1,4-7".into()]));
-    Pod { name: "idle", class: "besteffort-", tier: None, millicores: 0 }.run(&mut runtime, "idle");
+    let (plugin, mut runtime) = start();
+    run(&mut runtime, |cpus| message("web", "web", "", "burstable/", 100, cpus));
+    let placed = run(&mut runtime, |cpus| owner("owner", "owner", cpus));
+    assert_eq!(placed, ("2-3".into(), vec!["web=0-1,4-7".into()]));
+    run(&mut runtime, |cpus| message("idle", "idle", "", "besteffort/", 0, cpus));
     assert_eq!(each_container(&plugin, "tier"), ["normal", "critical", "background"]);
 
-    let rule = "rules: [{match: {image: '*/onnx:*'}, set: {tier: low}}]";
-    std::fs::write(plugin.path("config"), rule).unwrap();
+    // The rule names the image as the pod's manifest did.
+    let rule = "rules: [{match: {image: 'onnx:*'}, set: {tier: low}}]";
+    fs::write(plugin.path("config"), rule).unwrap();
     plugin.log_with("ml/web/main: low by rule 1");
 }
 
 #[test]
 fn a_failed_creation_with_no_stop_gives_way_to_its_retry() {
-    let mut plugin = Plugin::start();
-    let (mut runtime, _) = plugin.synchronized(&[]);
-    runtime.call("CreateContainer", &OWNER.message("failed", UNKNOWN, ""));
-    assert_eq!(OWNER.run(&mut runtime, "retry").0, "2-3");
+    let (plugin, mut runtime) = start();
+    runtime.call("CreateContainer", &owner("owner", "failed", ""));
+    assert_eq!(run(&mut runtime, |cpus| owner("owner", "retry", cpus)).0, "2-3");
     assert_eq!(each_container(&plugin, "id"), ["retry"]);
 }
 
 #[test]
 fn a_pod_that_is_removed_without_being_stopped_frees_its_cores() {
-    let mut plugin = Plugin::start();
-    let (mut runtime, _) = plugin.synchronized(&[]);
-    OWNER.run(&mut runtime, "owner");
-    runtime.call("RemovePodSandbox", &field(1, field(1, OWNER.name)));
-    assert_eq!(WEB.run(&mut runtime, "web").0, "0-7");
+    let (_plugin, mut runtime) = start();
+    run(&mut runtime, |cpus| owner("owner", "owner", cpus));
+    runtime.call("RemovePodSandbox", &field(1, pod("owner", "critical")));
+    assert_eq!(runtime.create("web", "normal", 100).0, "0-7");
 }
 
 #[test]
 fn the_order_of_grants_survives_a_list_with_no_creation_times() {
-    let mut plugin = Plugin::start();
-    let (mut runtime, _) = plugin.synchronized(&[]);
-    let second = Pod { name: "second", ..OWNER };
-    OWNER.run(&mut runtime, "owner");
-    second.run(&mut runtime, "second");
+    let (mut plugin, mut runtime) = start();
+    for name in ["owner", "second"] {
+        run(&mut runtime, |cpus| owner(name, name, cpus));
+    }
     drop(runtime);
-    let listed = [second.message("second", RUNNING, "4-5"), OWNER.message("owner", RUNNING, "2-3")];
+    let listed = [owner("second", "second", "4-5"), owner("owner", "owner", "2-3")];
     assert_eq!(plugin.synchronized(&listed.concat()).1, [""; 0]);
     assert_eq!(each_container(&plugin, "id"), ["owner", "second"]);
+}
+
+#[test]
+fn a_resize_outlasts_a_restart_after_which_crio_lists_the_first_size() {
+    let (mut plugin, mut runtime) = start();
+    let as_created = |cpus: &str| both("owner", "critical", 2000, cpus);
+    run(&mut runtime, as_created);
+    runtime.call("UpdateContainer", &[as_created("0-7"), field(3, resources(4000, ""))].concat());
+    drop(runtime);
+    let _runtime = plugin.synchronized(&as_created("0-7"));
+    assert_eq!(each_container(&plugin, "ownedCpus"), ["2-5"]);
+
+    eventually(|| {
+        fs::read_to_string(plugin.path("run/state.json")).ok().filter(|it| it.contains("4000"))
+    });
+    plugin.kill();
+    plugin.process = plugin.another().spawn().unwrap();
+    let _runtime = plugin.synchronized(&as_created("0-7"));
+    assert_eq!(each_container(&plugin, "ownedCpus"), ["2-5"]);
 }

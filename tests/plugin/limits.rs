@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{Read, Write},
+    net::TcpStream,
     os::unix::net::UnixStream,
     process::Command,
     time::Duration,
@@ -96,4 +97,19 @@ fn idle_http_connections_hold_up_neither_the_runtime_nor_others_for_long() {
     assert!(plugin.get("/readyz").ends_with("ok\n"));
     idlers[0].set_read_timeout(Some(Duration::from_secs(30))).unwrap();
     idlers[0].read_to_end(&mut Vec::new()).unwrap();
+}
+
+#[test]
+fn a_probe_is_answered_before_idle_clients_time_out() {
+    let plugin = Plugin::start();
+    let port = plugin.serve_metrics("127.0.0.1");
+    let idlers: Vec<_> =
+        (0..200).map(|_| TcpStream::connect(("127.0.0.1", port)).unwrap()).collect();
+    assert!(plugin.get_from(("127.0.0.1", port), "/healthz").ends_with("ok\n"));
+    // A probe that waits its turn gets it from a time-out, and those come 64 at a time.
+    let is_open = |idler: &&TcpStream| {
+        idler.set_nonblocking(true).unwrap();
+        idler.peek(&mut [0]).is_err()
+    };
+    assert_eq!(idlers.iter().filter(is_open).count(), 63);
 }

@@ -15,6 +15,7 @@ mod handover;
 mod limits;
 mod local_clusters;
 mod mock;
+mod personality;
 mod pre_stop;
 mod released;
 mod run;

@@ -15,7 +15,7 @@ use protobuf::{CodedInputStream, CodedOutputStream, Message};
 use tempfile::TempDir;
 use ttrpc::proto::{MessageHeader, Request, Response};
 
-use crate::{FOUR_BY_TWO, temper};
+use crate::{FOUR_BY_TWO, personality::Personality, temper};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -115,6 +115,8 @@ fn get(mut socket: impl Read + Write, route: &str) -> String {
 
 pub struct Plugin {
     pub process: Child,
+    /// The runtime that its next connection reaches.
+    pub personality: Personality,
     folder: TempDir,
     topology: &'static str,
     listener: Option<UnixListener>,
@@ -130,7 +132,13 @@ impl Plugin {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("config"), "").unwrap();
         let process = Self::command(&folder, topology).spawn().unwrap();
-        Self { process, folder, topology, listener: None }
+        Self {
+            process,
+            personality: Personality::from_environment(),
+            folder,
+            topology,
+            listener: None,
+        }
     }
 
     fn command(folder: &TempDir, topology: &str) -> Command {
@@ -207,7 +215,7 @@ impl Plugin {
         listener.set_nonblocking(true).unwrap();
         let (socket, _) = eventually(|| listener.accept().ok());
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut connection = Connection(socket);
+        let mut connection = Connection(socket, self.personality);
 
         let registration = Request::parse_from_bytes(&connection.receive(2)).unwrap();
         assert_eq!(
@@ -215,7 +223,10 @@ impl Plugin {
             ("RegisterPlugin", "temper")
         );
         // Configure may come before the reply to the registration.
-        assert_eq!(connection.call("Configure", &field(2, "mock")), number(2, 0x7ff));
+        assert_eq!(
+            connection.call("Configure", &self.personality.introduction()),
+            number(2, 0x7ff)
+        );
         connection.send(2, MessageHeader::new_response(1, 0), &[]);
         connection
     }
@@ -233,7 +244,7 @@ impl Drop for Plugin {
     }
 }
 
-pub struct Connection(pub UnixStream);
+pub struct Connection(pub UnixStream, Personality);
 
 impl Connection {
     pub fn send(&mut self, channel: u32, mut header: MessageHeader, payload: &[u8]) {
@@ -262,6 +273,7 @@ impl Connection {
     }
 
     pub fn request(&mut self, method: &str, payload: &[u8]) {
+        let payload = self.1.rewrite(method, payload);
         let request =
             [field(1, "nri.pkg.api.v1alpha1.Plugin"), field(2, method), field(3, payload)].concat();
         self.send(1, MessageHeader::new_request(1, 0), &request);

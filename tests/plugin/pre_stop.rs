@@ -33,11 +33,14 @@ impl Hook {
         Self { plugin, server, runtime, process, request }
     }
 
-    /// Answers that the DaemonSet still exists, or that it has gone, and waits for the hook to end.
-    fn finish(&mut self, daemon_set_exists: bool) {
-        let (code, body) = match daemon_set_exists {
-            true => (200, json!({"metadata": {"name": "temper"}})),
-            false => (404, json!({"kind": "Status", "status": "Failure", "code": 404})),
+    /// Answers with the DaemonSet's pod spec, or that it has gone, and waits for the hook to end.
+    fn finish(&mut self, pod: Option<Value>) {
+        let (code, body) = match pod {
+            Some(pod) => {
+                let spec = json!({"selector": {}, "template": {"spec": pod}});
+                (200, json!({"metadata": {"name": "temper"}, "spec": spec}))
+            }
+            None => (404, json!({"kind": "Status", "status": "Failure", "code": 404})),
         };
         write!(self.request, "HTTP/1.1 {code} Mock\r\nconnection: close\r\n\r\n{body}").unwrap();
         self.request.shutdown(Shutdown::Write).unwrap();
@@ -54,7 +57,7 @@ fn the_runtime_is_answered_while_the_hook_waits_for_the_api_server() {
     let mut hook = Hook::start(json!({}));
     hook.runtime.call("StopContainer", &both("any", "normal", 100, ""));
     // Had that reply waited for the hook, the hook would have given up on the API server by now.
-    hook.finish(false);
+    hook.finish(None);
     assert!(hook.is_in_safe_mode());
     hook.server.await_write("/metadata/labels/temper.nri.io~1mode", Value::Null);
 }
@@ -69,7 +72,19 @@ fn the_hook_of_an_upgrade_leaves_safe_mode_on() {
     writeln!(watch, "{event}").unwrap();
     let checkpoint = hook.plugin.path("run/state.json");
     eventually(|| std::fs::read_to_string(&checkpoint).ok().filter(|it| it.contains("new-pod")));
-    hook.finish(true);
+    hook.finish(Some(json!({"containers": []})));
     assert!(hook.is_in_safe_mode());
     assert_eq!(hook.runtime.create("web", "normal", 100).0, "");
+}
+
+#[test]
+fn a_node_that_the_daemon_sets_affinity_leaves_out_gets_its_cpus_back() {
+    for (operator, is_uninstalled) in [("DoesNotExist", false), ("Exists", true)] {
+        let terms = json!([{"matchExpressions": [{"key": "gpu", "operator": operator}]}]);
+        let nodes =
+            json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}});
+        let mut hook = Hook::start(json!({}));
+        hook.finish(Some(json!({"containers": [], "affinity": {"nodeAffinity": nodes}})));
+        assert_eq!(hook.is_in_safe_mode(), is_uninstalled);
+    }
 }

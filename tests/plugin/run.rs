@@ -170,6 +170,27 @@ fn a_tenants_text_stays_text() {
 }
 
 #[test]
+fn a_pod_whose_text_is_not_utf_8_affects_no_other() {
+    let mut plugin = Plugin::start();
+    let entry = [field(1, b"\xff"), field(2, b"\xc3(")].concat();
+    let odd_pod = [pod("odd", "low"), field(2, b"\xff"), field(5, &entry), field(6, &entry)];
+    let odd = [container("odd", 100, ""), field(6, &entry), field(8, b"A=\xff")];
+    let listed =
+        [field(1, odd_pod.concat()), field(2, odd.concat()), both("owner", "critical", 2000, "")];
+    assert_eq!(plugin.synchronized(&listed.concat()).1, ["odd=0-1,4-7"]);
+}
+
+#[test]
+fn a_stock_cuda_image_gets_the_shared_pool_on_a_node_with_no_gpu() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&both("owner", "critical", 2000, ""));
+    let cuda = [container("cuda", 100, ""), field(8, "NVIDIA_VISIBLE_DEVICES=all")].concat();
+    let event = [field(1, pod("cuda", "normal")), field(2, cuda)].concat();
+    assert_eq!(at(&runtime.call("CreateContainer", &event), &[1, 6, 2, 2, 6]), [b"0-1,4-7"]);
+    assert!(!plugin.status("json").contains("hookedGpu"));
+}
+
+#[test]
 fn a_second_plugin_in_the_same_folder_refuses_to_start() {
     let mut plugin = Plugin::start();
     let _runtime = plugin.synchronized(&[]);

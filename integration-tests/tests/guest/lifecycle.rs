@@ -31,7 +31,7 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
     let owner = guest.run_pod(&owner("owner", "idle", 3000))?;
     let later = guest.run_pod(&pod("later", "not a tier", "idle", 0))?;
     let expect_pool = |pool| {
-        expect_cpus(guest, &[(&earlier, pool), (systemd, pool), (&later, pool), (gpu, "0-7")])
+        expect_cpus(guest, &[(&earlier, pool), (systemd, pool), (&later, pool), (gpu, pool)])
     };
     let expect_owned = |cpus: &str| {
         expect_output(guest, "temper status | grep test/owner", &format!(" {cpus} (A) "))
@@ -58,7 +58,7 @@ pub fn cores_are_granted_resized_and_returned(guest: &Guest) -> Result<()> {
     // The guest's runc logs every call.
     let updates =
         |id: &str| guest.sh(&format!("grep -c ' update .*{id}' /var/log/runc.log || true"));
-    ensure!(updates(&gpu.main().id)? == "0", "the container with a hooked GPU was updated");
+    ensure!(updates(&gpu.main().id)? == "0", "the container that names a GPU was updated");
     // The first container was there before the plugin, and has had four changes since.
     ensure!(updates(&earlier.main().id)? == "0", "a neighbour was updated through the runtime");
     ensure!(updates(&owner.main().id)? == "3", "the owner's three resizes were not logged");
@@ -87,10 +87,11 @@ pub fn written_cpusets_survive_whatever_applies_the_spec_again(guest: &Guest) ->
         format!("runc --root /run/containerd/runc/k8s.io update --cpu-share 200 {}", pod.main().id)
     };
     for upset in ["systemctl daemon-reload".to_owned(), by_hand(&pods[2])] {
-        guest.sh(&upset)?;
-        let cpus = guest.effective_cpus(&support::mains(&pods))?;
-        support::note(format!("right after `{upset:.40}`: {cpus:?}"));
-        await_cpus(guest, &pool)?;
+        // Without inotify the plugin would take until its next audit, which is every ten seconds.
+        for _ in 0..2 {
+            guest.sh(&format!("{upset}; sleep 1"))?;
+            expect_cpus(guest, &pool)?;
+        }
     }
     guest.restart_containerd()?;
     guest.await_scheduler("running")?;
@@ -100,6 +101,7 @@ pub fn written_cpusets_survive_whatever_applies_the_spec_again(guest: &Guest) ->
         expect_cpus(guest, &pool)?;
     }
     let status = guest.status()?;
+    ensure!(status["repairs"] != 0, "nothing applied a stale spec");
     ensure!(status["mode"] == "full" && status["problems"][0].is_null(), "{status}");
     Ok(())
 }

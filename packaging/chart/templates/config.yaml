@@ -4,7 +4,7 @@ metadata:
   {{- include "temper.metadata" . | nindent 2 }}
 data:
   config.yaml: |
-    {{- $address := printf "%s:%d" (.Values.metricsIPv6 | default false | ternary "[::]" "") (int .Values.metricsPort) }}
+    {{- $address := printf ":%d" (int .Values.metricsPort) }}
     {{- merge (dict "metricsAddress" $address) .Values.config | toYaml | nindent 4 }}
   profiles.yaml: |
     # One document each.

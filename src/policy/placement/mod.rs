@@ -232,7 +232,7 @@ fn assign(
     let placement = claim.map_or(Placement::Open, |claim| placement_of(allocator, claim));
     let borrows = settings.tier.is_below_normal() && !plan.lent.is_empty();
     let cpus = match placement {
-        _ if container.has_hooked_gpu || settings.ignore => context.topology.cpus().clone(),
+        _ if container.has_fixed_cpuset || settings.ignore => context.topology.cpus().clone(),
         Placement::Confined => owned.clone(),
         Placement::Grouped => &plan.shared | &owned,
         Placement::Open if borrows => borrowable.clone(),
@@ -258,7 +258,7 @@ fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {
     let wants_confining = asked.map_or(core_per_cpu, |asked| asked == Placement::Confined);
     if claim.cores.is_empty() {
         Placement::Open
-    } else if allocator.need(claim).is_met() && wants_confining && !container.has_hooked_gpu {
+    } else if allocator.need(claim).is_met() && wants_confining && !container.has_fixed_cpuset {
         Placement::Confined
     } else {
         Placement::Grouped

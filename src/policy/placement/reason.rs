@@ -151,7 +151,7 @@ impl Assignment {
         if facts.lends {
             reasons.push("lends its cores while they are idle".into());
         }
-        if container.has_hooked_gpu {
+        if container.has_fixed_cpuset {
             reasons.push("an update could take away its GPU (NVIDIA's legacy hook), so it keeps all CPUs and only the scheduler's fence places it".into());
         } else if let Some(lent) = &facts.borrowed {
             reasons.push(format!("may borrow CPUs {lent}"));

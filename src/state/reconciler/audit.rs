@@ -25,6 +25,17 @@ pub enum Verdict {
     Vanished,
 }
 
+/// Whether the runtime or systemd has applied the stale spec again. With crun's two levels, the spec
+/// may have reached only one of them, which leaves the CPUs that both allow.
+pub fn has_gone_back(
+    expected: Option<&CpuSet>,
+    stale_spec: Option<&CpuSet>,
+    found: &CpuSet,
+) -> bool {
+    let (Some(expected), Some(spec)) = (expected, stale_spec) else { return false };
+    found != expected && (found == spec || *found == spec & expected)
+}
+
 /// What earlier audits saw of one cgroup.
 #[derive(Default)]
 pub struct AuditHistory {
@@ -70,13 +81,8 @@ impl AuditHistory {
         if self.audits_since_repair > PAUSE {
             self.repairs = 0;
         }
-        // The runtime or systemd has applied the old spec again. That is to be expected and is no
-        // fight, so it is repaired at once and as often as it happens. With crun's two levels, the
-        // spec may have reached only one of them, which leaves the CPUs that both allow.
-        if let (Some(expected), Some(spec), Some(found)) = (expected, stale_spec, &found)
-            && found != expected
-            && (found == spec || *found == spec & expected)
-        {
+        // This is to be expected and is no fight, so it is repaired at once and as often as it happens.
+        if let Some(found) = found.as_ref().filter(|it| has_gone_back(expected, stale_spec, it)) {
             return Verdict::Drifted(found.clone());
         }
         let differs = match &found {

@@ -16,8 +16,9 @@ mod audit;
 mod cpuset;
 
 use std::{
-    collections::HashMap,
-    path::Path,
+    collections::{HashMap, HashSet},
+    mem,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
@@ -25,7 +26,7 @@ use tracing::{info, warn};
 
 #[cfg(test)]
 pub use self::audit::UPDATE_PATIENCE;
-use self::audit::Verdict;
+use self::audit::{Verdict, has_gone_back};
 pub use self::cpuset::{CpusetOrigin, CpusetState};
 use super::{
     CgroupResults, CpusetWrite, Effect, TICK, container::TrackedContainer, mode::EffectiveMode,
@@ -50,6 +51,10 @@ pub struct Reconciler {
     /// A batch of reads or writes has not reported back. There is one at a time, so that a reading
     /// is never older than a write that the record already counts.
     is_busy: bool,
+    /// The containers whose cpusets have been written since they were last read.
+    touched: HashSet<ContainerId>,
+    /// The batch reads only those, and is no audit.
+    is_checking: bool,
     /// The first error among the reads and writes since the last audit began.
     cgroup_error: Option<String>,
     /// An event was lost, so only a Synchronize can say which containers exist.
@@ -69,6 +74,8 @@ impl Reconciler {
             may_write_cgroups,
             online_cpus: CpuSet::default(),
             is_busy: false,
+            touched: HashSet::new(),
+            is_checking: false,
             cgroup_error: None,
             doubts_container_list: false,
             is_exiting: false,
@@ -139,6 +146,27 @@ impl Reconciler {
         self.is_busy.then_some(Effect::WriteCpusets(writes))
     }
 
+    /// Notes whose cpusets have been written, by anyone.
+    pub fn note_touched(&mut self, containers: Vec<ContainerId>) {
+        self.touched.extend(containers);
+    }
+
+    /// Asks for those cgroups to be read if they may have gone back to a stale spec, unless a batch
+    /// is under way.
+    pub fn start_check(&mut self, containers: &[TrackedContainer]) -> Option<Effect> {
+        if self.is_busy || self.touched.is_empty() {
+            return None;
+        }
+        let touched = mem::take(&mut self.touched);
+        let suspects = containers
+            .iter()
+            .filter(|it| it.cpuset.stale_spec.is_some() && touched.contains(it.id()));
+        let cgroups: Vec<_> = suspects.filter_map(cgroup_of).collect();
+        self.is_busy = !cgroups.is_empty();
+        self.is_checking = self.is_busy;
+        self.is_busy.then_some(Effect::ReadCpusets(cgroups))
+    }
+
     /// Records a batch of writes. A reply may have overtaken one of them. The write then counts as
     /// the later of the two, so that at worst the cgroup is written once more.
     pub fn note_written(&mut self, containers: &mut [TrackedContainer], results: CgroupResults) {
@@ -172,8 +200,7 @@ impl Reconciler {
         }
         (self.last_audit, self.is_busy) = (Some(now), true);
         let started = containers.iter().filter(|tracked| tracked.has_started);
-        let cgroups = started.filter_map(|it| Some((it.id().to_owned(), it.cgroup.clone()?)));
-        Some(Effect::ReadCpusets(cgroups.collect()))
+        Some(Effect::ReadCpusets(started.filter_map(cgroup_of).collect()))
     }
 
     /// Compares the cgroups with the record. It corrects the record where a cpuset has drifted, and
@@ -183,7 +210,8 @@ impl Reconciler {
         containers: &mut Vec<TrackedContainer>,
         results: CgroupResults,
     ) -> bool {
-        self.cgroup_error = None;
+        let is_check = mem::take(&mut self.is_checking);
+        self.cgroup_error.take_if(|_| !is_check);
         let (mut results, repairs_before) = (self.finish_batch(results), self.repairs);
         containers.retain_mut(|tracked| {
             // A cgroup that cannot be read says nothing, least of all that its container has gone.
@@ -193,7 +221,14 @@ impl Reconciler {
             let expected = is_ours.then(|| self.allowed_by(cpuset.actual()).clone());
             let found = found.map(|found| self.allowed_by(&found).clone());
             let spec = cpuset.stale_spec.as_ref().map(|spec| self.allowed_by(spec));
-            let verdict = cpuset.history.judge(expected.as_ref(), spec, found);
+            // The other verdicts count audits, and so rely on the time between two.
+            let verdict = match found {
+                Some(found) if is_check && has_gone_back(expected.as_ref(), spec, &found) => {
+                    Verdict::Drifted(found)
+                }
+                _ if is_check => Verdict::Fine,
+                found => cpuset.history.judge(expected.as_ref(), spec, found),
+            };
             match &verdict {
                 Verdict::Fine => return true,
                 Verdict::Vanished => warn!("{container}: it has gone without an event"),
@@ -277,7 +312,7 @@ impl Reconciler {
                 return self.spec_is_due(tracked);
             }
             let is_due = tracked.has_started && self.missing_cpuset(tracked).is_some();
-            is_due && self.writable_cgroup(tracked).is_none()
+            is_due && self.writable_cgroup(tracked).is_none() && survives_updates(tracked)
         };
         let has_timed_out = |tracked: &TrackedContainer| {
             tracked.unconfirmed_since.is_some_and(|since| now - since > CREATION_TIMEOUT)
@@ -306,10 +341,10 @@ impl Reconciler {
         goal_of(tracked).filter(|&goal| goal != self.allowed_by(tracked.cpuset.actual()))
     }
 
-    /// Whether an update through the runtime would change the container's spec or its cgroup.
+    /// Whether an update through the runtime is safe, and would change the spec or the cgroup.
     fn spec_is_due(&self, tracked: &TrackedContainer) -> bool {
         let is_stale = goal_of(tracked).is_some() && tracked.cpuset.stale_spec.is_some();
-        is_stale || self.missing_cpuset(tracked).is_some()
+        (is_stale || self.missing_cpuset(tracked).is_some()) && survives_updates(tracked)
     }
 
     /// Returns the CPUs that a cpuset allows, which for an empty one is all of them.
@@ -318,8 +353,16 @@ impl Reconciler {
     }
 }
 
-/// Returns the cpuset to bring a running container to. A container with a GPU from NVIDIA's legacy
-/// hook has none, because any update by the runtime can take that GPU away.
+fn cgroup_of(tracked: &TrackedContainer) -> Option<(ContainerId, PathBuf)> {
+    Some((tracked.id().to_owned(), tracked.cgroup.clone()?))
+}
+
+/// Returns the cpuset to bring a running container to.
 fn goal_of(tracked: &TrackedContainer) -> Option<&CpuSet> {
-    tracked.cpuset.desired.as_ref().filter(|_| !tracked.resolved.container.has_hooked_gpu)
+    tracked.cpuset.desired.as_ref().filter(|_| !tracked.resolved.container.has_fixed_cpuset)
+}
+
+/// Any update by the runtime can take away a GPU that NVIDIA's legacy hook has added.
+fn survives_updates(tracked: &TrackedContainer) -> bool {
+    !tracked.resolved.container.has_hooked_gpu
 }
