@@ -3,11 +3,11 @@ BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c tests/scheduler/*
 MODEL_FLAGS = -std=gnu23 -Wall -Wno-unused-function -Werror -Itests/scheduler/include
 MODEL = $${CARGO_TARGET_DIR:-target}/scheduler-model
 SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
-	integration-tests/guest/payload/runc tests/plugin/*.sh
-WORKLOADS = integration-tests/guest/payload/workloads
+	integration-tests/guest/payload/runc integration-tests/guest/payload/workloads/*.sh tests/plugin/*.sh
+WORKLOADS = integration-tests/guest/payload/workloads integration-tests/vllm
 
 .PHONY: build demo dist manifests test test-scheduler test-chart test-kernels test-faults test-workloads test-runtimes \
-	test-kubernetes simulate fuzz soak bench bench-quick bench-cost bench-instructions lint format
+	test-vllm test-kubernetes simulate fuzz soak bench bench-quick bench-cost bench-instructions lint format
 
 build:
 	@scripts/install-packages.sh build guest
@@ -53,6 +53,9 @@ test-faults: build
 
 test-workloads: build
 	$(GUEST_TESTS) --ignored workloads::
+
+test-vllm: build
+	$(GUEST_TESTS) --ignored vllm::
 
 # Installing moves the binary out of the target folder, so the build comes after it.
 test-runtimes: dist

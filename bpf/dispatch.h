@@ -71,6 +71,29 @@ global bool is_ahead_of_queue(struct task_state *task __arg_nonnull, u32 number,
 	return true;
 }
 
+/* Takes the first task of a queue whose narrowed affinity has the CPU. */
+global bool take_narrowed(u32 number, s32 cpu)
+{
+	struct task_struct *p;
+
+	for_each_queued(p, it, number) {
+		const struct task_state *task = task_state(p);
+
+		if (allowed_on(p, cpu) && (!task || affinity_has(task, cpu)) &&
+		    dsq_move(&it, p, SCX_DSQ_LOCAL))
+			return true;
+	}
+	return false;
+}
+
+/* Takes the first task of a group's queue that may run on the CPU. Returns whether it had one. */
+static __always_inline bool take_from_queue(u32 number, s32 cpu)
+{
+	if (group_spec(number % MAX_GROUPS)->narrows_affinity)
+		return take_narrowed(number, cpu);
+	return dsq_take(number);
+}
+
 /* Takes a task from the winning queue, and returns whether it had one for this CPU. */
 global bool take_from_best(s32 cpu)
 {
@@ -82,7 +105,7 @@ global bool take_from_best(s32 cpu)
 		return false;
 	/* This is set first, so that a task that joins at any time afterwards clears it. */
 	queue->missed_by = dispatch_id(cpu);
-	if (!dsq_take(number)) {
+	if (!take_from_queue(number, cpu)) {
 		/* A task is counted a moment before the kernel puts it in the DSQ. */
 		bool may_be_joining = state->now < queue->joined_at + MIN_SLICE;
 
@@ -165,7 +188,7 @@ static __always_inline bool continue_turn(s32 cpu, u64 now)
 		return false;
 	queue = queue_at(number);
 	if (!queue || !queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
-	    !dsq_take(number))
+	    !take_from_queue(number, cpu))
 		return false;
 	queue->served_at = now;
 	return true;
@@ -286,6 +309,9 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 			task = NULL;
 		else
 			runnable = false;
+		/* The kernel moves a task when its affinity changes, but not when we narrow it. */
+		if (task && task->is_narrowed && !affinity_has(task, cpu))
+			task = NULL;
 	}
 	end_turn(state);
 

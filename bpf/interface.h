@@ -73,16 +73,23 @@ struct group_spec {
 	u32 burst_us;
 	/* The nearest ancestor with a limit. */
 	u32 parent;
-	/* Whether a profile gives its threads roles, and whether some of those dedicate a CPU. */
-	u16 has_roles;
-	u16 has_dedicated_cpus;
+	/* Whether its threads may have roles, and whether some of those dedicate a CPU. */
+	u8 has_roles;
+	u8 has_dedicated_cpus;
+	/* Its cpuset has every CPU, and the scheduler keeps its threads on those that it owns. */
+	u8 is_confined;
+	/* Some of its threads may be kept to fewer CPUs than their affinity; affinity.h says which.
+	 */
+	u8 narrows_affinity;
 };
 
-/* What a profile has decided for one thread. */
+/* What user space has decided for one thread. */
 struct thread_role {
 	enum thread_class class;
 	/* The owned CPU that is dedicated to it, plus one. */
 	u32 dedicated_cpu;
+	/* The domains next to the GPU that its process drives, or 0. */
+	u64 gpu_domains;
 };
 
 /* What has happened to a thread, or to all the threads of a group. */

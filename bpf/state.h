@@ -62,6 +62,7 @@ struct task_state {
 	/* Its role. It has a dedicated CPU, plus one, only if it may run there. */
 	s32 class;
 	u32 dedicated_cpu;
+	u64 gpu_domains;
 	/* The CPU that it last ran on, plus one. */
 	s32 last_cpu;
 
@@ -102,6 +103,8 @@ struct task_state {
 	bool yielded;
 	/* It was sent straight to a busy CPU, where it starts a turn of its own. */
 	bool preempts;
+	/* `allowed` is less than the affinity that the kernel has for it. */
+	bool is_narrowed;
 	struct enqueue_note note;
 
 	/*

@@ -1,34 +1,14 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What the scheduler knows about a task: its group, its CPUs, and how it has behaved lately. */
+/* What the scheduler knows about a task: its group, its role, and how it has behaved lately. */
 #pragma once
 
+#include "affinity.h"
 #include "claim.h"
 
 #define MAX_CGROUP_DEPTH 4096
 /* Each sleep halves `recent_runtime`, so only runs of a slice or more can take it this high. */
 #define HOT (2 * SLICE)
 #define MAX_RECENT_RUNTIME (8 * HOT)
-
-/* Asks the kernel whether the task's affinity has the CPU. */
-static __always_inline bool allowed_on(const struct task_struct *p, s32 cpu)
-{
-	return bpf_cpumask_test_cpu(cpu, p->cpus_ptr);
-}
-
-/* Returns the task's affinity inside a domain, as of the last refresh_task(). */
-static __always_inline u64 allowed_in(const struct task_state *task, u32 domain)
-{
-	return task->allowed[within(domain, MAX_DOMAINS)];
-}
-
-/* Returns whether both the task's affinity and the fence let it run on the CPU. */
-static __always_inline bool may_run_on(const struct task_state *task, s32 cpu)
-{
-	const struct cpu_spec *spec = cpu_spec(cpu);
-
-	return (allowed_in(task, spec->domain) & BIT(spec->index)) &&
-	       fence_admits(task->group, cpu);
-}
 
 /* Recognises threads such as ksoftirqd, on which the kernel's own progress depends. */
 static __always_inline bool is_per_cpu_kthread(const struct task_struct *p)
@@ -76,53 +56,18 @@ static __always_inline u32 find_group(const struct task_struct *p)
 	return p->flags & PF_KTHREAD ? KERNEL_GROUP : SYSTEM_GROUP;
 }
 
-/* Copies the task's affinity into masks by domain, which a search can use in one operation. */
-global int read_affinity(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
-{
-	task->domains = 0;
-	for_range(domain, nr_domains) {
-		u64 *allowed = &task->allowed[within(domain, MAX_DOMAINS)];
-
-		*allowed = domain_spec(domain)->all;
-		for_each_bit(index, *allowed) {
-			if (!bpf_cpumask_test_cpu(cpu_at(domain, index), &p->cpus_mask))
-				*allowed &= ~BIT(index);
-		}
-		if (*allowed)
-			task->domains |= BIT(domain);
-	}
-	return 0;
-}
-
-/* Returns a CPU that the task may run on, a shared one if it can, or NO_CPU. */
-global s32 find_home(const struct task_state *task __arg_nonnull, u32 pid)
-{
-	/* Starting from the pid spreads the homes of many tasks over the machine. */
-	u32 origin = pid % nr_domains;
-
-	for_each_domain(domain, task->domains, origin) {
-		u64 shared = allowed_in(task, domain) & domain_spec(domain)->shared;
-
-		if (shared)
-			return cpu_at(domain, next_bit(shared, pid / nr_domains));
-	}
-	for_each_domain(domain, task->domains, origin) {
-		for_each_bit(index, allowed_in(task, domain)) {
-			if (fence_admits(task->group, cpu_at(domain, index)))
-				return cpu_at(domain, index);
-		}
-	}
-	return NO_CPU;
-}
-
 /* Works out the task's group, and what follows from that and its affinity. */
 global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
 {
 	task->generation = READ_ONCE(generation);
 	task->cgroup_id = p->cgroups->dfl_cgrp->kn->id;
 	task->group = find_group(p);
-	if (!task->domains)
+	if (!task->domains || task->is_narrowed)
 		read_affinity(p, task);
+	if (group_spec(task->group)->is_confined)
+		narrow_affinity(task, group_spec(task->group)->owned_domains, true);
+	if (task->gpu_domains)
+		narrow_affinity(task, task->gpu_domains, false);
 	task->home = find_home(task, p->pid);
 	task->near = 0;
 	for_each_domain(domain, group_spec(task->group)->near_domains, p->pid % nr_domains) {
@@ -147,18 +92,42 @@ static __always_inline void count_runnable(const struct task_state *task, s32 ch
 		__sync_fetch_and_add(&state->nr_hot, change);
 }
 
-/* Reads what a profile has decided for the thread, if its group has one. */
+/* Reads what user space has decided for the thread, if its group has roles. */
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
 {
 	const struct thread_role *role = NULL;
+	u64 gpu_domains;
 	s32 cpu;
 
 	if (group_spec(task->group)->has_roles)
 		role = bpf_task_storage_get(&thread_roles, p, NULL, 0);
 	task->class = role ? role->class : CLASS_PLAIN;
 	cpu = role ? (s32)role->dedicated_cpu - 1 : NO_CPU;
+	gpu_domains = role ? role->gpu_domains : 0;
+	if (task->gpu_domains != gpu_domains) {
+		task->gpu_domains = gpu_domains;
+		look_up_task(p, task);
+	}
 	task->dedicated_cpu =
 		cpu != NO_CPU && owns(task->group, cpu) && may_run_on(task, cpu) ? cpu + 1 : 0;
+}
+
+/*
+ * Keeps a rank's new thread or process next to the rank's GPU. User space would do so a second
+ * later, by when the child has allocated its memory on whichever NUMA node it started.
+ */
+static __always_inline void inherit_gpu(struct task_struct *child)
+{
+	const struct thread_role *parents =
+		bpf_task_storage_get(&thread_roles, bpf_get_current_task_btf(), NULL, 0);
+	u64 gpu_domains = parents ? parents->gpu_domains : 0;
+	struct thread_role *role;
+
+	if (!gpu_domains)
+		return;
+	role = bpf_task_storage_get(&thread_roles, child, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	if (role)
+		role->gpu_domains = gpu_domains;
 }
 
 /* Brings a runnable task up to date with its cgroup, its affinity and user space's changes. */

@@ -137,6 +137,7 @@ s32 SLEEPABLE_OP(temper_init_task, struct task_struct *p, void *args)
 		task->charged_runtime = task->runtime_at_wakeup = p->se.sum_exec_runtime;
 		task->longest_run = 2 * BRIEF_RUN_WHEN_FULL;
 	}
+	inherit_gpu(p);
 	return 0;
 }
 

@@ -7,6 +7,10 @@ groups:
   - name: feeders
     names: [pt_data_pin, "pt_autograd_*", pt_gloo_runloop, gloo_tcp_loop]
     class: latency
+  # NCCL's proxy threads move data between nodes. They have names only with NCCL_SET_THREAD_NAME=1.
+  - name: nccl-proxies
+    names: ["NCCL Progress*"]
+    class: latency
   # They work ahead of the step, so each rank's main thread and compute pool go first.
   - name: data-loaders
     names: [pt_data_worker]

@@ -5,6 +5,7 @@
 #   build.sh lockstep      a QEMU whose clock counts instructions; see lockstep/README.md
 #   build.sh rootfs        Debian with systemd, containerd and runc
 #   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
+#   build.sh vllm          the first, with vLLM and a small model's tokenizer; see ../vllm/README.md
 #   build.sh stable        the first, from the release that has containerd 1.7
 #   build.sh kubernetes    its programs, etcd and Helm, in env/bin
 #   build.sh layered       scx_layered, a rival in the benchmark, in bin
@@ -94,6 +95,28 @@ build_rootfs() {
   as_root rm -rf "$1/tree"
 }
 
+# build_vllm OUT ROOTFS: makes a copy of the plain image, with a Python of its own in /usr/local/vllm.
+build_vllm() {
+  local env=$1/vllm
+  micromamba create -y -p "$env" --override-channels -c conda-forge \
+    python=3.12 pytorch-cpu=2.13 'torchvision=*=cpu*' uv
+  "$env/bin/uv" pip install -p "$env/bin/python" --no-deps vllm==0.36.0
+  # It would otherwise bring a PyTorch for CUDA, and gigabytes of kernels that no test uses.
+  sed -n '/extra ==/d; s/^Requires-Dist: //p' "$env"/lib/python3.12/site-packages/vllm-*/METADATA |
+    grep -viE '^(torch|numba|pynv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instanttensor|quack|tokenspeed|humming)' |
+    "$env/bin/uv" pip install -p "$env/bin/python" -r -
+  "$env/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct config.json tokenizer.json tokenizer_config.json \
+    --local-dir "$env/model"
+  cp "$here/../vllm/serve.py" "$env"
+  # This compiles the modules that it imports, which the guest would be slow to do.
+  "$env/bin/python" "$env/serve.py" serve --help
+  as_root mkdir "$1/tree"
+  as_root debugfs -R "rdump / $1/tree" "$2/rootfs.ext4"
+  as_root mv "$env" "$1/tree/usr/local"
+  as_root mke2fs -q -t ext4 -O ^has_journal -d "$1/tree" "$1/rootfs.ext4" 8G
+  as_root rm -rf "$1/tree"
+}
+
 qemu() { cached qemu /dev/null build_qemu; }
 
 case ${1:-} in
@@ -106,6 +129,10 @@ case ${1:-} in
   workloads)
     cached workloads "$here/configure-rootfs.sh" build_rootfs 8G \
       python3-torch,python3-onnxruntime,python3-onnx,python3-gguf,llama.cpp-tools
+    ;;
+  vllm)
+    plain=$("$0" rootfs)
+    cached vllm <(cat "$here/../vllm/serve.py" - <<<"$plain") build_vllm "$plain"
     ;;
   stable) suite=trixie cached stable "$here/configure-rootfs.sh" build_rootfs 3G ;;
   kubernetes) cached kubernetes /dev/null fetch_kubernetes ;;

@@ -107,6 +107,10 @@ pub struct ThreadObservation {
     pub class: Option<Class>,
     /// The CPU that is dedicated to it.
     pub seat: Option<usize>,
+    /// The GPU that its rank drives, by its number in the container.
+    pub gpu: Option<usize>,
+    /// The CPUs next to that GPU, if it is kept on them.
+    pub near_cpus: Option<crate::model::cpuset::CpuSet>,
     pub activity: Activity,
 }
 
@@ -143,8 +147,10 @@ fn describe(
             parent_pid: thread.parent,
             last_cpu: thread.last_cpu,
             runs: thread.runs,
-            group: role.map(|role| role.group.clone()),
-            class: role.map(|role| role.class),
+            group: role.and_then(|role| Some(role.group.clone()?.0)),
+            class: role.and_then(|role| role.class()),
+            gpu: role.and_then(|role| role.gpu),
+            near_cpus: role.and_then(|role| role.near.clone()),
             seat: role.and_then(|role| role.dedicated_cpu),
             activity,
         }

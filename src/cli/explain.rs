@@ -145,13 +145,17 @@ pub fn threads(observed: &ContainerObservation, most: usize) -> String {
             .as_ref()
             .zip(thread.class)
             .map(|(group, class)| format!("{group} ({class})"));
+        let gpu = thread.gpu.map(|gpu| match thread.near_cpus {
+            Some(_) => format!("near GPU {gpu}"),
+            None => format!("GPU {gpu}, not kept near it"),
+        });
         let moves =
             pair(thread.activity.migrations, thread.activity.preemptions, |n| n.to_string());
         let (tid, on) = (thread.tid.to_string(), thread.last_cpu.to_string());
         [
             tid,
             thread.name.clone(),
-            role.unwrap_or_default(),
+            role.into_iter().chain(gpu).collect::<Vec<_>>().join(", "),
             on,
             cpu,
             wait,

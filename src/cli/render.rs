@@ -9,8 +9,9 @@ use crate::{
     model::{
         cpuset::CpuSet,
         text::{count, printable},
-        topology::{Core, Topology},
+        topology::{Core, Device, Topology},
     },
+    policy::interrupts::Immovable,
     state::{NodeStatus, Pools},
 };
 
@@ -39,7 +40,7 @@ pub fn by_cache(topology: &Topology) -> BTreeMap<(usize, usize), Vec<&Core>> {
     caches
 }
 
-/// Formats a summary of the machine, and a row for each core.
+/// Formats a summary of the machine, and a row for each core, GPU and NIC.
 pub fn topology(topology: &Topology) -> String {
     let caches = by_cache(topology);
     let nodes: CpuSet = caches.keys().map(|&(node, _)| node).collect();
@@ -65,7 +66,22 @@ pub fn topology(topology: &Topology) -> String {
         ]
     });
     let cores = table(["PACKAGE", "NODE", "CACHE", "CORE'S CPUS", "KIND"], rows);
-    format!("{}\n\n{cores}", summary.map(|(n, noun)| count(n, noun)).join(", "))
+    let summary = summary.map(|(n, noun)| count(n, noun)).join(", ");
+    [summary, cores].into_iter().chain(devices(topology)).collect::<Vec<_>>().join("\n\n")
+}
+
+/// Formats a row for each GPU and NIC, if the machine has any.
+fn devices(topology: &Topology) -> Option<String> {
+    let row = |device: &Device| {
+        let ((address, names), kind) = (device.names.split_first()?, device.kind?);
+        let near = topology.cores().iter().filter(|core| core.cpus.overlaps(&device.cpus));
+        let nodes: CpuSet = near.map(|core| core.numa_node).collect();
+        let cpus = device.cpus.to_string();
+        Some([kind.to_string(), address.clone(), nodes.to_string(), cpus, names.join(" ")])
+    };
+    let mut rows = topology.devices().iter().filter_map(row).peekable();
+    rows.peek()?;
+    Some(table(["DEVICE", "ADDRESS", "NODE", "NEAR CPUS", "NAMES"], rows))
 }
 
 /// The letters that stand for each owner's cores in a map of the machine.
@@ -156,6 +172,13 @@ pub fn health(status: &NodeStatus) -> Vec<String> {
             "ejections:  {}, the last for {}",
             health.ejections, health.last_ejection
         ));
+    }
+    if let Some(report) = &status.interrupts {
+        lines.push(format!("interrupts: {} moved off owned cores", report.moved));
+        let describe = |it: &Immovable| {
+            format!("immovable:  interrupt {} ({}) on CPU {}", it.irq, it.name, it.cpus)
+        };
+        lines.extend(report.immovable.iter().map(describe));
     }
     lines.extend(status.problems.iter().map(|problem| format!("problem:    {problem}")));
     lines.iter().map(|line| printable(line)).collect()

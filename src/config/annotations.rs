@@ -3,7 +3,8 @@
 use crate::model::{container::Container, text::quoted, word::nearest};
 
 const DOMAIN: &str = ".temper.nri.io";
-const SETTINGS: &[&str] = &["tier", "profile", "threads", "placement", "lend-idle", "ignore"];
+const SETTINGS: &[&str] =
+    &["tier", "profile", "threads", "placement", "cpuset", "lend-idle", "ignore"];
 
 /// An annotation that applies to a container.
 pub struct Annotation<'a> {

@@ -79,6 +79,8 @@ pub struct Config {
     pub rules: Vec<Rule>,
     /// Whether a `confined` container also gets `cpuset.mems`, for its cores' NUMA nodes.
     pub bind_memory: bool,
+    /// Whether device interrupts are kept off owned cores, and put back when the plugin exits.
+    pub move_interrupts: bool,
     /// This takes the scheduler's place where sched_ext is missing, taken or ejected.
     pub fallback: FallbackMethod,
     /// A pod whose RuntimeClass has one of these handlers keeps its cpuset.
@@ -104,6 +106,7 @@ impl Default for Config {
             trusted_namespaces: vec!["*"].into(),
             rules: Vec::new(),
             bind_memory: false,
+            move_interrupts: false,
             fallback: FallbackMethod::Weight,
             sandboxed_runtimes: vec!["kata*", "runsc*", "gvisor*"].into(),
             metrics_address: None,

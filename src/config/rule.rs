@@ -10,7 +10,7 @@ use super::{
     values::{Globs, Range, parse_number, parse_thread_count},
 };
 use crate::model::{
-    container::{Container, Placement, Tier},
+    container::{Container, CpusetScope, Placement, Tier},
     image,
 };
 
@@ -51,6 +51,8 @@ pub struct RuleSettings {
     pub threads: Option<u32>,
     /// The container asks for this kind of cpuset.
     pub placement: Option<Placement>,
+    /// With `all`, the container sees every CPU, and the scheduler alone places it.
+    pub cpuset: Option<CpusetScope>,
     /// `low` and `background` containers may use its cores while they are idle.
     pub lend_idle: Option<bool>,
     /// Its cpuset is left alone.

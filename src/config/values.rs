@@ -9,7 +9,8 @@ use wildmatch::WildMatch;
 use super::input::Number;
 use crate::model::text::quoted;
 
-const MAX_HOT_THREADS: u32 = 1024;
+/// No profile, rule or annotation may ask for more hot threads than this.
+pub const MAX_HOT_THREADS: u32 = 1024;
 
 /// The version of the file's format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]

@@ -5,6 +5,7 @@
 
 mod cpuset_watch;
 mod handover;
+mod interrupts;
 pub mod log;
 mod run_dir;
 mod watcher;
@@ -30,6 +31,7 @@ pub use self::handover::check_in_charge;
 use self::{
     cpuset_watch::CpusetWatch,
     handover::{HandoverSocket, Predecessor, Successor},
+    interrupts::InterruptMover,
     run_dir::RunDir,
 };
 use crate::{
@@ -90,6 +92,8 @@ struct Daemon {
     handle: NodeHandle,
     scheduler: Scheduler,
     classifier: ThreadClassifier,
+    /// This is `None` with `--scheduler off`, or with no run folder to record moves in.
+    interrupts: Option<InterruptMover>,
     server: Server,
     cluster: Option<Cluster>,
     run_dir: Option<RunDir>,
@@ -256,10 +260,14 @@ impl Daemon {
             warn!("only the audit will notice a changed cpuset, as inotify fails: {error}");
             None
         });
+        let move_interrupts =
+            |folder| InterruptMover::start(folder, topology.clone(), handle.clone());
+        let interrupts = folder.filter(|_| is_privileged).map(move_interrupts).transpose()?;
         let checkpoint = folder.map(stored::load).unwrap_or_default();
         Ok(Self {
             node: Node::new(node_options, topology, config, health, checkpoint, Instant::now()),
             classifier: ThreadClassifier::start(&scheduler, handle.clone())?,
+            interrupts,
             handle,
             scheduler,
             server,
@@ -280,6 +288,7 @@ impl Daemon {
         if successor.is_none() {
             self.scheduler.stop();
         }
+        self.interrupts.into_iter().for_each(|it| it.stop(successor.is_some()));
         // The sockets must be gone before the folder's lock lets another process make its own. The
         // metrics port closes when its task next gets a turn.
         let _ = self.server.serve_metrics_on(None);
@@ -348,6 +357,9 @@ impl Daemon {
                 },
                 Effect::Enforce(enforcement) => pending = self.scheduler.enforce(enforcement),
                 Effect::ClassifyThreads(containers) => self.classifier.set_containers(containers),
+                Effect::MoveInterrupts(goal) => {
+                    self.interrupts.iter().for_each(|it| it.set_goal(goal.clone()))
+                }
                 Effect::WriteCpusets(writes) => {
                     self.in_background(|watch| write_cpusets(writes, watch))
                 }

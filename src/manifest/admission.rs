@@ -17,7 +17,7 @@ use crate::{
     config::input::Fault,
     model::{
         container::{Container, Pod, Priority, Qos},
-        devices::RuntimeSpec,
+        devices::{GpuCount, RuntimeSpec},
         millicores::{Millicores, parse_quantity},
     },
 };
@@ -194,14 +194,24 @@ fn give_out_pod_request(request: Millicores, containers: &mut [Container]) {
 fn convert(container: &core::Container, pod: &Pod) -> Container {
     let variables = container.env.iter().flatten();
     let env = variables.map(|env| (env.name.as_str(), env.value.as_deref().unwrap_or_default()));
-    Container {
+    let described = Container {
         pod: pod.clone(),
         name: container.name.clone(),
         image: container.image.clone().unwrap_or_default(),
         request: cpu_request(&container.resources),
         ..Container::default()
     }
-    .with(&RuntimeSpec { env: env.collect(), ..RuntimeSpec::default() })
+    .with(&RuntimeSpec { env: env.collect(), ..RuntimeSpec::default() });
+    match amounts(&container.resources, "nvidia.com/gpu").0 as usize {
+        0 => described,
+        // The device plugin overrules the environment, and has not yet said which GPUs they are.
+        gpus => Container {
+            gpu_count: GpuCount::Listed(gpus),
+            devices: Vec::new(),
+            has_hooked_gpu: false,
+            ..described
+        },
+    }
 }
 
 fn amount(list: &ResourceList, name: &str) -> Option<f64> {

@@ -7,7 +7,7 @@ use super::{Manifests, admission::AdmittedPod};
 use crate::{
     api::{ContainerReport, PlanReport},
     config::Config,
-    model::{container::Container, millicores::Millicores, topology::Topology},
+    model::{container::Container, devices::GpuCount, millicores::Millicores, topology::Topology},
     policy::placement::{self, PlacementContext, Plan, ResolvedContainer},
     state::Pools,
 };
@@ -38,7 +38,7 @@ pub struct Warning {
 pub enum WarningKind {
     /// The API server would refuse a pod.
     Refused,
-    /// The pods request more CPUs than the machine has, so some would stay Pending.
+    /// The pods request more CPUs or GPUs than the machine has, so some would stay Pending.
     Unschedulable,
     /// A container gets fewer cores than it wants.
     Demoted,
@@ -52,7 +52,7 @@ pub enum WarningKind {
 /// A DaemonSet has one pod on a node, whatever `replicas` is.
 pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &Topology) -> Report {
     let (mut resolved, mut warnings) = (Vec::new(), Vec::new());
-    let mut pods = Vec::new();
+    let (mut pods, mut gpus_taken) = (Vec::new(), 0);
     for workload in &manifests.workloads {
         let AdmittedPod { containers, refusal } = manifests.cluster.admit(workload);
         warnings.extend(refusal.map(|why| Warning {
@@ -70,6 +70,7 @@ pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &To
                 if replicas > 1 {
                     container.pod.name += &format!("-{replica}");
                 }
+                hand_out_gpus(&mut container, &mut gpus_taken, topology);
                 resolved.push(ResolvedContainer::new(container, config, topology));
             }
         }
@@ -85,6 +86,7 @@ pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &To
 
     let first_containers: Vec<_> = pods.iter().map(|&first| &resolved[first].container).collect();
     warnings.extend(unschedulable(&first_containers, topology));
+    warnings.extend(gpu_shortage(gpus_taken, topology));
     let mut reports = Vec::new();
     for (resolved, assignment) in resolved.iter().zip(&plan.assignments) {
         let demotion = assignment.demotion.iter().map(|it| (WarningKind::Demoted, &it.cause));
@@ -101,6 +103,24 @@ pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &To
     }
     warnings.extend(shared_pool_shortage(&resolved, &plan));
     Report { plan: PlanReport { pools: Pools::of(&plan), containers: reports }, warnings }
+}
+
+/// Gives a container that asks for GPUs the next ones by address. A kubelet may choose others.
+fn hand_out_gpus(container: &mut Container, taken: &mut usize, topology: &Topology) {
+    if let (GpuCount::Listed(count), []) = (container.gpu_count, &container.devices[..]) {
+        let next = topology.gpus().skip(*taken).take(count);
+        container.devices = next.filter_map(|gpu| gpu.names.first().cloned()).collect();
+        *taken = taken.saturating_add(count);
+    }
+}
+
+/// A topology with no GPU at all may simply not list its devices, so it gets no warning.
+fn gpu_shortage(requested: usize, topology: &Topology) -> Option<Warning> {
+    let present = topology.gpus().count();
+    (1..requested).contains(&present).then(|| Warning {
+        kind: WarningKind::Unschedulable,
+        message: format!("the pods request {requested} GPUs and the machine has {present}, so some would stay Pending"),
+    })
 }
 
 /// Admits pods in turn as the Kubernetes scheduler would, if all of the machine were allocatable.

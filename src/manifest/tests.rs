@@ -38,6 +38,18 @@ fn only_pod(spec: &str) -> Vec<Container> {
 }
 
 #[test]
+fn gpus_size_a_profile_draw_its_cores_and_can_run_out() {
+    let server = "{kind: Pod, metadata: {annotations: {tier.temper.nri.io: critical, profile.temper.nri.io: sglang}},
+      spec: {containers: [{name: a, resources: {requests: {cpu: 1}, limits: {nvidia.com/gpu: 2}}}]}}";
+    let topology = crate::sys::hwloc::exports::with_gpus();
+    let planned = |replicas| plan(&parse(server).unwrap(), replicas, &Config::default(), &topology);
+    // The first two GPUs are on different nodes, which have the even and the odd CPUs.
+    assert_eq!(planned(1).plan.containers[0].owned_cpus.to_string(), "1-2,13-14");
+    assert!(planned(1).warnings.is_empty());
+    assert!(planned(2).warnings[0].message.contains("request 4 GPUs and the machine has 3"));
+}
+
+#[test]
 fn the_class_counts_memory_and_init_containers() {
     let guaranteed =
         "{name: a, resources: {limits: {cpu: 2, memory: 1Gi}, requests: {memory: 1024Mi}}}";

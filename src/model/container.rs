@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{
-    devices::RuntimeSpec,
+    devices::{GpuCount, RuntimeSpec},
     millicores::{Limit, Millicores},
     text::printable,
     word::words,
@@ -45,6 +45,17 @@ words! {
         Grouped = "grouped",
         /// It owns nothing, and runs on the shared pool.
         Open = "open",
+    }
+}
+
+words! {
+    /// Whether a container can see its placement in its cpuset.
+    #[derive(schemars::JsonSchema)]
+    pub enum CpusetScope {
+        /// Its cpuset has only the CPUs that it is placed on.
+        Narrowed = "narrowed",
+        /// Its cpuset has every CPU, and the scheduler alone keeps it to its placement.
+        All = "all",
     }
 }
 
@@ -118,6 +129,8 @@ pub struct Container {
     pub has_fixed_cpuset: bool,
     /// The names of its devices, as the topology knows them.
     pub devices: Vec<String>,
+    /// How many GPUs its spec gives it.
+    pub gpu_count: GpuCount,
     /// The thread-count variables that its environment already sets.
     pub thread_variables: BTreeMap<String, String>,
 }
@@ -129,6 +142,7 @@ impl Container {
         Self {
             has_hooked_gpu: spec.has_hooked_gpu(),
             devices: spec.names(),
+            gpu_count: spec.gpu_count(),
             thread_variables: variables.map(|&(name, value)| (name.into(), value.into())).collect(),
             ..self
         }

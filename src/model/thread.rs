@@ -1,4 +1,4 @@
-//! A thread, as /proc describes it.
+//! Threads and processes, as /proc describes them.
 
 /// The kernel's number for a thread, in the plugin's PID namespace.
 pub type Tid = i32;
@@ -10,6 +10,8 @@ pub struct Thread {
     /// The parent of the thread's process.
     pub parent: Tid,
     pub name: String,
+    /// It is the first thread of its process.
+    pub is_main: bool,
     /// Its start time in ticks, which tells it from an earlier thread with the same number.
     pub started: u64,
     pub is_runnable: bool,
@@ -19,6 +21,20 @@ pub struct Thread {
     pub waited_ns: u64,
     /// How many times it was put on a CPU.
     pub runs: u64,
+}
+
+/// What a process shows of the GPU that it drives.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Process {
+    pub pid: Tid,
+    pub parent: Tid,
+    pub threads: Vec<Tid>,
+    /// The start of its command line, which a program can replace with a title.
+    pub title: String,
+    /// Its number among the ranks on this node, if it was started with one in its environment.
+    pub local_rank: Option<usize>,
+    /// The `CUDA_VISIBLE_DEVICES` that it was started with.
+    pub visible_gpus: Option<String>,
 }
 
 impl Thread {

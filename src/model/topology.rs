@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cpuset::CpuSet;
+use super::{container::Container, cpuset::CpuSet, devices::GpuCount, word::words};
 
 /// A physical core, which is the unit that containers own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,15 @@ pub struct Core {
     pub kind: usize,
 }
 
+words! {
+    /// What a PCI device is for.
+    pub enum DeviceKind {
+        /// This includes other accelerators, but not the display adapter of a server's console.
+        Gpu = "gpu",
+        Nic = "nic",
+    }
+}
+
 /// A GPU or NIC, whose locality decides which cores its container gets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Device {
@@ -28,6 +37,8 @@ pub struct Device {
     pub names: Vec<String>,
     /// The CPUs next to it.
     pub cpus: CpuSet,
+    /// This is `None` for any other device, such as a disk controller.
+    pub kind: Option<DeviceKind>,
 }
 
 /// Returns the device name for the GPU with this index in NVIDIA's numbering.
@@ -115,6 +126,33 @@ impl Topology {
         self.devices.iter().any(|device| device.names.contains(&nvidia_index(0)))
     }
 
+    /// Returns the PCI devices, in the order of their addresses.
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// Returns the machine's GPUs in the order of their addresses, which is how CUDA numbers them.
+    pub fn gpus(&self) -> impl Iterator<Item = &Device> {
+        self.devices.iter().filter(|device| device.kind == Some(DeviceKind::Gpu))
+    }
+
+    /// Returns those of the machine's GPUs that the container can use, in the same order.
+    pub fn gpus_of(&self, container: &Container) -> impl Iterator<Item = &Device> {
+        self.gpus().filter(|gpu| {
+            container.gpu_count == GpuCount::All
+                || gpu.names.iter().any(|name| container.devices.contains(name))
+        })
+    }
+
+    /// Counts the container's GPUs, whether or not the machine knows them by name.
+    pub fn count_gpus(&self, container: &Container) -> usize {
+        let known = self.gpus_of(container).count();
+        match container.gpu_count {
+            GpuCount::Listed(listed) => listed.max(known),
+            GpuCount::All => known,
+        }
+    }
+
     /// Returns every online CPU.
     pub fn cpus(&self) -> &CpuSet {
         &self.cpus
@@ -172,7 +210,11 @@ pub fn uniform(cores: usize, width: usize) -> Topology {
 impl Topology {
     /// Adds a GPU that is next to every CPU.
     pub fn with_a_gpu(self) -> Self {
-        let gpu = Device { names: vec![nvidia_index(0)], cpus: self.cpus.clone() };
+        let gpu = Device {
+            names: vec![nvidia_index(0)],
+            cpus: self.cpus.clone(),
+            kind: Some(DeviceKind::Gpu),
+        };
         self.with_devices(vec![gpu])
     }
 }

@@ -50,6 +50,10 @@ pub struct EnforcedContainer {
     pub sandboxed: bool,
     pub has_profile: bool,
     pub has_exclusive_threads: bool,
+    /// Its GPUs are next to different CPUs, so each of its ranks is kept near its own.
+    pub has_ranks: bool,
+    /// It is confined, and its cpuset has more than its own cores.
+    pub needs_confining: bool,
 }
 
 impl EnforcedContainer {
@@ -76,6 +80,8 @@ pub fn enforced(pod: &str, id: &str, tier: Tier, request: u32) -> EnforcedContai
         sandboxed: false,
         has_profile: false,
         has_exclusive_threads: false,
+        has_ranks: false,
+        needs_confining: false,
     }
 }
 

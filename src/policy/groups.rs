@@ -80,6 +80,10 @@ pub struct Group {
     pub near: CpuSet,
     pub has_roles: bool,
     pub has_dedicated_cpus: bool,
+    /// The scheduler keeps some of its threads next to their GPUs.
+    pub has_ranks: bool,
+    /// The scheduler keeps its threads on the CPUs that it owns.
+    pub is_confined: bool,
 }
 
 /// Everything that goes into the scheduler's maps.
@@ -108,6 +112,8 @@ impl Group {
             near: CpuSet::default(),
             has_roles: false,
             has_dedicated_cpus: false,
+            has_ranks: false,
+            is_confined: false,
         }
     }
 }
@@ -156,7 +162,9 @@ pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
             burst: scan.containers.get(&container.id).map_or(Duration::ZERO, burst_of),
             owned: container.owned.clone(),
             near: container.near.clone(),
-            has_roles: container.has_profile,
+            has_roles: container.has_profile || container.has_ranks,
+            has_ranks: container.has_ranks,
+            is_confined: container.needs_confining,
             has_dedicated_cpus: container.has_exclusive_threads,
             ..group
         });

@@ -3,6 +3,8 @@
 pub mod enforcement;
 pub mod findings;
 pub mod groups;
+pub mod interrupts;
 pub mod placement;
+pub mod ranks;
 pub mod roles;
 pub mod settings;

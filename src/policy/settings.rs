@@ -7,7 +7,7 @@ use crate::{
         rule::Rule,
     },
     model::{
-        container::{Container, Placement, Qos, Tier},
+        container::{Container, CpusetScope, Placement, Qos, Tier},
         millicores::Millicores,
         topology::Topology,
         word::Word,
@@ -24,6 +24,8 @@ pub struct Settings {
     pub threads: Option<u32>,
     /// The placement that it asks for, which it may not get.
     pub placement: Option<Placement>,
+    /// It asks for every CPU in its cpuset, and may have that.
+    pub sees_all_cpus: bool,
     pub lend_idle: bool,
     /// Its cpuset is left alone.
     pub ignore: bool,
@@ -62,10 +64,12 @@ impl Settings {
             .by_rule(|rule| rule.set.threads)
             .map(|(_, threads)| threads)
             .or_else(|| resolver.annotation("threads", parse_thread_count));
+        let profile = resolver.profile(topology, threads).filter(|_| !sandboxed);
         Self {
             tier,
             tier_basis,
-            profile: resolver.profile(topology, threads).filter(|_| !sandboxed),
+            sees_all_cpus: resolver.sees_all_cpus(profile.as_ref()),
+            profile,
             sandboxed,
             threads,
             placement: resolver.setting("placement", |rule| rule.set.placement, |_| false),
@@ -141,12 +145,29 @@ impl Resolver<'_> {
             return None;
         }
         match config.profiles.get(&name) {
-            Ok(entry) => Some((entry.profile.apply(topology, threads, container.request), basis)),
+            Ok(entry) => {
+                let gpus = topology.count_gpus(container);
+                Some((entry.profile.apply(topology, threads, container.request, gpus), basis))
+            }
             Err(problem) => {
                 self.complaints.push(format!("ignored the profile set {basis}: {problem}"));
                 None
             }
         }
+    }
+
+    /// A thread that sees every CPU can pin itself to another container's core, so a pod needs
+    /// trust to ask for that, through a profile too.
+    fn sees_all_cpus(&mut self, profile: Option<&(AppliedProfile, Basis)>) -> bool {
+        let is_all = |scope| scope == CpusetScope::All;
+        if let Some(scope) = self.setting("cpuset", |rule| rule.set.cpuset, is_all) {
+            return is_all(scope);
+        }
+        profile.is_some_and(|(profile, basis)| {
+            profile.cpuset.is_some_and(is_all)
+                && (*basis != Basis::Annotation
+                    || self.is_trusted_with(&format!("the profile {}'s cpuset: all", profile.name)))
+        })
     }
 
     fn annotation<T>(&mut self, name: &str, parse: fn(&str) -> Result<T, String>) -> Option<T> {
@@ -262,6 +283,18 @@ mod tests {
         assert!(
             bad.complaints[0].contains("1 to 1024") && bad.complaints[1].contains("mean onnx?")
         );
+    }
+
+    #[test]
+    fn seeing_every_cpu_takes_trust_or_a_rule() {
+        let sees = |setting, value, config| {
+            treat(&container("a", "", 2000).annotated(setting, value), config).sees_all_cpus
+        };
+        assert!(sees("cpuset", "All", "") && sees("profile", "vllm", ""));
+        let untrusted = "trustedNamespaces: []";
+        assert!(!sees("cpuset", "all", untrusted) && !sees("profile", "vllm", untrusted));
+        assert!(sees("tier", "low", "trustedNamespaces: []\nrules: [{set: {profile: vllm}}]"));
+        assert!(!sees("cpuset", "narrowed", "rules: [{set: {profile: vllm}}]"));
     }
 
     #[test]

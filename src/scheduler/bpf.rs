@@ -95,6 +95,7 @@ impl<'a> Loaded<'a> {
             group_stats: MapHandle::try_from(&skeleton.maps.group_stats)?,
             tasks: MapHandle::try_from(&skeleton.maps.tasks)?,
             thread_roles: MapHandle::try_from(&skeleton.maps.thread_roles)?,
+            domains: domains.clone(),
         };
         let mut loaded = Self {
             handles: handles.into(),
@@ -238,16 +239,13 @@ impl<'a> Loaded<'a> {
     }
 
     fn spec_of(&self, group: &Group) -> types::group_spec {
-        let touching = |cpus: &CpuSet| {
-            let domains = self.domains.iter().enumerate();
-            let touched = domains.filter(|(_, domain)| !cpus.is_empty() && domain.mask(cpus) != 0);
-            touched.map(|(number, _)| 1 << number).sum()
-        };
         types::group_spec {
-            owned_domains: touching(&group.owned),
-            near_domains: touching(&group.near),
+            owned_domains: layout::touching(&self.domains, &group.owned),
+            near_domains: layout::touching(&self.domains, &group.near),
             has_roles: group.has_roles.into(),
             has_dedicated_cpus: group.has_dedicated_cpus.into(),
+            is_confined: group.is_confined.into(),
+            narrows_affinity: (group.is_confined || group.has_ranks).into(),
             tier: group.tier as u32,
             account: self.slot(&group.account),
             shares: group.shares,

@@ -1,4 +1,4 @@
-//! Keeping the threads of containers with a profile in their roles.
+//! Keeping the threads of containers with a profile or with ranks in their roles.
 //!
 //! Threads come, go, change their names and get busy without any event, so a thread of its own
 //! samples them. `policy::roles` decides, and the result goes into the scheduler's maps.
@@ -17,7 +17,10 @@ use crate::{
         container::ContainerId,
         thread::{Thread, Tid},
     },
-    policy::roles::{self, Candidate, ProfiledContainer, Roles},
+    policy::{
+        ranks::{self, GpuIndex},
+        roles::{self, Candidate, ClassifiedContainer, Roles},
+    },
     state::{Event, NodeHandle},
     sys::{cgroup, cpu_budget::CpuBudget, threads},
 };
@@ -30,8 +33,8 @@ const SHORTEST_SAMPLE: Duration = Duration::from_millis(300);
 
 /// The daemon's end of the classifier's thread.
 pub struct ThreadClassifier {
-    sender: mpsc::Sender<Vec<ProfiledContainer>>,
-    containers: Vec<ProfiledContainer>,
+    sender: mpsc::Sender<Vec<ClassifiedContainer>>,
+    containers: Vec<ClassifiedContainer>,
 }
 
 impl ThreadClassifier {
@@ -45,7 +48,7 @@ impl ThreadClassifier {
     }
 
     /// Replaces the list of containers. A change starts a round at once.
-    pub fn set_containers(&mut self, containers: Vec<ProfiledContainer>) {
+    pub fn set_containers(&mut self, containers: Vec<ClassifiedContainer>) {
         if containers != self.containers {
             let _ = self.sender.send(containers.clone());
             self.containers = containers;
@@ -60,12 +63,14 @@ struct Classified {
     threads: Vec<Thread>,
     /// The smoothed share of time that each thread ran or waited to run.
     demands: HashMap<Tid, f64>,
+    /// The GPU of each thread that belongs to a rank.
+    gpus: HashMap<Tid, GpuIndex>,
     roles: Roles,
     /// The roles that the loaded scheduler has.
     written: Roles,
 }
 
-fn run(received: &mpsc::Receiver<Vec<ProfiledContainer>>, maps: &CurrentMaps, node: &NodeHandle) {
+fn run(received: &mpsc::Receiver<Vec<ClassifiedContainer>>, maps: &CurrentMaps, node: &NodeHandle) {
     let (mut containers, mut pause) = (Vec::new(), Duration::MAX);
     let mut classified = HashMap::<ContainerId, Classified>::new();
     let mut last_maps: Option<Arc<SharedMaps>> = None;
@@ -102,7 +107,7 @@ fn run(received: &mpsc::Receiver<Vec<ProfiledContainer>>, maps: &CurrentMaps, no
 }
 
 impl Classified {
-    fn sample(&mut self, container: &ProfiledContainer) {
+    fn sample(&mut self, container: &ClassifiedContainer) {
         let elapsed = self.sampled_at.map(|at| at.elapsed());
         if elapsed.is_some_and(|elapsed| elapsed < SHORTEST_SAMPLE) {
             return;
@@ -115,15 +120,19 @@ impl Classified {
             Some((thread.tid, f64::midpoint(before, now).min(1.0)))
         };
         self.demands = threads.iter().filter_map(demand).collect();
+        let mains = threads.iter().filter(|it| it.is_main && !container.gpus.is_empty());
+        self.gpus = ranks::find(&mains.map(threads::process).collect::<Vec<_>>(), &container.gpus);
         (self.threads, self.sampled_at) = (threads, Some(Instant::now()));
     }
 
-    fn assign(&mut self, ProfiledContainer { profile, cores, .. }: &ProfiledContainer) {
-        let demand = |tid| self.demands.get(&tid).copied().unwrap_or(0.0);
-        let candidates: Vec<_> = (self.threads.iter())
-            .map(|it| Candidate { tid: it.tid, name: &it.name, demand: demand(it.tid) })
-            .collect();
-        self.roles = roles::assign(profile, cores, &candidates, &self.roles, threads::affinity);
+    fn assign(&mut self, container: &ClassifiedContainer) {
+        let candidates = self.threads.iter().map(|thread| Candidate {
+            thread,
+            demand: self.demands.get(&thread.tid).copied().unwrap_or(0.0),
+            gpu: self.gpus.get(&thread.tid).copied(),
+        });
+        let candidates: Vec<_> = candidates.collect();
+        self.roles = roles::assign(container, &candidates, &self.roles, threads::affinity);
     }
 
     /// Takes roles away before it gives any, so that no dedicated CPU ever has two threads.

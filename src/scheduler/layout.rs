@@ -14,7 +14,7 @@ const MAX_DOMAINS: usize = constant::MAX_DOMAINS.0 as usize;
 const DOMAIN_CPUS: usize = constant::DOMAIN_CPUS.0 as usize;
 
 /// CPUs that share a cache, and are few enough for a set of them to fit in one word.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Domain {
     /// Its CPUs, in the order of their bits: fast cores first, and each core's CPUs together.
     pub cpus: Vec<usize>,
@@ -36,6 +36,13 @@ impl Domain {
             .map(|(place, _)| 1 << place)
             .sum()
     }
+}
+
+/// Returns a bit for each domain that has any of `cpus`.
+pub fn touching(domains: &[Domain], cpus: &CpuSet) -> u64 {
+    let touched =
+        domains.iter().enumerate().filter(|(_, it)| !cpus.is_empty() && it.mask(cpus) != 0);
+    touched.map(|(number, _)| 1 << number).sum()
 }
 
 /// Divides the machine into domains, or says why the scheduler cannot handle it.

@@ -12,7 +12,10 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
-use super::bpf::{Slot, types};
+use super::{
+    bpf::{Slot, types},
+    layout::{self, Domain},
+};
 use crate::{
     config::profile::Class,
     model::{
@@ -44,6 +47,7 @@ pub(super) struct Handles {
     pub group_stats: MapHandle,
     pub tasks: MapHandle,
     pub thread_roles: MapHandle,
+    pub domains: Vec<Domain>,
 }
 
 /// The maps of one load of the scheduler, and the slots that its containers had at one moment.
@@ -101,13 +105,16 @@ impl SharedMaps {
 
     /// Gives a thread a role, or takes it away. Returns false if the thread has gone.
     pub fn set_role(&self, tid: Tid, role: Option<&Role>) -> bool {
-        let class = match role.map(|role| role.class) {
+        let class = match role.and_then(Role::class) {
             Some(Class::Exclusive | Class::Latency) => types::thread_class::CLASS_LATENCY,
             None => types::thread_class::CLASS_PLAIN,
             Some(Class::Yield) => types::thread_class::CLASS_YIELD,
         };
         let cpu = role.and_then(|role| role.dedicated_cpu).map_or(0, |cpu| cpu as u32 + 1);
-        let value = [class.0.to_ne_bytes(), cpu.to_ne_bytes()].concat();
+        let near = role.and_then(|role| role.near.as_ref());
+        let domains = near.map_or(0, |cpus| layout::touching(&self.handles.domains, cpus));
+        let value =
+            [&class.0.to_ne_bytes()[..], &cpu.to_ne_bytes(), &domains.to_ne_bytes()].concat();
         handle(tid).is_some_and(|thread| {
             let key = thread.as_raw_fd().to_ne_bytes();
             self.handles.thread_roles.update(&key, &value, MapFlags::ANY).is_ok()

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::PathBuf};
 use super::Checkpoint;
 use crate::{
     model::{container::ContainerId, cpuset::CpuSet},
-    policy::{enforcement::Enforcement, roles::ProfiledContainer},
+    policy::{enforcement::Enforcement, interrupts::InterruptGoal, roles::ClassifiedContainer},
 };
 
 /// An output of the state machine. The daemon starts each one, and waits for none.
@@ -15,8 +15,10 @@ pub enum Effect {
     Answer(Answer),
     /// Put this in the scheduler's maps or, without the scheduler, in cgroup weights.
     Enforce(Enforcement),
-    /// Keep the threads of these containers in the roles that their profiles give.
-    ClassifyThreads(Vec<ProfiledContainer>),
+    /// Keep the threads of these containers in the roles that their profiles and GPUs give.
+    ClassifyThreads(Vec<ClassifiedContainer>),
+    /// Keep interrupts off these CPUs, and send `Event::Interrupts` whenever they are checked.
+    MoveInterrupts(InterruptGoal),
     /// Write these cpusets to their cgroups, then send `Event::CpusetsWritten`.
     WriteCpusets(Vec<CpusetWrite>),
     /// Read the cpusets of these cgroups, then send `Event::CpusetsRead`.

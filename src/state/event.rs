@@ -13,7 +13,7 @@ use crate::{
         millicores::{Limit, Millicores},
         topology::Topology,
     },
-    policy::{findings::FindingsByContainer, roles::RolesByContainer},
+    policy::{findings::FindingsByContainer, interrupts::InterruptReport, roles::RolesByContainer},
 };
 
 /// An input of the state machine.
@@ -51,6 +51,8 @@ pub enum Event {
     Findings(FindingsByContainer),
     /// The thread classifier has finished a round.
     Roles(RolesByContainer),
+    /// Interrupts have been moved or checked, or are no longer kept off any core.
+    Interrupts(Option<InterruptReport>),
     /// The metrics port is as configured, or cannot be opened for this reason.
     MetricsPort(Option<String>),
 }

@@ -55,6 +55,7 @@ use crate::{
     model::{container::ContainerId, text::printable, topology::Topology},
     policy::{
         findings::FindingsByContainer,
+        interrupts::InterruptReport,
         placement::{self, Assignment, PlacementContext, Plan},
         roles::RolesByContainer,
     },
@@ -89,6 +90,7 @@ enum Topic {
     Cgroups,
     Config,
     ConfigWarnings,
+    Interrupts,
     Metrics,
     NodeObject,
     Profiles,
@@ -119,6 +121,7 @@ pub struct Node {
     /// The monitor's last two results, the older one first.
     findings: [FindingsByContainer; 2],
     roles: RolesByContainer,
+    interrupts: Option<InterruptReport>,
     uninstall_began: Option<Instant>,
     /// Something has changed that the scheduler, the checkpoint and the cluster have not been told.
     has_unpublished_change: bool,
@@ -152,6 +155,7 @@ impl Node {
             problems: BTreeMap::new(),
             findings: Default::default(),
             roles: Default::default(),
+            interrupts: None,
             uninstall_began: None,
             has_unpublished_change: true,
         };
@@ -205,6 +209,13 @@ impl Node {
                 effects.push(Effect::ReportToCluster);
             }
             Event::Roles(roles) => self.roles = roles,
+            Event::Interrupts(report) => {
+                self.set_problem(
+                    Topic::Interrupts,
+                    report.as_ref().and_then(|it| it.problem.clone()),
+                );
+                self.interrupts = report;
+            }
             Event::MetricsPort(problem) => self.set_problem(Topic::Metrics, problem),
         }
         self.set_problem(Topic::Cgroups, self.reconciler.cgroup_error());
@@ -218,11 +229,12 @@ impl Node {
         let mut effects = Vec::new();
         if mem::take(&mut self.has_unpublished_change) {
             effects.push(Effect::ReportToCluster);
-            effects.push(Effect::ClassifyThreads(self.profiled_containers()));
+            effects.push(Effect::ClassifyThreads(self.classified_containers()));
             // Before the first Synchronize, the earlier process's checkpoint is the better one.
             effects.extend(self.inherited.is_none().then(|| Effect::Save(self.checkpoint())));
             effects
                 .extend(self.options.enforces_tiers.then(|| Effect::Enforce(self.enforcement())));
+            effects.extend(self.interrupt_goal().map(Effect::MoveInterrupts));
         }
         if self.not_ready.is_none() {
             effects.extend(self.reconciler.start_writes(&self.containers));

@@ -7,12 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::{Node, container::TrackedContainer, mode::Cause};
 use crate::{
     config::{Mode, profile::Catalog},
-    model::{cpuset::CpuSet, millicores::Millicores, topology::Topology, word::words},
+    model::{
+        container::Placement, cpuset::CpuSet, millicores::Millicores, topology::Topology,
+        word::words,
+    },
     policy::{
         enforcement::{EnforcedContainer, Enforcement},
         findings::FindingsByContainer,
+        interrupts::{InterruptGoal, InterruptReport},
         placement::{Assignment, PlacedContainer, Plan, ResolvedContainer},
-        roles::{ProfiledContainer, RolesByContainer},
+        roles::{ClassifiedContainer, RolesByContainer},
     },
 };
 
@@ -51,6 +55,9 @@ pub struct NodeStatus {
     /// How many cpusets and containers the audit has put right since the plugin started.
     pub repairs: u64,
     pub scheduler: Health,
+    /// This is there only while interrupts are being kept off some owned core.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interrupts: Option<InterruptReport>,
     #[serde(flatten)]
     pub pools: Pools,
 }
@@ -127,6 +134,7 @@ impl Node {
             repairs: self.reconciler.repairs(),
             settled: self.is_settled(now),
             scheduler: self.scheduler.clone(),
+            interrupts: self.interrupts.clone(),
             pools: Pools::of(&self.plan),
         };
         let copy = |(tracked, assignment): (&TrackedContainer, &Assignment)| PlacedContainer {
@@ -146,24 +154,37 @@ impl Node {
         }
     }
 
-    pub(super) fn profiled_containers(&self) -> Vec<ProfiledContainer> {
-        let profiled = |tracked: &TrackedContainer| {
-            let profile =
-                tracked.resolved.settings.applied_profile().filter(|_| tracked.has_started)?;
+    pub(super) fn classified_containers(&self) -> Vec<ClassifiedContainer> {
+        let classified = |(tracked, assignment): (&TrackedContainer, &Assignment)| {
+            let ResolvedContainer { settings, scattered_gpus, .. } = &tracked.resolved;
+            if !tracked.has_started || (settings.profile.is_none() && scattered_gpus.is_empty()) {
+                return None;
+            }
             let grant = self.plan.grants.iter().find(|grant| grant.container == tracked.id());
-            Some(ProfiledContainer {
+            Some(ClassifiedContainer {
                 id: tracked.id().into(),
                 cgroup: tracked.cgroup.clone()?,
-                profile: profile.clone(),
+                profile: settings.applied_profile().cloned(),
+                usable: assignment.usable_cpus().clone(),
+                gpus: scattered_gpus.clone(),
                 cores: grant.map(|grant| grant.cores.clone()).unwrap_or_default(),
             })
         };
-        self.containers.iter().filter_map(profiled).collect()
+        self.placed().filter_map(classified).collect()
+    }
+
+    /// Until the first Synchronize nobody is known to own anything, so there is no goal yet.
+    pub(super) fn interrupt_goal(&self) -> Option<InterruptGoal> {
+        let owned = match self.config.move_interrupts && self.mode.mode == Mode::Full {
+            true => self.topology.cpus() - &self.plan.shared,
+            false => CpuSet::default(),
+        };
+        self.inherited.is_none().then(|| InterruptGoal { owned, topology: self.topology.clone() })
     }
 
     pub(super) fn enforcement(&self) -> Enforcement {
         let enforced = |(tracked, assignment): (&TrackedContainer, &Assignment)| {
-            let ResolvedContainer { container, settings, near } = &tracked.resolved;
+            let ResolvedContainer { container, settings, near, scattered_gpus } = &tracked.resolved;
             // Unless one of them owns cores for it, the scheduler splits a pod's request evenly.
             let takes_a_share = tracked.inherits_shares && assignment.owned.is_empty();
             EnforcedContainer {
@@ -179,6 +200,9 @@ impl Node {
                 sandboxed: settings.sandboxed,
                 has_profile: settings.profile.is_some(),
                 has_exclusive_threads: settings.exclusive_threads() > 0,
+                has_ranks: !scattered_gpus.is_empty(),
+                needs_confining: assignment.placement == Placement::Confined
+                    && assignment.cpus != assignment.owned,
             }
         };
         Enforcement {

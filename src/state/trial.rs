@@ -49,8 +49,9 @@ impl Lease {
     /// annotation's, because that number may be what is on trial.
     pub fn apply(&self, resolved: &mut ResolvedContainer, topology: &Topology) {
         let fit = |profile: &Profile| {
-            let threads = profile.own_thread_count(topology).or(resolved.settings.threads);
-            (profile.apply(topology, threads, resolved.container.request), Basis::Trial)
+            let gpus = topology.count_gpus(&resolved.container);
+            let threads = profile.own_thread_count(topology, gpus).or(resolved.settings.threads);
+            (profile.apply(topology, threads, resolved.container.request, gpus), Basis::Trial)
         };
         resolved.settings.profile = self.profile.as_ref().map(fit);
     }

@@ -1,4 +1,4 @@
-//! The operating system: cgroups, /proc, hwloc and files on the node.
+//! The operating system: cgroups, /proc, hwloc, interrupts and files on the node.
 
 pub mod cgroup;
 pub mod cpu_budget;
@@ -6,5 +6,7 @@ pub mod devices;
 pub mod file;
 pub mod host;
 pub mod hwloc;
+pub mod interrupts;
+pub mod irqbalance;
 pub mod stored;
 pub mod threads;

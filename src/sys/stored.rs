@@ -29,7 +29,8 @@ pub fn load<T: Versioned>(folder: &Path) -> T {
         let File::<()> { version, .. } = serde_json::from_slice(&bytes)?;
         let known = T::VERSION;
         ensure!(version == known, "it has version {version}, and this temper reads {known}");
-        Ok(serde_json::from_slice::<File<T>>(&bytes)?.content)
+        // Read through `File`, a map whose keys are numbers would be refused.
+        Ok(serde_json::from_slice(&bytes)?)
     };
     if !path.exists() {
         return T::default();

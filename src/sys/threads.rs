@@ -11,13 +11,18 @@ use rustix::{param::clock_ticks_per_second, process::Pid, thread::sched_getaffin
 use super::cgroup;
 use crate::model::{
     cpuset::CpuSet,
-    thread::{Thread, Tid},
+    thread::{Process, Thread, Tid},
 };
 
 /// These bound how much a container can make the plugin read.
 const MAX_THREADS: usize = 4096;
 const MAX_CGROUPS: usize = 64;
 const MAX_MAPS_BYTES: u64 = 4 << 20;
+const MAX_ENVIRONMENT_BYTES: u64 = 256 << 10;
+const MAX_TITLE_BYTES: u64 = 128;
+/// These are set by torchrun and its kin, by Open MPI and by Slurm.
+const LOCAL_RANK_VARIABLES: [&str; 3] =
+    ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"];
 
 /// Reads the threads of a cgroup and its descendants, in the order of their numbers. crun puts the
 /// process in a child cgroup.
@@ -64,6 +69,8 @@ pub fn read_stat(tid: Tid) -> Option<Thread> {
         tid,
         parent: stat.ppid,
         name: stat.comm,
+        // Only a process signals its parent when it exits.
+        is_main: stat.exit_signal != Some(-1),
         started: stat.starttime,
         is_runnable: stat.state == 'R',
         last_cpu: stat.processor? as usize,
@@ -79,13 +86,40 @@ pub fn affinity(tid: Tid) -> CpuSet {
     mask.map(|mask| cpus.filter(|&cpu| mask.is_set(cpu)).collect()).unwrap_or_default()
 }
 
-/// Returns the text of the process's memory map, in which its libraries are named.
-pub fn mappings(tid: Tid) -> String {
+/// Returns the start of one of a process's files, or nothing if it cannot be read.
+fn start_of(pid: Tid, name: &str, most_bytes: u64) -> String {
     let mut bytes = Vec::new();
-    if let Ok(file) = fs::File::open(format!("/proc/{tid}/maps")) {
-        let _ = file.take(MAX_MAPS_BYTES).read_to_end(&mut bytes);
+    if let Ok(file) = fs::File::open(format!("/proc/{pid}/{name}")) {
+        let _ = file.take(most_bytes).read_to_end(&mut bytes);
     }
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Returns the text of the process's memory map, in which its libraries are named.
+pub fn mappings(tid: Tid) -> String {
+    start_of(tid, "maps", MAX_MAPS_BYTES)
+}
+
+/// Reads the process of a main thread. Nothing else of its environment is kept, as that may hold
+/// secrets.
+pub fn process(main: &Thread) -> Process {
+    let environment = start_of(main.tid, "environ", MAX_ENVIRONMENT_BYTES);
+    let variable = |name: &str| {
+        environment.split('\0').find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    };
+    let tasks = fs::read_dir(format!("/proc/{}/task", main.tid)).into_iter().flatten().flatten();
+    let command_line = start_of(main.tid, "cmdline", MAX_TITLE_BYTES);
+    Process {
+        pid: main.tid,
+        parent: main.parent,
+        threads: tasks
+            .take(MAX_THREADS)
+            .filter_map(|it| it.file_name().to_str()?.parse().ok())
+            .collect(),
+        title: command_line.split('\0').next().unwrap_or_default().trim().into(),
+        local_rank: LOCAL_RANK_VARIABLES.iter().find_map(|name| variable(name)?.parse().ok()),
+        visible_gpus: variable("CUDA_VISIBLE_DEVICES").map(String::from),
+    }
 }
 
 #[cfg(test)]
@@ -104,9 +138,29 @@ mod tests {
             in_cgroup(folder.path())
         };
         let found = std::thread::scope(|scope| scope.spawn(read_self).join().unwrap());
-        assert_eq!(found.len(), 1);
+        assert!(found.len() == 1 && !found[0].is_main);
         assert_eq!((found[0].name.as_str(), found[0].is_runnable), (") Z 1 \n\u{fffd}(", true));
         assert_eq!(found[0].parent, std::os::unix::process::parent_id() as Tid);
+    }
+
+    #[test]
+    fn a_process_shows_its_title_and_its_rank() {
+        use std::{
+            io::Write,
+            os::unix::process::CommandExt,
+            process::{Command, Stdio},
+        };
+        let mut command = Command::new("cat");
+        command.arg0("VLLM::Worker_TP1").stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.envs([("LOCAL_RANK_X", "9"), ("LOCAL_RANK", "3")]).spawn().unwrap();
+        // An echo proves that the program has replaced the fork.
+        child.stdin.as_ref().unwrap().write_all(b"x").unwrap();
+        child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        let main = read(child.id() as Tid).unwrap();
+        let found = process(&main);
+        child.wait().unwrap();
+        assert!(main.is_main && found.threads == [main.tid]);
+        assert_eq!((found.title.as_str(), found.local_rank), ("VLLM::Worker_TP1", Some(3)));
     }
 
     #[test]

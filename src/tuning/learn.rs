@@ -56,7 +56,13 @@ impl LearnedProfile {
         let names: BTreeSet<_> = members.iter().map(|trace| name_glob(&trace.name)).collect();
         let demand: f64 = members.iter().map(|trace| trace.demand).sum();
         let names = names.into_iter().collect();
-        self.profile.groups.push(Group { name: name.into(), class, names, hottest });
+        self.profile.groups.push(Group {
+            name: name.into(),
+            class,
+            names,
+            hottest,
+            main_threads: false,
+        });
         self.notes
             .push(format!("{} wanting {demand:.2} CPUs: {why}.", count(members.len(), "thread")));
     }
@@ -110,6 +116,7 @@ pub fn learn(name: &str, traces: &BTreeMap<Tid, Trace>) -> LearnedProfile {
         name: name.into(),
         threads: hot.len().max(1) as u32,
         placement: None,
+        cpuset: None,
         groups: Vec::new(),
         thread_variables: Vec::new(),
     };

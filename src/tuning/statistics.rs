@@ -151,6 +151,9 @@ mod tests {
         let labels =
             |profile| variants(&profile).into_iter().map(|(label, _)| label).collect::<Vec<_>>();
         assert_eq!(labels(built_in("onnx", 1)), ["grouped", "hottest 2"]);
-        assert_eq!(labels(built_in("pytorch", 1)), ["no feeders", "no data-loaders"]);
+        assert_eq!(
+            labels(built_in("pytorch", 1)),
+            ["no feeders", "no nccl-proxies", "no data-loaders"]
+        );
     }
 }

@@ -197,6 +197,8 @@ void *bpf_task_storage_get(void *map, struct task_struct *p, void *value, u64 fl
 {
 	struct thread *t = (struct thread *)p;
 
+	if (!t)
+		return NULL;
 	return map == &tasks ? (void *)&t->state : &t->role;
 }
 

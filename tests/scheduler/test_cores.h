@@ -173,3 +173,65 @@ TEST(a_thread_moves_next_to_its_containers_devices)
 	run_for(20 * MS);
 	expect_between(feeder->cpu, 2, 3);
 }
+
+/* Makes a container that owns CPUs 2-3 of eight, and is confined to them by the scheduler alone. */
+static u32 owner_that_sees_every_cpu(void)
+{
+	u32 owner;
+
+	attach((struct machine){ 2, 1, 2, 2 });
+	owner = add_group(.tier = TIER_CRITICAL, .spread = 2, .is_confined = 1,
+			  .narrows_affinity = 1);
+	give_cpus(owner, 2, 3, false);
+	return owner;
+}
+
+TEST(a_confined_container_stays_on_its_cores_but_for_threads_that_pin_themselves_elsewhere)
+{
+	u32 owner = owner_that_sees_every_cpu();
+	struct thread *inside = spawn(owner, 4), *outside = spawn(owner, 3);
+
+	for (u32 i = 0; i < 3; i++)
+		pin(&outside[i], 0, 1);
+	measure(100 * MS, SECOND);
+	for (u32 i = 0; i < 4; i++)
+		expect_near(thread_millicores(&inside[i]), 500);
+	expect_near(millicores(owner), 4000);
+}
+
+TEST(a_confined_container_that_loses_its_cores_goes_on_in_the_shared_pool)
+{
+	u32 owner = owner_that_sees_every_cpu();
+
+	spawn(owner, 6);
+	run_for(100 * MS);
+	group_specs[owner].owned_domains = group_specs[owner].is_confined = 0;
+	give_cpus(add_group(.tier = TIER_CRITICAL, .spread = 2), 2, 3, false);
+	measure(2 * SWEEP_PERIOD, SECOND);
+	expect_near(millicores(owner), 6000);
+}
+
+TEST(each_rank_stays_next_to_its_gpu_even_beside_idle_cpus)
+{
+	struct thread *ranks;
+	u32 trainer;
+
+	attach((struct machine){ 2, 1, 2, 1 });
+	trainer = add_group(.tier = TIER_HIGH, .request = 1000, .has_roles = 1,
+			    .narrows_affinity = 1);
+	ranks = spawn(trainer, 5);
+	run_for(100 * MS);
+	for (u32 i = 0; i < 5; i++)
+		ranks[i].role.gpu_domains = BIT(i < 4);
+	measure(50 * MS, SECOND);
+	for (u32 i = 0; i < 5; i++) {
+		expect_at_most(ranks[i].node_changes, 0);
+		expect_between(ranks[i].cpu / 2, i < 4, i < 4);
+	}
+	expect_near(millicores(trainer), 3000);
+
+	for (u32 i = 0; i < 5; i++)
+		ranks[i].role.gpu_domains = 0;
+	measure(50 * MS, SECOND);
+	expect_near(millicores(trainer), 4000);
+}

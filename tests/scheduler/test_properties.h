@@ -40,6 +40,9 @@ static void build_random_node(bool is_plain)
 		spec.request = is_low_tier(spec.tier) || is_owner ? 0 : 50 + random_below(100);
 		spec.limit = is_plain || random_below(2) ? 0 : 50 + random_below(1500);
 		spec.spread = is_owner || spec.tier == TIER_CRITICAL ? 1 : 0;
+		spec.is_confined = is_owner && !random_below(3);
+		spec.has_roles = !random_below(3);
+		spec.narrows_affinity = spec.is_confined || spec.has_roles;
 		group = add_group_with(spec);
 		if (is_owner) {
 			unowned -= (s32)smt_width;
@@ -51,6 +54,7 @@ static void build_random_node(bool is_plain)
 
 			if (!random_below(4))
 				pin_at_random(t);
+			t->role.gpu_domains = random_below(BIT(nr_domains));
 			if (!is_plain && has_kernel_tasks && !random_below(4))
 				t->task.flags = random_below(2) ? PF_EXITING : PF_KTHREAD;
 			if (!is_plain && has_kernel_tasks && !random_below(4))
@@ -70,7 +74,8 @@ static void run_with_churn(u64 duration)
 
 static bool may_use(const struct thread *t, s32 cpu)
 {
-	return is_allowed(t, cpu) && fence_admits(t->group, cpu);
+	return is_allowed(t, cpu) && fence_admits(t->group, cpu) &&
+	       (!t->state.is_narrowed || affinity_has(&t->state, cpu));
 }
 
 static bool is_pinned_outsider(const struct thread *t)

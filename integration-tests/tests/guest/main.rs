@@ -8,15 +8,18 @@ mod fallback;
 mod faults;
 mod fence;
 mod healing;
+mod interrupts;
 mod kubernetes;
 mod lifecycle;
 mod machines;
 mod profiles;
+mod ranks;
 mod runtimes;
 mod scale;
 mod soak;
 mod support;
 mod upgrade;
+mod vllm;
 mod workloads;
 
 use std::{
@@ -32,8 +35,8 @@ use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
 /// These modules are too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 6] =
-    ["faults", "machines", "scale", "workloads", "runtimes", "kubernetes"];
+const ON_REQUEST: [&str; 7] =
+    ["faults", "machines", "scale", "workloads", "vllm", "runtimes", "kubernetes"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -96,7 +99,15 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
         ),
-        (machine(4, 2), Start::NoPlugin, cases![lifecycle::cores_are_granted_resized_and_returned]),
+        (
+            machine(4, 2),
+            Start::NoPlugin,
+            cases![
+                lifecycle::cores_are_granted_resized_and_returned,
+                interrupts::they_leave_owned_cores_and_go_back_also_after_a_kill,
+                interrupts::irqbalance_leaves_owned_cores_alone_until_the_plugin_exits
+            ],
+        ),
         (
             machine(4, 2),
             Start::PluginRunning,
@@ -106,6 +117,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 fence::strangers_stay_off_owned_cores,
                 fence::a_lent_core_is_cleared_whole,
                 profiles::exclusive_threads_keep_a_core_each,
+                ranks::a_container_that_sees_every_cpu_is_confined_by_the_scheduler,
                 profiles::stacking_is_found_and_idleness_too,
                 lifecycle::restarts_change_no_cpuset,
                 upgrade::a_successor_takes_over_under_load_unless_it_cannot_load,
@@ -124,6 +136,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             Start::NoPlugin,
             cases![
                 profiles::threads_and_cores_stay_near_devices,
+                ranks::each_rank_and_its_children_run_next_to_its_gpu,
                 machines::busy_threads_change_node_no_more_than_without_the_plugin
             ],
         ),
@@ -160,6 +173,11 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             workloads(2, 2),
             Start::PluginRunning,
             cases![workloads::a_small_node_demotes_with_a_reason],
+        ),
+        (
+            Machine { image: "vllm", ..machine(4, 2) },
+            Start::PluginRunning,
+            cases![vllm::each_process_has_its_class_also_after_a_worker_dies],
         ),
         (workloads(2, 1), Start::PluginRunning, cases![workloads::refine_keeps_only_what_helps]),
     ]

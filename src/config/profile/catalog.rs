@@ -17,11 +17,13 @@ use crate::{
 
 /// Profiles are read from here unless `--profiles` names another folder.
 pub const DEFAULT_FOLDER: &str = "/etc/temper/profiles";
-const BUILT_IN: [&str; 4] = [
+const BUILT_IN: [&str; 6] = [
     include_str!("../../../profiles/llama-cpp.yaml"),
     include_str!("../../../profiles/onnx.yaml"),
     include_str!("../../../profiles/pytorch.yaml"),
     include_str!("../../../profiles/pytorch-cpu.yaml"),
+    include_str!("../../../profiles/sglang.yaml"),
+    include_str!("../../../profiles/vllm.yaml"),
 ];
 
 /// A profile and where it came from.
@@ -166,7 +168,9 @@ mod tests {
                 ("mine", true),
                 ("onnx", true),
                 ("pytorch", false),
-                ("pytorch-cpu", false)
+                ("pytorch-cpu", false),
+                ("sglang", false),
+                ("vllm", false)
             ]
         );
         assert_eq!(catalog.suggestion_for("example.com/PyTorch:2"), Some("pytorch"));

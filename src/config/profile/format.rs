@@ -13,7 +13,7 @@ use crate::{
         values::{Range, Version, parse_number, parse_thread_count},
     },
     model::{
-        container::{Placement, is_thread_variable},
+        container::{CpusetScope, Placement, is_thread_variable},
         text::{printable, quoted},
     },
 };
@@ -44,6 +44,8 @@ pub struct Profile {
     #[serde(default, deserialize_with = "read_placement")]
     #[schemars(with = "String", extend("enum" = ["confined", "grouped"]))]
     pub(super) placement: Option<Placement>,
+    /// With `all`, the container sees every CPU, for programs that choose their own affinity.
+    pub(super) cpuset: Option<CpusetScope>,
     /// A thread belongs to the first group that takes it.
     #[serde(default)]
     pub(super) groups: Vec<GroupSpec>,
@@ -84,7 +86,7 @@ pub(super) struct MachineShape {
 
 /// A group selects threads by name, by how busy they are, or both.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub(super) struct GroupSpec {
     /// `temper explain` shows this name beside each of the group's threads.
     #[serde(deserialize_with = "read_name")]
@@ -94,11 +96,16 @@ pub(super) struct GroupSpec {
     #[serde(default, deserialize_with = "read_thread_names")]
     #[schemars(extend("type" = ["string", "array"]))]
     pub names: Vec<String>,
+    /// The group takes only the first thread of each process, whose name the others inherit.
+    #[serde(default)]
+    pub main_threads: bool,
     /// The group takes only this many threads, the busiest first. One group at most may have it,
-    /// and an `exclusive` group has `auto` by default: one thread for each requested CPU.
+    /// and an `exclusive` group has `auto` by default: one thread for each requested CPU. `gpus`
+    /// or `gpus+N` follows the container's number of GPUs, and is `auto` where it has none.
     #[serde(default, deserialize_with = "read_hottest")]
     #[schemars(with = "serde_json::Value", extend("oneOf" = [
-        {"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 1024}
+        {"const": "auto"}, {"type": "integer", "minimum": 1, "maximum": 1024},
+        {"type": "string", "pattern": "^gpus( ?\\+ ?[0-9]+)?$"}
     ]))]
     pub hottest: Option<Hottest>,
     /// The group's threads are scheduled in this class.
@@ -110,6 +117,8 @@ pub(super) struct GroupSpec {
 pub(super) enum Hottest {
     Auto,
     Count(u32),
+    /// One thread for each of the container's GPUs, and this many more.
+    GpusPlus(u32),
 }
 
 impl GroupSpec {
@@ -177,7 +186,7 @@ fn read_profile(node: &Node) -> Result<Profile, Fault> {
 fn check_groups(groups: &[GroupSpec], nodes: &[Node]) -> Result<(), Fault> {
     for (index, (group, node)) in groups.iter().zip(nodes).enumerate() {
         let earlier = &groups[..index];
-        if !group.takes_hottest() && group.names.is_empty() {
+        if !group.takes_hottest() && group.names.is_empty() && !group.main_threads {
             return Err(node.fault("this group selects no thread; add \"names\" or \"hottest\""));
         } else if earlier.iter().any(|other| other.name == group.name) {
             return Err(node.fault(format!("a second group named {}; rename it", group.name)));
@@ -217,9 +226,18 @@ fn read_placement<'de, D: Deserializer<'de>>(
 }
 
 fn read_hottest<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Hottest>, D::Error> {
-    let parse = |text: &str| match text.trim().eq_ignore_ascii_case("auto") {
-        true => Ok(Hottest::Auto),
-        false => parse_thread_count(text).map(Hottest::Count).map_err(|why| why + ", or auto"),
+    let parse = |text: &str| {
+        let word = text.trim().to_ascii_lowercase();
+        match word.split_once('+') {
+            None if word == "auto" => Ok(Hottest::Auto),
+            None if word == "gpus" => Ok(Hottest::GpusPlus(0)),
+            Some((gpus, more)) if gpus.trim() == "gpus" => {
+                parse_thread_count(more).map(Hottest::GpusPlus)
+            }
+            _ => parse_thread_count(text)
+                .map(Hottest::Count)
+                .map_err(|why| why + ", or auto, gpus or gpus+N"),
+        }
     };
     parse_number(deserializer, parse).map(Some)
 }
@@ -242,12 +260,16 @@ pub fn write(profile: &AppliedProfile, heading: &[String], notes: &[String]) -> 
     let mut lines: Vec<_> = heading.iter().map(|line| format!("# {}", printable(line))).collect();
     lines.extend([format!("version: {}", Version::CURRENT), format!("name: \"{}\"", profile.name)]);
     lines.extend(profile.placement.map(|placement| format!("placement: {placement}")));
+    lines.extend(profile.cpuset.map(|scope| format!("cpuset: {scope}")));
     lines.push(if profile.groups.is_empty() { "groups: []" } else { "groups:" }.into());
     for (index, group) in profile.groups.iter().enumerate() {
         lines.extend(notes.get(index).map(|note| format!("  # {}", printable(note))));
         lines.push(format!("  - name: \"{}\"", group.name));
         if !group.names.is_empty() {
             lines.push(format!("    names: {}", list(&group.names)));
+        }
+        if group.main_threads {
+            lines.push("    mainThreads: true".into());
         }
         if group.hottest {
             lines.push(format!("    hottest: {}", profile.threads));
@@ -287,7 +309,7 @@ variants:
     fn version_1_opens_whole_and_fits_each_machine() {
         let profile = parse_one(VERSION_1).unwrap();
         let fit = |cores, width, threads| {
-            let applied = profile.apply(&uniform(cores, width), threads, Millicores(2500));
+            let applied = profile.apply(&uniform(cores, width), threads, Millicores(2500), 0);
             assert_eq!(applied.name, "server");
             assert_eq!(applied.thread_variables, ["OMP_NUM_THREADS"]);
             (applied.threads, applied.exclusive_threads(), applied.asks_for())
@@ -299,11 +321,22 @@ variants:
     }
 
     #[test]
+    fn a_group_can_follow_the_number_of_gpus() {
+        let threads = |hottest: &str, gpus| {
+            let group = format!("{{name: a, class: exclusive, hottest: {hottest}}}");
+            let profile = parse_one(&format!("version: 1\nname: a\ngroups: [{group}]")).unwrap();
+            profile.apply(&uniform(4, 2), None, Millicores(7000), gpus).threads
+        };
+        assert_eq!([threads("gpus", 4), threads("GPUs + 2", 4), threads("gpus+2", 0)], [4, 6, 7]);
+    }
+
+    #[test]
     fn faults_name_the_line_and_the_fix() {
         let cases = [
             ("groups:\n- {name: a, clas: yield}", 4, "did you mean \"class\""),
             ("groups:\n- {name: a, class: yield}", 4, "selects no thread"),
             ("groups:\n- {name: a, class: yield, hottest: 0}", 4, "1 to 1024, or auto"),
+            ("groups:\n- {name: a, class: yield, hottest: gpus-1}", 4, "gpus+N"),
             ("groups:\n- {name: a, class: yield, names: a-very-long-thread}", 4, "15 bytes"),
             ("groups:\n- {name: a, class: exclusive}\n- {name: b, class: exclusive}", 5, "merge"),
             ("threadVariables: [OMP_PROC_BIND]", 3, "not a thread count"),
@@ -326,12 +359,12 @@ variants:
 
     #[test]
     fn what_is_written_reads_back() {
-        for name in ["onnx", "pytorch"] {
+        for name in ["onnx", "pytorch", "vllm"] {
             let mut applied = built_in(name, 1);
             applied.groups[0].names.push("\"#: ,\\".into());
             let text = write(&applied, &["a\nversion: 9".into()], &["b\nc: d".into()]);
             assert_eq!(
-                parse_one(&text).unwrap().apply(&uniform(4, 2), None, Millicores(0)),
+                parse_one(&text).unwrap().apply(&uniform(4, 2), None, Millicores(0), 0),
                 applied
             );
         }

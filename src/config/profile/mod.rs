@@ -13,7 +13,13 @@ pub use self::{
 };
 pub use super::values::parse_thread_count;
 use super::values::{self, Globs};
-use crate::model::{container::Placement, millicores::Millicores, topology::Topology, word::words};
+use crate::model::{
+    container::{CpusetScope, Placement},
+    millicores::Millicores,
+    thread::Thread,
+    topology::Topology,
+    word::words,
+};
 
 words! {
     /// How a thread is scheduled among the other threads of its container.
@@ -30,6 +36,7 @@ words! {
 
 /// A set of a container's threads that share a class.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Group {
     /// The name is unique within the profile.
     pub name: String,
@@ -39,13 +46,19 @@ pub struct Group {
     pub names: Vec<String>,
     /// Whether the group takes only the profile's number of threads, the busiest first.
     pub hottest: bool,
+    /// Whether it takes only the first thread of each process.
+    #[serde(default)]
+    pub main_threads: bool,
 }
 
 impl Group {
-    /// Returns a test for thread names, which compiles the globs only once.
-    pub fn admits(&self) -> impl Fn(&str) -> bool + use<> {
-        let (takes_any, globs) = (self.names.is_empty(), Globs::from(self.names.clone()));
-        move |name| takes_any || globs.matches(name)
+    /// Returns a test for threads that may belong to the group, which compiles the globs only once.
+    pub fn admits(&self) -> impl Fn(&Thread) -> bool {
+        let globs = Globs::from(self.names.clone());
+        move |thread| {
+            (thread.is_main || !self.main_threads)
+                && (self.names.is_empty() || globs.matches(&thread.name))
+        }
     }
 }
 
@@ -59,6 +72,8 @@ pub struct AppliedProfile {
     pub threads: u32,
     /// The placement that the profile names itself. [`Self::asks_for`] adds the default.
     pub placement: Option<Placement>,
+    /// The cpuset that the profile asks for.
+    pub cpuset: Option<CpusetScope>,
     /// A thread belongs to the first group that takes it.
     pub groups: Vec<Group>,
     /// These environment variables are set to `threads` where the container leaves them unset.
@@ -79,11 +94,15 @@ impl Profile {
         variant.and_then(|variant| variant.groups.as_ref()).unwrap_or(&self.groups)
     }
 
-    /// Returns the number that the profile gives for `hottest` on this machine, if it gives one.
-    pub fn own_thread_count(&self, topology: &Topology) -> Option<u32> {
+    /// Returns the number that the profile gives for `hottest`, if it gives one, on this machine
+    /// and for a container with that many GPUs.
+    pub fn own_thread_count(&self, topology: &Topology, gpus: usize) -> Option<u32> {
         self.groups_on(topology).iter().find_map(|group| match group.hottest? {
             Hottest::Count(threads) => Some(threads),
-            Hottest::Auto => None,
+            Hottest::GpusPlus(more) if gpus > 0 => {
+                Some(more + gpus.min(values::MAX_HOT_THREADS as usize) as u32)
+            }
+            Hottest::GpusPlus(_) | Hottest::Auto => None,
         })
     }
 
@@ -94,6 +113,7 @@ impl Profile {
         topology: &Topology,
         threads: Option<u32>,
         request: Millicores,
+        gpus: usize,
     ) -> AppliedProfile {
         let variant = self.variant_for(topology);
         let variables = variant.and_then(|variant| variant.thread_variables.as_ref());
@@ -102,12 +122,14 @@ impl Profile {
             class: spec.class,
             names: spec.names.clone(),
             hottest: spec.takes_hottest(),
+            main_threads: spec.main_threads,
         };
-        let threads = threads.or_else(|| self.own_thread_count(topology));
+        let threads = threads.or_else(|| self.own_thread_count(topology, gpus));
         AppliedProfile {
             name: self.name.clone(),
             threads: threads.unwrap_or(request.whole_cpus().max(1)),
             placement: variant.and_then(|variant| variant.placement).or(self.placement),
+            cpuset: self.cpuset,
             groups: self.groups_on(topology).iter().map(group).collect(),
             thread_variables: variables.unwrap_or(&self.thread_variables).0.clone(),
         }
@@ -136,5 +158,10 @@ pub fn schema() -> String {
 #[cfg(test)]
 pub fn built_in(name: &str, threads: u32) -> AppliedProfile {
     let topology = crate::model::topology::uniform(4, 2);
-    Catalog::default().get(name).unwrap().profile.apply(&topology, Some(threads), Millicores::ZERO)
+    Catalog::default().get(name).unwrap().profile.apply(
+        &topology,
+        Some(threads),
+        Millicores::ZERO,
+        0,
+    )
 }

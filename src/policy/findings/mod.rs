@@ -137,7 +137,8 @@ impl Evidence<'_> {
     fn stacked(&self) -> Option<Finding> {
         let share = self.stacked_share().filter(|&share| share >= STACKED)?;
         let hot = self.window.hot_threads().len();
-        let (cpus, settings) = (&self.placed.assignment.cpus, &self.placed.resolved.settings);
+        let (cpus, settings) =
+            (self.placed.assignment.usable_cpus(), &self.placed.resolved.settings);
         let fix = if hot > self.topology.cores().len() {
             return None;
         } else if self.cores_in(&self.affinity) < hot.min(self.cores_in(cpus)) {
@@ -163,6 +164,7 @@ impl Evidence<'_> {
         let exclusive = resolved.settings.exclusive_threads();
         let limit =
             resolved.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
+        let allowed = (&self.affinity & assignment.usable_cpus()).len();
         let bounds = [
             (
                 if assignment.placement == Placement::Confined && exclusive > 0 {
@@ -174,7 +176,10 @@ impl Evidence<'_> {
             ),
             (limit.max(assignment.owned.len()), "CPU"),
             (
-                if self.affinity.is_empty() { assignment.cpus.len() } else { self.affinity.len() },
+                [allowed, self.affinity.len()]
+                    .into_iter()
+                    .find(|&cpus| cpus > 0)
+                    .unwrap_or(assignment.usable_cpus().len()),
                 "CPU",
             ),
         ];
@@ -242,7 +247,7 @@ impl Evidence<'_> {
             .filter(|profile| !profile.groups.is_empty())?;
         let threads = self.window.threads.as_ref().filter(|threads| !threads.is_empty())?;
         let mut admits = profile.groups.iter().map(|group| group.admits());
-        if admits.any(|admits| threads.iter().any(|(thread, _)| admits(&thread.name))) {
+        if admits.any(|admits| threads.iter().any(|(thread, _)| admits(thread))) {
             return None;
         }
         let evidence = format!(

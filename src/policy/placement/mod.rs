@@ -20,14 +20,14 @@ use self::{
     allocator::{Allocator, Claim},
     reason::{Ineligible, ReasonFacts},
 };
-use super::settings::Settings;
+use super::{ranks, settings::Settings};
 use crate::{
     config::{Config, Mode, profile::AppliedProfile},
     model::{
         container::{Container, ContainerId, Placement, Qos, Tier},
         cpuset::CpuSet,
         millicores::Millicores,
-        topology::Topology,
+        topology::{Device, Topology},
     },
 };
 
@@ -38,6 +38,8 @@ pub struct ResolvedContainer {
     pub settings: Settings,
     /// The CPUs next to each of its devices.
     pub near: Vec<CpuSet>,
+    /// Its GPUs, if they are next to different CPUs.
+    pub scattered_gpus: Vec<Device>,
 }
 
 impl ResolvedContainer {
@@ -46,6 +48,7 @@ impl ResolvedContainer {
         Self {
             settings: Settings::of(&container, config, topology),
             near: topology.cpus_near(&container.devices),
+            scattered_gpus: ranks::scattered_gpus(&container, topology),
             container,
         }
     }
@@ -58,7 +61,7 @@ impl ResolvedContainer {
             return Vec::new();
         };
         let limit = self.container.limit.map_or(u32::MAX, |limit| limit.rate.whole_cpus());
-        let cpus = assignment.cpus.len().min(assignment.owned.len().max(limit as usize));
+        let cpus = assignment.usable_cpus().len().min(assignment.owned.len().max(limit as usize));
         let unset = |name: &&String| !self.container.thread_variables.contains_key(*name);
         let value = cpus.min(profile.threads as usize).to_string();
         profile
@@ -126,6 +129,13 @@ pub struct Assignment {
     facts: ReasonFacts,
 }
 
+impl Assignment {
+    /// Returns the CPUs that it runs on. They are its cpuset, unless it sees every CPU.
+    pub fn usable_cpus(&self) -> &CpuSet {
+        self.facts.placed_on.as_ref().unwrap_or(&self.cpus)
+    }
+}
+
 /// Who has which CPUs, for the whole node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
@@ -146,7 +156,8 @@ pub struct PlacementContext<'a> {
     pub config: &'a Config,
     /// The mode in force, which need not be the config's.
     pub mode: Mode,
-    /// Cores are lent only while the scheduler runs, since nothing else can take them back.
+    /// Only while the scheduler runs are cores lent, or is a container shown every CPU, since
+    /// nothing else could keep it off the cores of others.
     pub scheduler_runs: bool,
 }
 
@@ -238,11 +249,16 @@ fn assign(
         Placement::Open if borrows => borrowable.clone(),
         Placement::Open => plan.shared.clone(),
     };
+    let (cpus, placed_on) = match settings.sees_all_cpus && context.scheduler_runs {
+        true => (context.topology.cpus().clone(), Some(cpus)),
+        false => (cpus, None),
+    };
 
     let demotion = claim.and_then(|claim| Demotion::of(allocator, claim));
     let facts = ReasonFacts {
         ineligible: resolved.ineligibility(context.mode),
         cores: claim.map(|claim| (claim.cores.len(), allocator.firm_count(claim))),
+        placed_on,
         lends: owned.overlaps(&plan.lent),
         borrowed: (borrows && !settings.ignore).then(|| plan.lent.clone()),
     };

@@ -90,6 +90,8 @@ pub(super) struct ReasonFacts {
     pub ineligible: Option<Ineligible>,
     /// How many cores it holds and how many of those are firm, if it may own any.
     pub cores: Option<(usize, usize)>,
+    /// The CPUs that the scheduler keeps it on, if its cpuset has all of them.
+    pub placed_on: Option<CpuSet>,
     pub lends: bool,
     pub borrowed: Option<CpuSet>,
 }
@@ -109,7 +111,7 @@ impl Assignment {
 
     /// Returns the parts of [`Self::reason`], one for each decision or complaint.
     pub fn reasons(&self, resolved: &ResolvedContainer) -> Vec<String> {
-        let ResolvedContainer { container, settings, near } = resolved;
+        let ResolvedContainer { container, settings, near, .. } = resolved;
         let Assignment { placement, owned, demotion, facts, .. } = self;
         let mut reasons = vec![format!("{} {}", settings.tier, settings.tier_basis)];
         reasons.extend(
@@ -147,6 +149,16 @@ impl Assignment {
             let near = CpuSet::union(near);
             let full = if owned.is_subset(&near) { "" } else { ", which have too few free cores" };
             reasons.push(format!("its devices are next to CPUs {near}{full}"));
+        }
+        match &facts.placed_on {
+            Some(cpus) if *cpus == self.cpus => reasons.push("sees every CPU".into()),
+            Some(cpus) => {
+                reasons.push(format!("sees every CPU, and the scheduler keeps it on {cpus}"))
+            }
+            None if settings.sees_all_cpus => {
+                reasons.push("its cpuset is narrowed while the scheduler is not running".into())
+            }
+            None => {}
         }
         if facts.lends {
             reasons.push("lends its cores while they are idle".into());

@@ -72,6 +72,27 @@ fn hybrid() -> Topology {
 }
 
 #[test]
+fn a_container_sees_every_cpu_only_while_the_scheduler_can_confine_it() {
+    let mut node = Node::new(uniform(4, 2));
+    node.add(
+        container("a", "critical", 2000)
+            .annotated("placement", "confined")
+            .annotated("cpuset", "all"),
+    );
+    let got = node.of("a");
+    assert_eq!(
+        [&got.cpus, got.usable_cpus(), &got.owned],
+        [&cpus("0-7"), &cpus("2-3"), &cpus("2-3")]
+    );
+    assert!(node.reason("a").contains("the scheduler keeps it on 2-3"));
+
+    let (topology, config) = (&node.topology, &node.config);
+    let context = PlacementContext { topology, config, mode: Mode::Full, scheduler_runs: false };
+    let without = plan(context, &[&node.containers[0]], &node.plan.grants);
+    assert_eq!(without.assignments[0].cpus, cpus("2-3"));
+}
+
+#[test]
 fn three_cpus_own_two_whole_cores_and_keep_the_pool() {
     let mut node = Node::new(uniform(4, 2));
     node.add(container("web", "", 100)).add(container("onnx", "critical", 3000).guaranteed());
@@ -244,7 +265,11 @@ fn with_devices(name: &str, millicores: u32, devices: &str) -> Container {
 
 #[test]
 fn cores_follow_devices_in_proportion() {
-    let device = |(name, near): (&str, &str)| Device { names: vec![name.into()], cpus: cpus(near) };
+    let device = |(name, near): (&str, &str)| Device {
+        names: vec![name.into()],
+        cpus: cpus(near),
+        kind: None,
+    };
     let devices =
         [("a", "0-7,16-23"), ("b", "8-15,24-31"), ("c", "8-15,24-31"), ("anywhere", "0-31")];
     let owned = |millicores, names| {

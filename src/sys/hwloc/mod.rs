@@ -27,7 +27,7 @@ use crate::{
     config::input::{self, Fault},
     model::{
         cpuset::{CpuSet, MAX_CPU},
-        topology::{Core, Device, Topology, nvidia_index},
+        topology::{Core, Device, DeviceKind, Topology, nvidia_index},
     },
 };
 
@@ -179,25 +179,36 @@ fn convert(machine: &hwlocality::Topology) -> Result<Topology, Fault> {
     Ok(topology.with_memoryless_nodes(memoryless.collect()))
 }
 
+const NVIDIA: u16 = 0x10de;
+
+/// Tells a GPU or NIC by its PCI class. Of plain VGA adapters only NVIDIA's count, because nearly
+/// every server has one for its console.
+fn device_kind(vendor: u16, class: u16) -> Option<DeviceKind> {
+    match class {
+        0x0300 if vendor == NVIDIA => Some(DeviceKind::Gpu),
+        // These are a 3D controller, another display controller and a processing accelerator.
+        0x0302 | 0x0380 | 0x1200 => Some(DeviceKind::Gpu),
+        // The second is InfiniBand as a serial bus, which older adapters call themselves.
+        0x0200..=0x02ff | 0x0c06 => Some(DeviceKind::Nic),
+        _ => None,
+    }
+}
+
 fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
-    const NVIDIA: u16 = 0x10de;
-    const DISPLAY: u16 = 0x03;
     let mut found = Vec::new();
     for object in machine.pci_devices() {
         if let Some(ObjectAttributes::PCIDevice(pci)) = object.attributes() {
             let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
             let address = format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function());
-            found.push((
-                address,
-                pci.vendor_id() == NVIDIA && pci.class_id() >> 8 == DISPLAY,
-                object,
-            ));
+            found.push((address, pci.vendor_id(), pci.class_id(), object));
         }
     }
     // NVIDIA's indices follow the addresses.
     found.sort_by(|a, b| a.0.cmp(&b.0));
     let mut gpus = 0..;
-    let describe = |(address, is_gpu, object): (String, bool, &TopologyObject)| {
+    let describe = |(address, vendor, class, object): (String, u16, u16, &TopologyObject)| {
+        let kind = device_kind(vendor, class);
+        let is_gpu = vendor == NVIDIA && kind == Some(DeviceKind::Gpu);
         let mut names =
             if is_live { devices::live_names(Path::new("/"), &address) } else { Vec::new() };
         if let Some(index) = is_gpu.then(|| gpus.next()).flatten() {
@@ -211,7 +222,11 @@ fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
             names.extend(known.map(|name| name.to_string_lossy().into_owned()));
         }
         names.insert(0, address);
-        Device { names, cpus: object.first_non_io_ancestor().map(cpus_in).unwrap_or_default() }
+        Device {
+            names,
+            kind,
+            cpus: object.first_non_io_ancestor().map(cpus_in).unwrap_or_default(),
+        }
     };
     found.into_iter().map(describe).collect()
 }
