@@ -5,11 +5,14 @@
 mod burn;
 mod disk;
 mod ipc;
+mod llm;
 mod measure;
 mod neighbour;
 mod observe;
 mod progress;
 mod service;
+mod shared;
+mod tensor_parallel;
 mod threads;
 mod window;
 mod work;
@@ -101,6 +104,14 @@ enum Load {
         #[arg(long)]
         accelerator_us: u64,
     },
+    /// Replays vLLM's API server for that many clients, and starts its engine
+    LlmServer { clients: usize, prompt_tokens: usize },
+    /// The process that llm-server starts
+    LlmEngine,
+    /// An engine loop, which starts that many workers and polls for them
+    TensorParallel { workers: u32 },
+    /// The process that tensor-parallel starts
+    TensorParallelWorker { workers: u32 },
     /// Runs a command, and logs that many bytes of its output as a unit of work
     Relay { bytes: usize, command: Vec<OsString> },
     /// Measures one rung of the benchmark; takes a request and prints a reading, both as JSON
@@ -151,6 +162,10 @@ fn main() -> Result<()> {
             micros(compute_us),
             micros(accelerator_us),
         ),
+        Load::LlmServer { clients, prompt_tokens } => llm::serve(clients, prompt_tokens),
+        Load::LlmEngine => llm::engine(),
+        Load::TensorParallel { workers } => tensor_parallel::engine(workers),
+        Load::TensorParallelWorker { workers } => tensor_parallel::worker(workers),
         Load::Relay { bytes, command } => service::relay(bytes, &command),
         Load::Measure { request } => {
             let reading = measure::measure(&serde_json::from_str(&request)?)?;

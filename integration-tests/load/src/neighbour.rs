@@ -4,21 +4,16 @@
 //! lock, which a starved neighbour could hold against the process that measures.
 
 use std::{
-    fs::File,
-    ptr::null_mut,
     sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     thread::sleep,
     time::Duration,
 };
 
 use anyhow::{Context, Result};
-use rustix::{
-    mm::{MapFlags, ProtFlags, mmap},
-    thread::futex,
-};
+use rustix::thread::futex;
 use temper_load::Demand;
 
-use crate::{on_threads, progress::now, work::compute};
+use crate::{on_threads, progress::now, shared, work::compute};
 
 const MAX_NEIGHBOURS: usize = 64;
 const ASLEEP: u32 = 0;
@@ -39,14 +34,8 @@ pub struct Neighbours(&'static [Slot; MAX_NEIGHBOURS]);
 
 impl Neighbours {
     pub fn open() -> Result<Self> {
-        let size = size_of::<[Slot; MAX_NEIGHBOURS]>();
-        let mut options = File::options();
-        let file = options.read(true).write(true).create(true).open("/run/load/neighbours")?;
-        file.set_len(size as u64)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: The mapping is new, page-aligned, as long as the file and never unmapped. Any bytes
-        // are valid atomics, and other processes reach them only as atomics.
-        Ok(Self(unsafe { &*mmap(null_mut(), size, access, MapFlags::SHARED, &file, 0)?.cast() }))
+        // SAFETY: A slot holds only atomics.
+        Ok(Self(unsafe { shared::map("/run/load/neighbours")? }))
     }
 
     /// Gives the first `count` that demand, and puts the others to sleep.

@@ -24,6 +24,8 @@ pub struct Entry {
     pub on_accelerator: Duration,
     /// Quick loads log many units at once.
     pub units: u32,
+    /// The unit is the first token of an answer. Its line has a fifth number.
+    pub is_first_token: bool,
 }
 
 pub struct Log(File);
@@ -36,8 +38,10 @@ impl Log {
     pub fn write(&self, entry: Entry) -> Result<()> {
         let [ended, taken, accelerated] =
             [entry.ended, entry.taken, entry.on_accelerator].map(|time| time.as_nanos() as u64);
-        Ok((&self.0)
-            .write_all(format!("{ended} {taken} {accelerated} {}\n", entry.units).as_bytes())?)
+        let mark = if entry.is_first_token { " 1" } else { "" };
+        Ok((&self.0).write_all(
+            format!("{ended} {taken} {accelerated} {}{mark}\n", entry.units).as_bytes(),
+        )?)
     }
 
     /// Logs one unit, which began then and has just ended.
@@ -86,7 +90,13 @@ impl Reader {
             };
             let [ended, taken, on_accelerator] =
                 [ended, taken, accelerated].map(Duration::from_nanos);
-            entries.push(Entry { ended, taken, on_accelerator, units: units.try_into()? });
+            entries.push(Entry {
+                ended,
+                taken,
+                on_accelerator,
+                units: units.try_into()?,
+                is_first_token: numbers.next().is_some(),
+            });
             self.line.clear();
         }
         Ok(())

@@ -24,6 +24,9 @@ pub enum Figure {
     P50,
     P99,
     Longest,
+    /// From a request to the first token of its answer. The three above leave those tokens out.
+    FirstTokenP50,
+    FirstTokenP99,
     /// The percentage of the time for which it was busy.
     Accelerator,
     /// The workload's CPU time, in millicores.
@@ -35,7 +38,10 @@ pub enum Figure {
 
 impl Figure {
     pub fn is_latency(self) -> bool {
-        matches!(self, Self::P50 | Self::P99 | Self::Longest)
+        matches!(
+            self,
+            Self::P50 | Self::P99 | Self::Longest | Self::FirstTokenP50 | Self::FirstTokenP99
+        )
     }
 
     /// How closely two runs should agree, and so how narrow an interval should be.

@@ -53,6 +53,7 @@ pub fn respond(
                 taken: ended - arrival,
                 on_accelerator: accelerator,
                 units: 1,
+                ..Entry::default()
             })?;
         }
     };

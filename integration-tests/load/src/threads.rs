@@ -17,13 +17,14 @@ use crate::{
 
 /// The standard library's has a lock, whose own contention would be part of the figure.
 #[derive(Default)]
-struct Barrier {
+pub struct Barrier {
     arrived: AtomicU32,
     round: AtomicU32,
 }
 
 impl Barrier {
-    fn wait(&self, threads: u32, yields: bool) -> Result<()> {
+    /// Only one that `yields` works between processes.
+    pub fn wait(&self, threads: u32, yields: bool) -> Result<()> {
         let round = self.round.load(SeqCst);
         if self.arrived.fetch_add(1, SeqCst) + 1 == threads {
             self.arrived.store(0, SeqCst);

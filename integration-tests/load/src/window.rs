@@ -40,7 +40,10 @@ pub fn reading(counters: &[Counters], entries: &[Entry]) -> Reading {
 
     let micros = |time: Duration| time.as_secs_f64() * 1e6;
     let inside = &entries[ended_by(start)..ended_by(end)];
-    let taken: Vec<_> = inside.iter().map(|entry| micros(entry.taken)).collect();
+    let [taken, first_tokens]: [Vec<_>; 2] = [false, true].map(|firsts| {
+        let those = inside.iter().filter(|entry| entry.is_first_token == firsts);
+        those.map(|entry| micros(entry.taken)).collect()
+    });
     // A unit that outlasts the window took at least as long.
     let starved = Estimate { value: micros(end - start), margin: micros(end - start) };
     let figures = BTreeMap::from([
@@ -48,6 +51,8 @@ pub fn reading(counters: &[Counters], entries: &[Entry]) -> Reading {
         (Figure::P50, Estimate::of_percentile(&taken, 50).unwrap_or(starved)),
         (Figure::P99, Estimate::of_percentile(&taken, 99).unwrap_or(starved)),
         (Figure::Longest, Estimate::of_maximum(&taken).unwrap_or(starved)),
+        (Figure::FirstTokenP50, Estimate::of_percentile(&first_tokens, 50).unwrap_or(starved)),
+        (Figure::FirstTokenP99, Estimate::of_percentile(&first_tokens, 99).unwrap_or(starved)),
         (Figure::Accelerator, rate(|entry| 100.0 * entry.on_accelerator.as_secs_f64())),
         (Figure::Cpu, millicores(|counters| counters.cpu)),
         (Figure::NeighboursCpu, millicores(|counters| counters.neighbours_cpu)),
@@ -68,7 +73,13 @@ mod tests {
             neighbours_work: ms(step * 50),
             ..Counters::default()
         });
-        let entry = |end| Entry { ended: ms(end), taken: ms(70), on_accelerator: ms(35), units: 2 };
+        let entry = |end| Entry {
+            ended: ms(end),
+            taken: ms(70),
+            on_accelerator: ms(35),
+            units: 2,
+            is_first_token: false,
+        };
         let entries: Vec<_> = ends_ms.map(entry).collect();
         reading(&counters.collect::<Vec<_>>(), &entries).figures[&figure].into()
     }

@@ -64,7 +64,7 @@ impl Run {
             sockets,
             ..Machine::lockstep(kernel.as_deref().unwrap_or_default(), cores, threads)
         };
-        let stage = Stage::new(scenario, shape.into(), &[]);
+        let stage = Stage::new(scenario, scenario.cores_of(shape), &[]);
         let snapshot =
             stage.snapshot(&Snapshot::booted(&machine, &self.payload)?, &self.payload)?;
         Ok((stage, snapshot))
@@ -92,6 +92,10 @@ impl Run {
         let gpus: Vec<_> = gpus.lines().map(String::from).collect();
         arm::leave(&node)?;
         for (scenario, arms) in plan {
+            if scenario.first_socket_only {
+                eprintln!("{} is skipped: it needs a guest, to stand for two nodes", scenario.name);
+                continue;
+            }
             let stage = Stage::new(scenario, Cores::of(&node)?, &gpus);
             stage.set_up(&node)?;
             for &arm in arms {

@@ -8,7 +8,7 @@ use temper_rig::{ContainerSpec, PodSpec};
 use super::{
     arm::Arm,
     rung::NEIGHBOURS,
-    shape::{Cores, Shape},
+    shape::{Cores, Shape, cpu_list},
     targets::Target,
 };
 
@@ -29,6 +29,9 @@ pub struct Scenario {
     pub same_pods_as: Option<String>,
     #[serde(default)]
     pub shape: Shape,
+    /// The pods keep to the first socket, and the rest of the guest stands for other nodes.
+    #[serde(default)]
+    pub first_socket_only: bool,
     /// A script that runs on the node before the workload starts.
     #[serde(default)]
     pub setup: String,
@@ -94,6 +97,7 @@ enum Request {
     Hot,
     /// Of the node.
     Quarter,
+    Half,
     OneCore,
     TenthOfACpu,
 }
@@ -113,11 +117,26 @@ fn pod(name: &str, namespace: &'static str, number: usize, container: ContainerS
 }
 
 impl Scenario {
+    /// Returns the cores of a guest of that shape that count as the node.
+    pub fn cores_of(&self, shape: Shape) -> Cores {
+        Shape { sockets: if self.first_socket_only { 1 } else { shape.sockets }, ..shape }.into()
+    }
+
+    /// Keeps a command to the node's cores. An affinity outlasts every arm's change of cpusets.
+    fn on_node(&self, command: String, cores: &Cores) -> String {
+        if !self.first_socket_only {
+            return command;
+        }
+        let program = if command.starts_with('/') { "" } else { "/usr/local/bin/load " };
+        format!("/usr/bin/taskset -c {} {program}{command}", cpu_list(&cores.0.concat()))
+    }
+
     /// In millicores.
     pub fn request(&self, cores: &Cores) -> i64 {
         match self.request {
             Request::Hot => cores.hot() as i64 * 1000,
             Request::Quarter => cores.cpus() as i64 * 250,
+            Request::Half => cores.cpus() as i64 * 500,
             Request::OneCore => cores.0[1].len() as i64 * 1000,
             Request::TenthOfACpu => 100,
         }
@@ -138,7 +157,7 @@ impl Scenario {
         let container = ContainerSpec {
             limit: self.guaranteed.then_some(request),
             devices: [&self.devices, gpus].concat(),
-            ..ContainerSpec::new(&command, request)
+            ..ContainerSpec::new(&self.on_node(command, cores), request)
         };
         pod("workload", WORKLOAD_NAMESPACE, 0, container)
     }
@@ -153,7 +172,8 @@ impl Scenario {
     pub fn neighbours(&self, cores: &Cores) -> Vec<PodSpec> {
         let neighbour = |number| {
             let load = format!("neighbour {number} {} --name neighbour", cores.cpus().div_ceil(2));
-            let container = ContainerSpec::new(&load, self.neighbours_request(cores));
+            let container =
+                ContainerSpec::new(&self.on_node(load, cores), self.neighbours_request(cores));
             pod(&format!("neighbour-{number}"), NEIGHBOURS_NAMESPACE, 2 + number, container)
         };
         (0..NEIGHBOURS).map(neighbour).collect()
@@ -200,7 +220,7 @@ mod tests {
     #[test]
     fn every_scenario_nearly_fills_its_node_with_requests() {
         for scenario in all().unwrap() {
-            let cores = Cores::from(scenario.shape);
+            let cores = scenario.cores_of(scenario.shape);
             let mut pods = scenario.neighbours(&cores);
             pods.extend(scenario.companion().into_iter().chain([scenario.workload(&cores, &[])]));
             let requests: i64 = pods.iter().map(|pod| pod.containers[0].request).sum();

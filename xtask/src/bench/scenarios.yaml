@@ -88,6 +88,63 @@
   neighbour_millicores: 120
   quick: false
 
+- name: multi-node-training
+  about: Two nodes of two cores under torchrun with gloo, as two sockets and two network namespaces, with neighbours on one
+  shape: 2x2x2
+  first_socket_only: true
+  setup: sh /usr/local/share/workloads/two_nodes.sh start-other
+  command: /usr/bin/sh /usr/local/share/workloads/two_nodes.sh join 1
+  request: one-core
+  guaranteed: true
+  tier: critical
+  profile: pytorch-cpu
+  threads: 1
+  neighbour_millicores: 240
+  figures: [rate, p50, p99]
+  window_ms: 2000
+  arms: *always-busy
+  best: profile
+  targets: [idle, loaded, rivals, tail]
+
+# Replays of LLM servers
+
+- &llm
+  name: llm-serving
+  about: A replay of vLLM's recorded threads, for 32 clients with prompts of 4,000 tokens; a unit is a token
+  command: llm-server 32 4000 --name vllm
+  request: half
+  guaranteed: true
+  tier: critical
+  profile: vllm
+  # As the profile would have it for one GPU.
+  threads: 2
+  figures: [rate, p50, p99, first-token-p50, first-token-p99]
+  window_ms: 8000
+  arms: *always-busy
+  best: profile
+  targets: [idle, loaded, rivals, tail]
+
+- <<: *llm
+  name: llm-serving-short
+  about: The same for 4 clients with prompts of 20 tokens
+  command: llm-server 4 20 --name vllm
+  window_ms: 2000
+  targets: [boundary]
+
+- name: tensor-parallel
+  about: Four workers that poll in step with an engine loop, under vLLM's names; a unit is a step
+  shape: 1x6x2
+  command: tensor-parallel 4 --name VLLM::EngineCor
+  request: hot
+  guaranteed: true
+  tier: critical
+  profile: vllm
+  figures: [rate, p50, p99]
+  window_ms: 500
+  arms: *always-busy
+  best: profile
+  targets: [idle, loaded, rivals, tail]
+
 # Where little or no gain is expected
 
 - name: right-sized-training

@@ -22,6 +22,8 @@ pub fn label(figure: Figure) -> &'static str {
         Figure::P50 => "p50, µs",
         Figure::P99 => "p99, µs",
         Figure::Longest => "longest, µs",
+        Figure::FirstTokenP50 => "first token p50, µs",
+        Figure::FirstTokenP99 => "first token p99, µs",
         Figure::Accelerator => "accelerator, %",
         Figure::Cpu => "CPU, m",
         Figure::NeighboursCpu => "neighbours' CPU, m",

@@ -8,6 +8,7 @@ use super::{
     results::{Cell, Series},
     rung::Rung,
     scenario::Scenario,
+    tables::label,
 };
 
 #[derive(Clone, Copy, Deserialize)]
@@ -19,7 +20,7 @@ pub enum Target {
     Loaded,
     /// No rival is more than 1% ahead.
     Rivals,
-    /// The p99 stays within 10% of an idle node's.
+    /// Each p99 stays within 10% of an idle node's.
     Tail,
     Lending,
     /// Where there is nothing to gain, nothing is lost.
@@ -64,6 +65,14 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
         let what = format!("{arm} at {top}, against the default kernel on an idle node");
         compare(what, (arm, top), (Arm::Default, Rung::IDLE), at_least)
     };
+    let keeps_tail = |figure| {
+        let what = format!(
+            "{best} at {top}, against the default kernel on an idle node: {}",
+            label(figure)
+        );
+        let ratio = series.speed(figure, (best, top), (Arm::Default, Rung::IDLE))?;
+        Some(Check { what, ratio, at_least: 1.0 / 1.1 })
+    };
     let checks_of = |target: &Target| match target {
         Target::Idle => {
             [Arm::Tier, Arm::Profile].map(|arm| against_default(arm, Rung::IDLE, 0.99)).into()
@@ -71,7 +80,7 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
         Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
         Target::Loaded => vec![keeps(Arm::Tier, 0.97), keeps(Arm::Profile, 0.99)],
         Target::Rivals => vec![against_the_best_rival()],
-        Target::Tail => vec![keeps(best, 1.0 / 1.1)],
+        Target::Tail => [Figure::P99, Figure::FirstTokenP99].map(keeps_tail).into(),
         Target::Lending => {
             let what = format!("Lending, against the fence at {top}");
             vec![lent_share(series), compare(what, (Arm::LendIdle, top), (Arm::Tier, top), 0.97)]

@@ -1,0 +1,182 @@
+//! A replay of vLLM with one GPU: its two processes, their threads, and what each spends on a request.
+//!
+//! integration-tests/vllm/record.py took the costs from vLLM 0.36 on real hardware. The forward pass
+//! is a timed wait, there and here.
+
+use std::{
+    env,
+    io::{self, BufRead, BufReader, Write},
+    process::{Command, Stdio},
+    sync::{
+        Mutex, PoisonError,
+        mpsc::{self, Sender},
+    },
+    thread::{self, sleep},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    progress::{Entry, Log, now},
+    work::compute,
+};
+
+/// Microseconds for one message, and for each token in it.
+struct Cost(f64, f64);
+
+const PARSING: Cost = Cost(1793.0, 0.40);
+const TOKENIZING: Cost = Cost(398.0, 2.26);
+const RECEIVING: Cost = Cost(160.0, 0.12);
+const SCHEDULING: Cost = Cost(635.0, 20.8);
+const SENDING: Cost = Cost(184.0, 4.2);
+const DETOKENIZING: Cost = Cost(817.0, 62.3);
+const FORWARD_PASS: Cost = Cost(10_000.0, 5.0);
+const TOKENIZER_THREADS: usize = 4;
+/// This is vLLM's default on an H100.
+const MAX_TOKENS_IN_STEP: usize = 8192;
+const MEAN_ANSWER: usize = 32;
+
+impl Cost {
+    fn of(&self, tokens: usize) -> Duration {
+        Duration::from_secs_f64((self.0 + self.1 * tokens as f64) / 1e6)
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Request {
+    client: usize,
+    /// The tokens of its prompt and of its answer that are still to be computed.
+    prompt: usize,
+    answer: usize,
+}
+
+enum Message {
+    Tokenized(Request),
+    /// Each of these has got one more token.
+    Tokens(Vec<Request>),
+}
+
+fn send_line(mut pipe: impl Write, value: &impl Serialize) -> Result<()> {
+    Ok(pipe.write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
+}
+
+fn relay_lines<T: DeserializeOwned, U>(
+    pipe: impl BufRead,
+    to: &Sender<U>,
+    convert: impl Fn(T) -> U,
+) -> Result<()> {
+    for line in pipe.lines() {
+        to.send(convert(serde_json::from_str(&line?)?)).ok().context("the reader has gone")?;
+    }
+    Ok(())
+}
+
+/// Varies a length from half to one and a half times its mean, evenly and the same in every run.
+fn varied(mean: usize, turn: usize, irrational: f64) -> usize {
+    (mean as f64 * (0.5 + (turn as f64 * irrational).fract())) as usize + 1
+}
+
+/// Is the API server. Each client sends its next request as soon as its last is answered. Every token
+/// is logged, with the time since the request or the token before.
+pub fn serve(clients: usize, mean_prompt: usize) -> Result<()> {
+    std::fs::write("/run/load/modelled", "")?;
+    let mut engine = Command::new(env::current_exe()?);
+    engine.args(["llm-engine", "--name", "VLLM::EngineCor"]);
+    let engine = engine.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut to_engine, from_engine) = engine.stdin.zip(engine.stdout).context("no pipes")?;
+    let ((messages, inbox), (prompts, waiting)) = (mpsc::channel(), mpsc::channel::<Request>());
+    let waiting: &Mutex<_> = Box::leak(Box::new(Mutex::new(waiting)));
+    for _ in 0..TOKENIZER_THREADS {
+        let messages = messages.clone();
+        thread::spawn(move || {
+            let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).recv().ok();
+            std::iter::from_fn(next).try_for_each(|request| {
+                compute(TOKENIZING.of(request.prompt));
+                messages.send(Message::Tokenized(request))
+            })
+        });
+    }
+    let relay = move || relay_lines(BufReader::new(from_engine), &messages, Message::Tokens);
+    thread::Builder::new().name("ZMQbg/IO/1".into()).spawn(relay)?;
+
+    let mut turns = 0..;
+    let mut accept = |client| {
+        let turn = turns.next().unwrap_or_default();
+        let prompt = varied(mean_prompt, turn, std::f64::consts::SQRT_2);
+        compute(PARSING.of(prompt));
+        prompts.send(Request {
+            client,
+            prompt,
+            answer: varied(MEAN_ANSWER, turn, std::f64::consts::E),
+        })
+    };
+    // For each client, when it last sent or got anything, and whether that was its request.
+    let (log, mut waits) = (Log::open()?, vec![(now(), true); clients]);
+    (0..clients).try_for_each(&mut accept)?;
+    for message in inbox {
+        let tokens = match message {
+            Message::Tokenized(request) => {
+                send_line(&mut to_engine, &request)?;
+                continue;
+            }
+            Message::Tokens(tokens) => tokens,
+        };
+        compute(DETOKENIZING.of(tokens.len()));
+        let ended = now();
+        for token in &tokens {
+            let (since, is_first_token) =
+                std::mem::replace(&mut waits[token.client], (ended, token.answer == 0));
+            log.write(Entry {
+                ended,
+                taken: ended - since,
+                units: 1,
+                is_first_token,
+                ..Entry::default()
+            })?;
+        }
+        tokens.iter().filter(|it| it.answer == 0).try_for_each(|it| accept(it.client))?;
+    }
+    Ok(())
+}
+
+/// Is the engine, which reads requests and writes tokens on threads of their own.
+pub fn engine() -> Result<()> {
+    let ((arrivals, arrived), (outputs, to_send)) =
+        (mpsc::channel(), mpsc::channel::<Vec<Request>>());
+    let receive = |request: Request| {
+        compute(RECEIVING.of(request.prompt));
+        request
+    };
+    thread::spawn(move || relay_lines(io::stdin().lock(), &arrivals, receive));
+    thread::spawn(move || {
+        to_send.iter().try_for_each(|tokens| {
+            compute(SENDING.of(tokens.len()));
+            send_line(io::stdout(), &tokens)
+        })
+    });
+    let mut running = Vec::new();
+    loop {
+        if running.is_empty() {
+            running.push(arrived.recv()?);
+        }
+        running.extend(arrived.try_iter());
+        let (mut room, mut tokens) = (MAX_TOKENS_IN_STEP, Vec::new());
+        for request in &mut running {
+            if room == 0 {
+                break;
+            }
+            let taken = request.prompt.clamp(1, room);
+            (room, request.prompt) = (room - taken, request.prompt.saturating_sub(taken));
+            if request.prompt == 0 {
+                request.answer -= 1;
+                tokens.push(*request);
+            }
+        }
+        running.retain(|request| request.answer > 0);
+        compute(SCHEDULING.of(tokens.len()));
+        sleep(FORWARD_PASS.of(MAX_TOKENS_IN_STEP - room));
+        outputs.send(tokens)?;
+    }
+}
