@@ -1,10 +1,9 @@
-//! Compiles the scheduler and the NRI messages into `OUT_DIR`.
+//! Compiles the scheduler and the runtime's and the kubelet's messages into `OUT_DIR`.
 
 use std::{env, error::Error, path::PathBuf, process::Command};
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=bpf");
-    println!("cargo::rerun-if-changed=src/nri/api.proto");
     println!("cargo::rerun-if-env-changed=BPF_CLANG");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
@@ -19,13 +18,18 @@ fn main() -> Result<(), Box<dyn Error>> {
             "cannot compile the scheduler: it needs clang 19 or later, on PATH or in BPF_CLANG"
         })?;
 
-    protobuf_codegen::Codegen::new()
-        .pure()
-        .include("src/nri")
-        .input("src/nri/api.proto")
-        .customize(protobuf_codegen::Customize::default().lite_runtime(true))
-        .cargo_out_dir("nri")
-        .run()?;
+    for (folder, file, name) in
+        [("src/nri", "api", "nri"), ("src/kube", "device_plugin", "kubelet")]
+    {
+        println!("cargo::rerun-if-changed={folder}/{file}.proto");
+        protobuf_codegen::Codegen::new()
+            .pure()
+            .include(folder)
+            .input(format!("{folder}/{file}.proto"))
+            .customize(protobuf_codegen::Customize::default().lite_runtime(true))
+            .cargo_out_dir(name)
+            .run()?;
+    }
     Ok(())
 }
 

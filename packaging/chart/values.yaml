@@ -17,6 +17,9 @@ profiles: {}
 # Whether to load the sched_ext scheduler: auto, required or off.
 scheduler: auto
 
+# Let pods request whole cores as the resource temper.nri.io/cores: see docs/cores.md.
+offerCores: false
+
 # More arguments for `temper run`, and more entries for its container's `env`.
 extraArgs: []
 extraEnv: []

@@ -62,6 +62,9 @@ enum Command {
         /// Replace a plugin that is running, with no gap. --daemon-set implies this.
         #[arg(long)]
         take_over: bool,
+        /// Offer whole cores as the resource temper.nri.io/cores, through the kubelet's socket in DIR
+        #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/lib/kubelet/device-plugins")]
+        offer_cores: Option<PathBuf>,
     },
     /// Show where the pods in Kubernetes manifests would run
     Plan(plan::Arguments),
@@ -210,6 +213,7 @@ pub fn run() -> anyhow::Result<()> {
             scheduler,
             folder,
             take_over,
+            offer_cores,
         } => {
             let endpoint =
                 if launched { Endpoint::inherit()? } else { Endpoint::Socket(socket.nri_socket) };
@@ -222,6 +226,7 @@ pub fn run() -> anyhow::Result<()> {
                 topology,
                 scheduler,
                 run_dir: folder.run_dir,
+                offer_cores,
                 take_over: take_over || cluster.daemon_set.is_some(),
                 cluster: cluster.node_name.map(|node| kube::Options {
                     node,

@@ -77,6 +77,9 @@ pub struct Config {
     pub trusted_namespaces: Globs,
     /// Rules are tried in order, and win over annotations and PriorityClasses.
     pub rules: Vec<Rule>,
+    /// The most soft cores that all containers together may hold. The default is no limit.
+    #[serde(deserialize_with = "read_count")]
+    pub max_soft_cores: Option<usize>,
     /// Whether a `confined` container also gets `cpuset.mems`, for its cores' NUMA nodes.
     pub bind_memory: bool,
     /// Whether device interrupts are kept off owned cores, and put back when the plugin exits.
@@ -105,6 +108,7 @@ impl Default for Config {
             system_request: Millicores(500),
             trusted_namespaces: vec!["*"].into(),
             rules: Vec::new(),
+            max_soft_cores: None,
             bind_memory: false,
             move_interrupts: false,
             fallback: FallbackMethod::Weight,
@@ -195,6 +199,11 @@ fn read_millicores<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Millico
     parse_number(deserializer, str::parse)
 }
 
+fn read_count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<usize>, D::Error> {
+    let refusal = |text: &str| format!("{} is not a whole number; write it as 8", quoted(text));
+    parse_number(deserializer, |text| text.trim().parse().map(Some).map_err(|_| refusal(text)))
+}
+
 fn read_cpus<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<CpuSet>, D::Error> {
     let parts: Vec<_> = Vec::deserialize(deserializer)?;
     let list = Vec::from_iter(parts.into_iter().map(|Number::Text(part)| part)).join(",");
@@ -252,6 +261,7 @@ mod tests {
             ("reservedCpus: 7-9", 1, "no online CPU 8-9; choose from 0-7"),
             ("reservedCpus: ''", 1, "remove the key"),
             ("systemRequest: lots", 1, "500m"),
+            ("maxSoftCores: -1", 1, "not a whole number"),
             ("version: 2\nnewKey: 1", 1, "upgrade"),
             ("mode: full\n---\nmode: tiers", 3, "second document"),
             ("mode: full\nmode: tiers", 2, "mode"),

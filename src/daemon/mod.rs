@@ -37,7 +37,7 @@ use self::{
 use crate::{
     api::{Server, Sources},
     config::{Config, profile::Catalog},
-    kube::{self, Cluster},
+    kube::{self, Cluster, DevicePlugin},
     monitor,
     nri::{self, Endpoint},
     scheduler::{Scheduler, SchedulerMode, Takeover, ThreadClassifier},
@@ -62,6 +62,8 @@ pub struct Options {
     pub scheduler: SchedulerMode,
     pub run_dir: PathBuf,
     pub cluster: Option<kube::Options>,
+    /// The kubelet's folder for device plugins, if cores are to be offered as a resource.
+    pub offer_cores: Option<PathBuf>,
     /// A plugin that already runs in the run folder is replaced, and is no error.
     pub take_over: bool,
     /// The process only undoes what an earlier one left, and then ends.
@@ -80,6 +82,7 @@ impl Options {
             scheduler: SchedulerMode::Auto,
             run_dir: host::RUN_DIR.into(),
             cluster: None,
+            offer_cores: None,
             take_over: false,
             uninstall: true,
         }
@@ -96,6 +99,7 @@ struct Daemon {
     interrupts: Option<InterruptMover>,
     server: Server,
     cluster: Option<Cluster>,
+    device_plugin: Option<DevicePlugin>,
     run_dir: Option<RunDir>,
     cpuset_watch: Option<Arc<CpusetWatch>>,
     reconnect: watch::Sender<()>,
@@ -252,6 +256,7 @@ impl Daemon {
         let node_options = state::Options {
             enforces_tiers: is_privileged,
             writes_cgroups: is_privileged && cgroup::is_v2(cgroup::ROOT.as_ref()),
+            offers_cores: options.offer_cores.is_some(),
             requires_scheduler: options.scheduler == SchedulerMode::Required,
             exits_after_uninstall: options.uninstall,
         };
@@ -268,6 +273,10 @@ impl Daemon {
             node: Node::new(node_options, topology, config, health, checkpoint, Instant::now()),
             classifier: ThreadClassifier::start(&scheduler, handle.clone())?,
             interrupts,
+            device_plugin: options
+                .offer_cores
+                .clone()
+                .map(|it| DevicePlugin::start(it, handle.clone())),
             handle,
             scheduler,
             server,
@@ -289,10 +298,10 @@ impl Daemon {
             self.scheduler.stop();
         }
         self.interrupts.into_iter().for_each(|it| it.stop(successor.is_some()));
-        // The sockets must be gone before the folder's lock lets another process make its own. The
-        // metrics port closes when its task next gets a turn.
+        // The sockets must be gone before the folder's lock lets another process make its own. Some
+        // close only when their tasks next get a turn.
         let _ = self.server.serve_metrics_on(None);
-        drop(self.server);
+        drop((self.server, self.device_plugin));
         yield_now().await;
         if let Some(run_dir) = self.run_dir {
             run_dir.close();
@@ -373,6 +382,7 @@ impl Daemon {
                     }
                 }
                 Effect::ReportToCluster => self.cluster.iter().for_each(Cluster::report),
+                Effect::OfferCores(ids) => self.device_plugin.iter().for_each(|it| it.offer(&ids)),
                 Effect::ServeMetrics(address) => {
                     let result = self.server.serve_metrics_on(address);
                     self.handle.send(Event::MetricsPort(result.err().map(|it| format!("{it:#}"))));

@@ -3,6 +3,7 @@
 //!
 //! The client has a thread of its own, and the plugin keeps working when the API does not answer.
 
+mod device_plugin;
 mod node_selection;
 mod pod_events;
 mod reporter;
@@ -25,6 +26,7 @@ use tokio::{
     time::timeout,
 };
 
+pub use self::device_plugin::DevicePlugin;
 use crate::{
     config::input::{self, Fault},
     model::container::Pod,

@@ -5,7 +5,7 @@ use crate::{
     model::text::printable,
     policy::{
         findings::{Finding, FindingKind},
-        placement::PlacedContainer,
+        placement::{PlacedContainer, probe_caution},
         settings::Basis,
     },
 };
@@ -34,6 +34,7 @@ fn event(reason: &'static str, is_warning: bool, message: &str) -> PodEvent {
 pub fn about<'a>(
     placed: &PlacedContainer,
     mode: Mode,
+    has_probe: bool,
     lasting: impl Iterator<Item = &'a Finding>,
 ) -> Vec<PodEvent> {
     let (settings, assignment) = (&placed.resolved.settings, &placed.assignment);
@@ -72,6 +73,9 @@ pub fn about<'a>(
             &format!("{prefix}: {}; {}", demotion.cause, demotion.advice()),
         ));
     }
+    let probes = probe_caution(settings.tier).filter(|_| has_probe);
+    let caution = assignment.sidecar_caution(&placed.resolved).or(probes);
+    events.extend(caution.map(|it| event("CPUCaution", false, &format!("{prefix}: {it}"))));
     if !settings.complaints.is_empty() {
         events.push(event(
             "CPUSettingRefused",
@@ -98,11 +102,15 @@ mod tests {
     fn only_what_is_out_of_the_ordinary_gets_an_event() {
         let reasons = |container, kind| {
             let finding = Finding { kind, evidence: "é".repeat(999), fix: String::new() };
-            let events = about(&placed_alone(container), Mode::Full, [&finding].into_iter());
+            let events = about(&placed_alone(container), Mode::Full, true, [&finding].into_iter());
             assert!(events.iter().all(|event| event.message.len() <= MAX_MESSAGE_BYTES));
             events.iter().map(|event| event.reason).collect::<Vec<_>>().join(" ")
         };
         assert_eq!(reasons(container("a", "", 100), FindingKind::NoContention), "");
+        assert_eq!(
+            reasons(container("a", "low", 100), FindingKind::NoContention),
+            "CPUPlaced CPUCaution"
+        );
         assert_eq!(
             reasons(container("a", "urgent", 100), FindingKind::Throttled),
             "CPUSettingRefused CPUFinding"

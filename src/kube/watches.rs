@@ -1,6 +1,6 @@
 //! Watching the Node object and the pods that are bound to it.
 
-use std::{collections::BTreeMap, pin::pin, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, mem, pin::pin, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::StreamExt;
@@ -19,7 +19,7 @@ use super::Session;
 use crate::{
     model::container::{Pod, Priority},
     model::word::Word,
-    state::{NodeAnnotations, Priorities},
+    state::{ClusterView, NodeAnnotations},
 };
 
 const MODE_ANNOTATION: &str = "mode.temper.nri.io";
@@ -33,13 +33,19 @@ const RETRY: ExponentialBuilder = ExponentialBuilder::new()
     .with_jitter()
     .without_max_times();
 
-fn entry(pod: api::Pod) -> (String, Priority) {
-    let uid = pod.annotations().get(MIRROR_ANNOTATION).cloned().or(pod.metadata.uid);
-    let spec = pod.spec.unwrap_or_default();
-    (
-        uid.unwrap_or_default(),
-        Priority { class: spec.priority_class_name, value: spec.priority.map(i64::from) },
-    )
+fn uid_of(pod: &api::Pod) -> String {
+    pod.annotations().get(MIRROR_ANNOTATION).cloned().or(pod.uid()).unwrap_or_default()
+}
+
+fn add_pod(view: &mut ClusterView, pod: api::Pod) {
+    let (uid, spec) = (uid_of(&pod), pod.spec.unwrap_or_default());
+    let has_probe = |it: &api::Container| {
+        [&it.liveness_probe, &it.readiness_probe, &it.startup_probe].iter().any(|it| it.is_some())
+    };
+    view.probed_pods.extend(spec.containers.iter().any(has_probe).then(|| uid.clone()));
+    let priority =
+        Priority { class: spec.priority_class_name, value: spec.priority.map(i64::from) };
+    view.priorities.get_or_insert_default().insert(uid, priority);
 }
 
 /// Selects objects by a field. The list may come from the API server's cache, because a whole fleet
@@ -52,22 +58,25 @@ fn only(fields: &str) -> Config {
 pub async fn follow_pods(session: Arc<Session>) {
     let pods = Api::<api::Pod>::all(session.client.clone());
     let selector = only(&format!("spec.nodeName={}", session.options.node));
-    let (mut listed, mut pauses) = (Priorities::new(), RETRY.build());
+    let (mut listed, mut pauses) = (ClusterView::default(), RETRY.build());
     // Each failure starts a new watch, because its first list is what shows that the outage is over.
     loop {
         let mut events = pin!(watcher(pods.clone(), selector.clone()));
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(pod)) => listed.extend([entry(pod)]),
-                Ok(Event::InitDone) => session
-                    .update(|view| (view.priorities, view.outage) = (Some(listed.clone()), None)),
+                Ok(Event::Init) => listed = ClusterView::default(),
+                Ok(Event::InitApply(pod)) => add_pod(&mut listed, pod),
+                Ok(Event::InitDone) => session.update(|view| {
+                    view.priorities = Some(listed.priorities.take().unwrap_or_default());
+                    (view.probed_pods, view.outage) = (mem::take(&mut listed.probed_pods), None);
+                }),
                 Ok(Event::Apply(pod)) => {
                     pauses = RETRY.build();
                     note_pod(&session, pod);
                 }
                 Ok(Event::Delete(pod)) => session.update(|view| {
-                    view.priorities.get_or_insert_default().remove(&entry(pod).0);
+                    view.priorities.get_or_insert_default().remove(&uid_of(&pod));
+                    view.probed_pods.remove(&uid_of(&pod));
                 }),
                 Err(error) => {
                     session.update(|view| view.outage = Some(error.to_string()));
@@ -88,7 +97,7 @@ pub async fn look_up(session: Arc<Session>, pod: Pod) {
 }
 
 fn note_pod(session: &Session, pod: api::Pod) {
-    session.update(|view| view.priorities.get_or_insert_default().extend([entry(pod)]));
+    session.update(|view| add_pod(view, pod));
 }
 
 /// Keeps the Node's annotations and labels in the view.

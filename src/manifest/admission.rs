@@ -16,7 +16,8 @@ use super::object::{Object, Workload};
 use crate::{
     config::input::Fault,
     model::{
-        container::{Container, Pod, Priority, Qos},
+        container::{CORES_RESOURCE, Container, Pod, Priority, Qos},
+        cpuset::MAX_CPU,
         devices::{GpuCount, RuntimeSpec},
         millicores::{Millicores, parse_quantity},
     },
@@ -199,6 +200,9 @@ fn convert(container: &core::Container, pod: &Pod) -> Container {
         name: container.name.clone(),
         image: container.image.clone().unwrap_or_default(),
         request: cpu_request(&container.resources),
+        core_ids: (0..MAX_CPU.min(amounts(&container.resources, CORES_RESOURCE).0 as usize))
+            .collect(),
+        has_probe: container.liveness_probe.is_some(),
         ..Container::default()
     }
     .with(&RuntimeSpec { env: env.collect(), ..RuntimeSpec::default() });

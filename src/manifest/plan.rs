@@ -7,7 +7,12 @@ use super::{Manifests, admission::AdmittedPod};
 use crate::{
     api::{ContainerReport, PlanReport},
     config::Config,
-    model::{container::Container, devices::GpuCount, millicores::Millicores, topology::Topology},
+    model::{
+        container::{CORES_RESOURCE, Container},
+        devices::GpuCount,
+        millicores::Millicores,
+        topology::Topology,
+    },
     policy::placement::{self, PlacementContext, Plan, ResolvedContainer},
     state::Pools,
 };
@@ -38,7 +43,7 @@ pub struct Warning {
 pub enum WarningKind {
     /// The API server would refuse a pod.
     Refused,
-    /// The pods request more CPUs or GPUs than the machine has, so some would stay Pending.
+    /// The pods request more CPUs, cores or GPUs than the machine has, so some would stay Pending.
     Unschedulable,
     /// A container gets fewer cores than it wants.
     Demoted,
@@ -46,6 +51,10 @@ pub enum WarningKind {
     IgnoredSetting,
     /// The shared pool is smaller than the requests of the containers that run on it.
     SharedPoolShort,
+    /// A mesh's sidecar owns cores because its whole pod is `critical`.
+    SidecarOwnsCores,
+    /// Higher tiers can leave a container too little CPU to answer its probes.
+    ProbesAtRisk,
 }
 
 /// Places `replicas` copies of each pod, in the order given, as if the scheduler were running.
@@ -87,14 +96,20 @@ pub fn plan(manifests: &Manifests, replicas: u16, config: &Config, topology: &To
     let first_containers: Vec<_> = pods.iter().map(|&first| &resolved[first].container).collect();
     warnings.extend(unschedulable(&first_containers, topology));
     warnings.extend(gpu_shortage(gpus_taken, topology));
+    warnings.extend(too_few_cores(&resolved, &plan));
+    let can_fill_up = resolved.iter().any(|it| !it.settings.tier.is_below_normal());
     let mut reports = Vec::new();
     for (resolved, assignment) in resolved.iter().zip(&plan.assignments) {
         let demotion = assignment.demotion.iter().map(|it| (WarningKind::Demoted, &it.cause));
         let complaints =
             resolved.settings.complaints.iter().map(|it| (WarningKind::IgnoredSetting, it));
-        warnings.extend(demotion.chain(complaints).map(|(kind, problem)| Warning {
-            kind,
-            message: format!("{}: {problem}", resolved.container),
+        let sidecar = assignment.sidecar_caution(resolved);
+        let probes = placement::probe_caution(resolved.settings.tier)
+            .filter(|_| resolved.container.has_probe && can_fill_up);
+        let cautions = (sidecar.iter().map(|it| (WarningKind::SidecarOwnsCores, it)))
+            .chain(probes.iter().map(|it| (WarningKind::ProbesAtRisk, it)));
+        warnings.extend(demotion.chain(complaints).chain(cautions).map(|(kind, problem)| {
+            Warning { kind, message: format!("{}: {problem}", resolved.container) }
         }));
         reports.push(ContainerReport {
             id: String::new(),
@@ -140,6 +155,17 @@ fn unschedulable(pods: &[&Container], topology: &Topology) -> Option<Warning> {
         first.name
     );
     Some(Warning { kind: WarningKind::Unschedulable, message })
+}
+
+/// Compares the cores that are requested as a resource with those that the node would offer.
+fn too_few_cores(containers: &[ResolvedContainer], plan: &Plan) -> Option<Warning> {
+    let requested: usize = containers.iter().map(|it| it.container.core_ids.len()).sum();
+    let message = format!(
+        "the pods request {requested} of {CORES_RESOURCE} and the machine offers {}, so Kubernetes would leave some of them Pending",
+        plan.offered_cores
+    );
+    (requested > plan.offered_cores)
+        .then_some(Warning { kind: WarningKind::Unschedulable, message })
 }
 
 /// Compares the shared pool with the requests that owned cores do not cover.

@@ -9,6 +9,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use crate::{
     config::input::{Fault, Number, yaml::Node},
     model::{
+        container::CORES_RESOURCE,
         millicores::{BadQuantity, Millicores, parse_quantity},
         text::quoted,
     },
@@ -16,6 +17,7 @@ use crate::{
 
 const SPEC_FIELDS: &[&str] = &["priorityClassName", "priority", "runtimeClassName", "overhead"];
 const CONTAINER_FIELDS: &[&str] = &["name", "image", "restartPolicy"];
+const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];
 
 /// Collects whatever has `spec.containers` under `node`, each with its role. The role is the
 /// nearest name on the way down, such as a PyTorchJob's `Worker` or a Ray group's name.
@@ -57,7 +59,15 @@ fn read_container(node: &Node) -> Result<Container, Fault> {
     let variables = node.list("env")?.iter();
     let env = variables.filter_map(|variable| variable.only(&["name", "value"]).read().ok());
     let resources = node.get("resources").map(read_resources).transpose()?;
-    Ok(Container { env: Some(env.collect()), resources, ..node.only(CONTAINER_FIELDS).read()? })
+    // All that matters is whether it has a probe of any kind.
+    let liveness_probe =
+        PROBES.iter().find_map(|key| node.get(key)?.entries().next()).map(|_| Default::default());
+    Ok(Container {
+        env: Some(env.collect()),
+        resources,
+        liveness_probe,
+        ..node.only(CONTAINER_FIELDS).read()?
+    })
 }
 
 /// What the API server validates in `resources`. Kubernetes' own type takes any key and any text.
@@ -74,6 +84,8 @@ struct ValidResources {
 struct ValidAmounts {
     cpu: Option<Cpu>,
     memory: Option<Memory>,
+    #[serde(rename = "temper.nri.io/cores")]
+    cores: Option<Cores>,
 }
 
 #[derive(Deserialize, PartialEq, PartialOrd)]
@@ -102,9 +114,25 @@ impl TryFrom<Number> for Memory {
     }
 }
 
+#[derive(Deserialize, PartialEq)]
+#[serde(try_from = "Number")]
+struct Cores(u16);
+
+impl TryFrom<Number> for Cores {
+    type Error = String;
+
+    fn try_from(Number::Text(text): Number) -> Result<Self, String> {
+        let refusal = |_| format!("{} is not a number of cores; write it as 3", quoted(&text));
+        text.parse().map(Self).map_err(refusal)
+    }
+}
+
 /// Reads the `resources` of a pod or container, and checks them while their lines are still known.
 pub fn read_resources(node: &Node) -> Result<ResourceRequirements, Fault> {
     let ValidResources { requests, limits, .. } = node.read()?;
+    if requests.cores.is_some() && requests.cores != limits.cores {
+        return Err(node.fault(format!("{CORES_RESOURCE} needs a limit that equals its request")));
+    }
     let above = if limits.cpu.is_some() && requests.cpu > limits.cpu {
         "cpu"
     } else if limits.memory.is_some() && requests.memory > limits.memory {

@@ -306,6 +306,15 @@ fn pod_level_resources_count_once() {
 #[test]
 fn a_plan_warns_where_pods_do_not_fit() {
     use WarningKind::*;
+    let with_cores = |cores: &str| {
+        let limits = format!("limits: {{temper.nri.io/cores: {cores}}}, requests");
+        pod("a", "normal", "1").replace("requests", &limits)
+    };
+    let probed =
+        |tier| pod("a", tier, "0").replace("resources", "readinessProbe: {grpc: {}}, resources");
+    for bad in [with_cores("1.5"), with_cores("1").replace("cpu", "temper.nri.io/cores: 2, cpu")] {
+        assert!(parse(&bad).unwrap_err().problem.contains("temper.nri.io/cores"), "{bad}");
+    }
     let init = "{kind: Pod, spec: {initContainers: [{name: s, restartPolicy: Always, resources: {requests: {cpu: 1}}}, {name: i, resources: {requests: {cpu: 8}}}], containers: [{name: a}]}}";
     let cases = [
         (pod("a", "normal", "4") + &pod("b", "low", "4"), vec![]),
@@ -314,6 +323,12 @@ fn a_plan_warns_where_pods_do_not_fit() {
         (pod("a", "critical", "5") + &pod("b", "low", "3"), vec![SharedPoolShort]),
         (pod("a", "critical", "8"), vec![Demoted]),
         (pod("a", "urgent", "1"), vec![IgnoredSetting]),
+        (with_cores("3"), vec![]),
+        (with_cores("'3'") + &pod("b", "normal", "4"), vec![SharedPoolShort]),
+        (with_cores("4"), vec![Unschedulable, Demoted]),
+        (pod("x", "critical", "1").replace("name: a", "name: istio-proxy"), vec![SidecarOwnsCores]),
+        (probed("background") + &pod("b", "normal", "1"), vec![ProbesAtRisk]),
+        (probed("normal") + &pod("b", "high", "1"), vec![]),
     ];
     for (text, kinds) in cases {
         let warnings = planned(&text, "", 1).warnings;

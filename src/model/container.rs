@@ -3,11 +3,15 @@
 use std::{collections::BTreeMap, fmt};
 
 use super::{
+    cpuset::CpuSet,
     devices::{GpuCount, RuntimeSpec},
     millicores::{Limit, Millicores},
     text::printable,
     word::words,
 };
+
+/// The extended resource by which a container requests whole cores.
+pub const CORES_RESOURCE: &str = "temper.nri.io/cores";
 
 words! {
     /// A container's rank when CPU is short. A higher tier sorts first.
@@ -123,6 +127,11 @@ pub struct Container {
     pub request: Millicores,
     /// Its own CPU limit, if it has one.
     pub limit: Option<Limit>,
+    /// The IDs that the kubelet gave it for its request of [`CORES_RESOURCE`]. They only count its
+    /// cores, and are no CPU numbers.
+    pub core_ids: CpuSet,
+    /// Whether its manifest gives it a probe. NRI does not say.
+    pub has_probe: bool,
     /// Whether NVIDIA's legacy hook gave it a GPU, which any update by the runtime can take away.
     pub has_hooked_gpu: bool,
     /// It has such a GPU and its cgroup cannot be written, so its cpuset can never change.

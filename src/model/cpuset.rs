@@ -19,12 +19,22 @@ pub const MAX_CPU: usize = 65_535;
 /// container has the same set.
 #[derive(Clone, Debug, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct CpuSet(Arc<BitSet>);
+pub struct CpuSet {
+    bits: Arc<BitSet>,
+    /// Placement asks for the size of every core many times in each reply.
+    len: usize,
+}
+
+impl From<BitSet> for CpuSet {
+    fn from(bits: BitSet) -> Self {
+        Self { len: bits.count(), bits: bits.into() }
+    }
+}
 
 impl Default for CpuSet {
     fn default() -> Self {
         static EMPTY: LazyLock<Arc<BitSet>> = LazyLock::new(Arc::default);
-        Self(EMPTY.clone())
+        Self { bits: EMPTY.clone(), len: 0 }
     }
 }
 
@@ -36,41 +46,41 @@ pub struct BadCpuList(String);
 impl CpuSet {
     /// Returns the CPUs in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
-        self.0.iter()
+        self.bits.iter()
     }
 
-    /// Counts the CPUs, in time that grows with the highest of them.
+    /// Returns the number of CPUs.
     pub fn len(&self) -> usize {
-        self.0.count()
+        self.len
     }
 
     /// Whether the set has no CPU. NRI reads such a cpuset as "no change".
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.len == 0
     }
 
     /// Whether the set has the CPU with this OS number.
     pub fn contains(&self, cpu: usize) -> bool {
-        self.0.contains(cpu)
+        self.bits.contains(cpu)
     }
 
     /// Whether `other` has every CPU of this set. That holds for an empty set.
     pub fn is_subset(&self, other: &Self) -> bool {
-        self.0.is_subset(&other.0)
+        self.bits.is_subset(&other.bits)
     }
 
     /// Whether the two sets have a CPU in common.
     pub fn overlaps(&self, other: &Self) -> bool {
-        !self.0.is_disjoint(&other.0)
+        !self.bits.is_disjoint(&other.bits)
     }
 
     /// Returns the CPUs that are in any of `sets`.
     pub fn union<'a>(sets: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut all = BitSet::new();
         for set in sets {
-            all.union_with(&set.0);
+            all.union_with(&set.bits);
         }
-        Self(all.into())
+        all.into()
     }
 }
 
@@ -78,7 +88,7 @@ impl CpuSet {
 /// reply's time on a large node.
 impl PartialEq for CpuSet {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0) || (self.is_subset(other) && other.is_subset(self))
+        Arc::ptr_eq(&self.bits, &other.bits) || (self.len == other.len && self.is_subset(other))
     }
 }
 
@@ -102,15 +112,15 @@ impl ops::Sub for &CpuSet {
     type Output = CpuSet;
 
     fn sub(self, other: Self) -> CpuSet {
-        let mut rest = BitSet::clone(&self.0);
-        rest.difference_with(&other.0);
-        CpuSet(rest.into())
+        let mut rest = BitSet::clone(&self.bits);
+        rest.difference_with(&other.bits);
+        rest.into()
     }
 }
 
 impl FromIterator<usize> for CpuSet {
     fn from_iter<I: IntoIterator<Item = usize>>(cpus: I) -> Self {
-        Self(Arc::new(cpus.into_iter().collect()))
+        cpus.into_iter().collect::<BitSet>().into()
     }
 }
 
@@ -128,7 +138,7 @@ impl FromStr for CpuSet {
                 _ => return Err(bad()),
             }
         }
-        Ok(Self(cpus.into()))
+        Ok(cpus.into())
     }
 }
 

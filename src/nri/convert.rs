@@ -8,7 +8,7 @@ use super::wire::api;
 use crate::{
     config::annotations::is_our_annotation,
     model::{
-        container::{Container, Pod, Qos},
+        container::{CORES_RESOURCE, Container, Pod, Qos},
         cpuset::CpuSet,
         devices::RuntimeSpec,
         millicores::{Limit, Millicores},
@@ -56,6 +56,11 @@ pub fn live_containers(mut listed: api::SynchronizeRequest) -> Vec<RuntimeContai
 pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeContainer {
     let cpu = &container.linux.resources.cpu;
     let pod_cpu = &pod.linux.pod_resources.cpu;
+    // The kubelet passes this on from the device plugin. One that CRI-O has copied from the pod's own
+    // annotations would escape the ResourceQuota.
+    let core_ids = find(&container.annotations, CORES_RESOURCE)
+        .filter(|_| find(&pod.annotations, CORES_RESOURCE).is_none())
+        .and_then(|ids| text(ids).parse().ok());
     let annotations = pod.annotations.iter().filter(|entry| is_our_annotation(&text(&entry.key)));
     let pod = Pod {
         id: if pod.id.is_empty() { &container.pod_sandbox_id } else { &pod.id }.clone(),
@@ -95,6 +100,7 @@ pub fn container(pod: &api::PodSandbox, container: &api::Container) -> RuntimeCo
             image: text(annotated_image.unwrap_or(&container.image.name)).into(),
             request,
             limit,
+            core_ids: core_ids.unwrap_or_default(),
             ..Container::default()
         }
         .with(&given),

@@ -7,20 +7,26 @@ use crate::{
         rule::Rule,
     },
     model::{
-        container::{Container, CpusetScope, Placement, Qos, Tier},
+        container::{CORES_RESOURCE, Container, CpusetScope, Placement, Qos, Tier},
         millicores::Millicores,
         topology::Topology,
         word::Word,
     },
 };
 
+const SYSTEM_CLASSES: [&str; 2] = ["system-node-critical", "system-cluster-critical"];
+
 /// What the rules, the annotations and the PriorityClass decide for one container.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub tier: Tier,
     pub tier_basis: Basis,
+    /// The tier was chosen for this container, and not for its whole pod.
+    pub tier_names_container: bool,
+    /// How many cores it has requested as a resource, if it may have them.
+    pub cores: usize,
     pub profile: Option<(AppliedProfile, Basis)>,
-    /// The number of hot threads that a rule or annotation gives.
+    /// The number of hot threads that a rule, an annotation or its request for cores gives.
     pub threads: Option<u32>,
     /// The placement that it asks for, which it may not get.
     pub placement: Option<Placement>,
@@ -41,6 +47,8 @@ pub enum Basis {
     /// The config's rules are numbered from 1.
     #[error("by rule {0}")]
     Rule(usize),
+    #[error("by its request for cores")]
+    Resource,
     #[error("by annotation")]
     Annotation,
     #[error("by PriorityClass")]
@@ -58,16 +66,27 @@ impl Settings {
     pub fn of(container: &Container, config: &Config, topology: &Topology) -> Self {
         let mut resolver =
             Resolver { container, config, complaints: annotations::unknown(container).collect() };
-        let (tier, tier_basis) = resolver.tier();
+        let cores = resolver.cores();
+        let (tier, tier_basis) = resolver.tier(cores);
+        let tier_names_container = match tier_basis {
+            Basis::Rule(number) => config.rules[number - 1].names_container(),
+            Basis::Annotation => {
+                annotations::find(container, "tier").is_some_and(|it| it.names_container)
+            }
+            basis => basis == Basis::Resource,
+        };
         let sandboxed = config.sandboxed_runtimes.matches(&container.pod.runtime);
         let threads = resolver
             .by_rule(|rule| rule.set.threads)
             .map(|(_, threads)| threads)
-            .or_else(|| resolver.annotation("threads", parse_thread_count));
+            .or_else(|| resolver.annotation("threads", parse_thread_count))
+            .or((cores > 0).then_some(cores as u32));
         let profile = resolver.profile(topology, threads).filter(|_| !sandboxed);
         Self {
             tier,
             tier_basis,
+            tier_names_container,
+            cores,
             sees_all_cpus: resolver.sees_all_cpus(profile.as_ref()),
             profile,
             sandboxed,
@@ -102,11 +121,23 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn tier(&mut self) -> (Tier, Basis) {
+    fn cores(&mut self) -> usize {
+        let cores = self.container.core_ids.len();
+        if cores > 0 && self.is_trusted_with(&format!("{CORES_RESOURCE}: {cores}")) {
+            cores
+        } else {
+            0
+        }
+    }
+
+    fn tier(&mut self, cores: usize) -> (Tier, Basis) {
         let pod = &self.container.pod;
         let needs_trust = |tier| tier < Tier::Normal;
         if let Some((number, tier)) = self.by_rule(|rule| rule.set.tier) {
             return (tier, Basis::Rule(number));
+        }
+        if cores > 0 {
+            return (Tier::Critical, Basis::Resource);
         }
         if let Some(tier) = self.by_annotation("tier", needs_trust) {
             return (tier, Basis::Annotation);
@@ -117,7 +148,10 @@ impl Resolver<'_> {
         {
             return (tier, Basis::PriorityClass);
         }
-        if pod.qos == Qos::BestEffort && pod.namespace != "kube-system" {
+        // A node's own agents often have no requests, and need not be in a trusted namespace.
+        let class = pod.priority.class.as_deref().unwrap_or_default();
+        let is_system = pod.namespace == "kube-system" || SYSTEM_CLASSES.contains(&class);
+        if pod.qos == Qos::BestEffort && !is_system {
             return (Tier::Background, Basis::BestEffort);
         }
         (Tier::Normal, Basis::Default)
@@ -140,7 +174,9 @@ impl Resolver<'_> {
         };
         // A pod's profile is not meant for its small sidecars.
         if name.trim().eq_ignore_ascii_case("none")
-            || (!names_container && container.request < Millicores::ONE_CPU)
+            || (!names_container
+                && container.request < Millicores::ONE_CPU
+                && container.core_ids.is_empty())
         {
             return None;
         }
@@ -214,7 +250,7 @@ impl Resolver<'_> {
 
 fn tier_of_class(class: &str) -> Option<Tier> {
     match class {
-        "system-node-critical" | "system-cluster-critical" => Some(Tier::High),
+        _ if SYSTEM_CLASSES.contains(&class) => Some(Tier::High),
         _ => Tier::from_word(class.strip_prefix("temper-")?).ok(),
     }
 }
@@ -308,6 +344,28 @@ mod tests {
             (Tier::Normal, false, 3)
         );
         assert_eq!(treat(&container("a", "low", 0), config).tier, Tier::Low);
+    }
+
+    #[test]
+    fn a_system_class_that_is_refused_still_keeps_a_pod_out_of_background() {
+        let mut c = container("a", "", 0);
+        (c.pod.qos, c.pod.priority.class) = (Qos::BestEffort, Some("system-node-critical".into()));
+        let settings = treat(&c, "trustedNamespaces: [infra]");
+        assert_eq!((settings.tier, settings.complaints.len()), (Tier::Normal, 1));
+    }
+
+    #[test]
+    fn requested_cores_take_trust_and_give_the_tier_and_the_threads() {
+        let mut c = container("a", "low", 100).annotated("profile", "onnx");
+        c.core_ids = (0..3).collect();
+        let settings = treat(&c, "");
+        assert_eq!(
+            (settings.tier, settings.cores, settings.exclusive_threads()),
+            (Tier::Critical, 3, 3)
+        );
+        let settings = treat(&c, "trustedNamespaces: []");
+        assert_eq!((settings.tier, settings.cores), (Tier::Low, 0));
+        assert!(settings.complaints[0].contains("refused temper.nri.io/cores: 3"));
     }
 
     #[test]

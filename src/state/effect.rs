@@ -29,6 +29,8 @@ pub enum Effect {
     Save(Checkpoint),
     /// Bring the Node's labels and the pods' Events up to date.
     ReportToCluster,
+    /// Offer cores with these IDs to the kubelet.
+    OfferCores(CpuSet),
     /// Listen on this address, or on none, then send `Event::MetricsPort`.
     ServeMetrics(Option<SocketAddr>),
     /// End the process.

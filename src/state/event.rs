@@ -1,6 +1,10 @@
 //! Everything that can happen to the node.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +57,8 @@ pub enum Event {
     Roles(RolesByContainer),
     /// Interrupts have been moved or checked, or are no longer kept off any core.
     Interrupts(Option<InterruptReport>),
+    /// The kubelet has taken the offer of cores, or has not for this reason.
+    DevicePlugin(Option<String>),
     /// The metrics port is as configured, or cannot be opened for this reason.
     MetricsPort(Option<String>),
 }
@@ -146,6 +152,8 @@ pub struct ClusterView {
     pub priorities: Option<Priorities>,
     /// This is `None` until the Node has been read.
     pub annotations: Option<NodeAnnotations>,
+    /// The UIDs of the pods that have a probe.
+    pub probed_pods: BTreeSet<String>,
     /// The Node's labels.
     pub labels: BTreeMap<String, String>,
     /// The last error, for as long as the API fails.

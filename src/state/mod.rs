@@ -76,6 +76,8 @@ pub struct Options {
     pub enforces_tiers: bool,
     /// The plugin may write cpusets to cgroups. That takes cgroup v2, and no `--scheduler off`.
     pub writes_cgroups: bool,
+    /// The kubelet is told how many cores can be requested as a resource.
+    pub offers_cores: bool,
     /// The plugin exits if the scheduler cannot be loaded.
     pub requires_scheduler: bool,
     /// The plugin exits once an uninstall is complete, and does not wait for a signal.
@@ -91,6 +93,7 @@ enum Topic {
     Config,
     ConfigWarnings,
     Interrupts,
+    DevicePlugin,
     Metrics,
     NodeObject,
     Profiles,
@@ -216,6 +219,7 @@ impl Node {
                 );
                 self.interrupts = report;
             }
+            Event::DevicePlugin(problem) => self.set_problem(Topic::DevicePlugin, problem),
             Event::MetricsPort(problem) => self.set_problem(Topic::Metrics, problem),
         }
         self.set_problem(Topic::Cgroups, self.reconciler.cgroup_error());
@@ -230,6 +234,9 @@ impl Node {
         if mem::take(&mut self.has_unpublished_change) {
             effects.push(Effect::ReportToCluster);
             effects.push(Effect::ClassifyThreads(self.classified_containers()));
+            if self.options.offers_cores && self.inherited.is_none() {
+                effects.push(Effect::OfferCores(self.offered_core_ids()));
+            }
             // Before the first Synchronize, the earlier process's checkpoint is the better one.
             effects.extend(self.inherited.is_none().then(|| Effect::Save(self.checkpoint())));
             effects

@@ -162,6 +162,7 @@ impl Simulation<'_> {
                 let mut new = container(name, &tier.to_string(), self.request(size).0);
                 new.pod.qos = if guaranteed { Qos::Guaranteed } else { Qos::Burstable };
                 new.has_hooked_gpu = quirk == 0;
+                new.core_ids = (0..if quirk == 6 { 2 } else { 0 }).collect();
                 let quirks = [
                     ("ignore", "true"),
                     ("placement", "confined"),
@@ -330,15 +331,21 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
         let (cores, held, request) = (cores_in(owned), capacity(owned), container.request);
         let has_profile = container.pod.annotations.contains_key("profile.temper.nri.io");
         let threads = if has_profile { request.whole_cpus() as usize } else { 0 };
+        let requested = container.core_ids.len();
+        let threads = threads.max(requested);
         let is_needed =
             |cpus: &CpuSet| held.less(capacity(cpus)) < request || cores.len() <= threads;
         assert!(cores.iter().all(|core| is_needed(&core.cpus)), "a core too many");
         assert!(
-            held <= request || capacity(&pools.shared_cpus) >= uncovered,
+            held <= request
+                || cores.len() <= requested
+                || capacity(&pools.shared_cpus) >= uncovered,
             "a soft core should have yielded"
         );
 
-        if settings.tier != Tier::Critical || request < Millicores::ONE_CPU || settings.ignore {
+        let is_too_small = request < Millicores::ONE_CPU && requested == 0;
+        assert!(cores.len() >= requested || free.is_empty(), "a requested core was left free");
+        if settings.tier != Tier::Critical || is_too_small || settings.ignore {
             assert!(owned.is_empty());
         } else if held < request || cores.len() < threads {
             assert!(*placement != Placement::Confined, "confined to too few cores");
@@ -354,7 +361,8 @@ fn check_rules(runtime: &Runtime, owned_before: &BTreeMap<String, CpuSet>) {
         }
         if let Some(before) = owned_before.get(&container.id).filter(|_| equal_cores) {
             let kept = before & owned;
-            let firm = cores_in(before).len().min(request.0 as usize / 1000 / topology.smt_width());
+            let firm = requested.max(request.0 as usize / 1000 / topology.smt_width());
+            let firm = firm.min(cores_in(before).len());
             assert!(cores_in(&kept).len() >= firm, "{} lost a firm core", container.id);
         }
 

@@ -154,6 +154,18 @@ impl Node {
         }
     }
 
+    /// The IDs that containers have stay on offer, because a kubelet that restarts can refuse a pod
+    /// whose devices have gone.
+    pub(super) fn offered_core_ids(&self) -> CpuSet {
+        let in_use =
+            CpuSet::union(self.containers.iter().map(|it| &it.resolved.container.core_ids));
+        let unused = (0..).filter(|&id| !in_use.contains(id));
+        in_use
+            .iter()
+            .chain(unused.take(self.plan.offered_cores.saturating_sub(in_use.len())))
+            .collect()
+    }
+
     pub(super) fn classified_containers(&self) -> Vec<ClassifiedContainer> {
         let classified = |(tracked, assignment): (&TrackedContainer, &Assignment)| {
             let ResolvedContainer { settings, scattered_gpus, .. } = &tracked.resolved;

@@ -526,3 +526,14 @@ fn requests_that_grow_to_the_pods_first_limit_still_count_in_full() {
         assert_eq!(owned_counts(&runtime).iter().sum::<usize>(), 8);
     }
 }
+
+#[test]
+fn the_offer_of_cores_follows_firm_grants_and_the_mode_and_keeps_those_in_use() {
+    let mut runtime = Runtime::new(uniform(6, 2));
+    assert_eq!(runtime.node.offered_core_ids(), cpus("0-4"));
+    runtime.create(Container { core_ids: cpus("3-4"), ..container("requested", "", 100) });
+    runtime.create(container("firm", "critical", 4000));
+    assert_eq!(runtime.node.offered_core_ids(), cpus("0,3-4"));
+    runtime.handle(safe_mode());
+    assert_eq!(runtime.node.offered_core_ids(), cpus("3-4"));
+}

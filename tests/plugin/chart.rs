@@ -159,6 +159,16 @@ fn a_new_pod_can_start_beside_the_old_one_on_either_network() {
 
 #[test]
 #[ignore = "needs Helm: make test-chart"]
+fn the_kubelets_device_plugins_are_mounted_only_to_offer_cores() {
+    for (values, count) in [("", 0), ("offerCores: true", 1)] {
+        let pod = Objects::render(values).unwrap().pod().to_string();
+        assert_eq!(pod.matches("--offer-cores").count(), count);
+        assert_eq!(pod.matches("/var/lib/kubelet/device-plugins").count(), 2 * count);
+    }
+}
+
+#[test]
+#[ignore = "needs Helm: make test-chart"]
 fn labels_and_annotations_are_strings_and_never_break_the_selector() {
     let values = "
 commonLabels: {team: ml, cost-centre: 1000000, app.kubernetes.io/name: other}
@@ -236,7 +246,7 @@ fn a_config_that_the_plugin_reads_is_accepted() {
     released.as_object_mut().unwrap().remove("metricsAddress");
     for config in [
         &released.to_string(),
-        "{reservedCpus: 0, systemRequest: 2, trustedNamespaces: [], bindMemory: 'True'}",
+        "{reservedCpus: 0, systemRequest: 2, trustedNamespaces: [], bindMemory: 'True', maxSoftCores: 0}",
         "{reservedCpus: '0-1, 4', systemRequest: 1500m, trustedNamespaces: [ml, 2024]}",
         "{rules: [{match: {priority: {min: 1000000}}, set: {threads: '3', placement: Confined}}]}",
         "{rules: [{match: {priority: 7, labels: {canary: true}}, set: {profile: none}}]}",
@@ -258,6 +268,7 @@ fn a_config_that_the_plugin_refuses_fails_the_install() {
         ("config: {systemRequest: lots}", "systemRequest"),
         ("config: {systemRequest: -1}", "systemRequest"),
         ("config: {trustedNamespaces: [{name: ml}]}", "trustedNamespaces"),
+        ("config: {maxSoftCores: -1}", "maxSoftCores"),
         ("config: {mode: fast}", "mode"),
         ("config: {mdoe: full}", "mdoe"),
         ("config: {rules: [{match: {namespace: a}}]}", "set"),

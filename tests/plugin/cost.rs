@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     FOUR_BY_TWO,
-    mock::{Connection, Plugin, both},
+    mock::{Connection, Plugin, both, container, field, pod},
 };
 
 const SAMPLES: usize = 1000;
@@ -34,16 +34,32 @@ fn a_hundred_idle_containers() {
     println!("{percent:.3}% of a CPU, {} KiB", plugin.resident_kib());
 }
 
-/// RunPodSandbox does no work, so it shows what the host's wake-ups cost.
-const CALLS: [(&str, &str); 3] =
-    [("CreateContainer", "normal"), ("CreateContainer", "critical"), ("RunPodSandbox", "normal")];
+/// The calls take turns. RunPodSandbox does no work, so it shows what the socket and the host cost.
+/// The last is an owner whose annotations ask for nearly every core of the larger machine.
+const CALLS: [(&str, &str, &str); 4] = [
+    ("RunPodSandbox", "normal", ""),
+    ("CreateContainer", "normal", ""),
+    ("CreateContainer", "critical", ""),
+    ("CreateContainer", "critical", "190"),
+];
 
-/// The median and p99 of each of `CALLS`, in milliseconds. They take turns.
-fn reply_times(runtime: &mut Connection) -> [[f64; 2]; 3] {
+fn event(name: &str, tier: &str, threads: &str) -> Vec<u8> {
+    let annotation = |key: &str, value| {
+        field(6, [field(1, format!("{key}.temper.nri.io")), field(2, value)].concat())
+    };
+    let mut pod = pod(name, tier);
+    if !threads.is_empty() {
+        pod.extend([annotation("profile", "onnx"), annotation("threads", threads)].concat());
+    }
+    [field(1, pod), field(2, container(name, 2000, ""))].concat()
+}
+
+/// The median and p99 of each of `CALLS`, in milliseconds.
+fn reply_times(runtime: &mut Connection) -> [[f64; 2]; 4] {
     let mut times = CALLS.map(|_| Vec::new());
     for life in 0..SAMPLES {
-        for ((method, tier), times) in CALLS.into_iter().zip(&mut times) {
-            let event = both(&format!("{tier}-{life:056}"), tier, 2000, "");
+        for ((method, tier, threads), times) in CALLS.into_iter().zip(&mut times) {
+            let event = event(&format!("{tier}{threads}-{life:052}"), tier, threads);
             // Creations never come back to back, and the state file is written in between.
             sleep(Duration::from_millis(5));
             let began = Instant::now();
@@ -58,27 +74,34 @@ fn reply_times(runtime: &mut Connection) -> [[f64; 2]; 3] {
     })
 }
 
+fn print_row(cpus: usize, containers: usize) {
+    let large = "synthetic:package:2 numa:1 l3:12 core:8 pu:2";
+    let (topology, owners, request) =
+        if cpus == 8 { (FOUR_BY_TWO, 1, 2000) } else { (large, 24, 8000) };
+    let mut plugin = Plugin::start_on(topology);
+    let resident = |number: usize| match number < owners {
+        true => both(&format!("{number:064}"), "critical", request, ""),
+        false => both(&format!("{number:064}"), ["normal", "low"][number % 2], 0, ""),
+    };
+    let listed: Vec<u8> = (0..containers).flat_map(resident).collect();
+    let (mut runtime, _) = plugin.synchronized(&listed);
+    let [[median, p99], others @ ..] = reply_times(&mut runtime);
+    let ratios = others.map(|times| format!("{:.1}, {:.1}", times[0] / median, times[1] / p99));
+    let memory = plugin.resident_kib() as f64 * 1024e-6;
+    println!(
+        "| {cpus} | {containers} | {median:.2}, {p99:.2} | {} | {memory:.0} |",
+        ratios.join(" | ")
+    );
+}
+
 #[test]
 #[ignore = "a measurement: make bench-cost"]
 fn replies_on_nodes_of_every_size() {
+    println!("\nEach cell has the median and p99. Replies are in multiples of the empty call.");
     println!(
-        "\n| CPUs | Containers | Median, ms | p99 | An owner's median | Its p99 | An empty call's p99 | Memory, MB |"
+        "| CPUs | Containers | An empty call, ms | No cores | An owner | `threads: 190` | Memory, MB |"
     );
-    let large = "synthetic:package:2 numa:1 l3:12 core:8 pu:2";
-    for (cpus, topology, owners, request) in [(8, FOUR_BY_TWO, 1, 2000), (384, large, 24, 8000)] {
-        for containers in [50, 500, 5000] {
-            let mut plugin = Plugin::start_on(topology);
-            let resident = |number: usize| match number < owners {
-                true => both(&format!("{number:064}"), "critical", request, ""),
-                false => both(&format!("{number:064}"), ["normal", "low"][number % 2], 0, ""),
-            };
-            let listed: Vec<u8> = (0..containers).flat_map(resident).collect();
-            let (mut runtime, _) = plugin.synchronized(&listed);
-            let [[median, p99], [owner_median, owner_p99], [_, floor]] = reply_times(&mut runtime);
-            let memory = plugin.resident_kib() as f64 * 1024e-6;
-            println!(
-                "| {cpus} | {containers} | {median:.2} | {p99:.2} | {owner_median:.2} | {owner_p99:.2} | {floor:.2} | {memory:.0} |"
-            );
-        }
+    for (cpus, containers) in [(8, 50), (8, 500), (384, 50), (384, 500), (384, 5000)] {
+        print_row(cpus, containers);
     }
 }

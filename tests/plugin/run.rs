@@ -191,6 +191,20 @@ fn a_stock_cuda_image_gets_the_shared_pool_on_a_node_with_no_gpu() {
 }
 
 #[test]
+fn only_the_kubelet_can_say_that_a_container_has_requested_cores() {
+    let mut plugin = Plugin::start();
+    let (mut runtime, _) = plugin.synchronized(&[]);
+    let ids = field(6, [field(1, "temper.nri.io/cores"), field(2, "2,0")].concat());
+    for (name, on_the_pod, cpus) in [("forged", &ids[..], "0-7"), ("real", &[], "2-5")] {
+        let (pod, container) = (pod(name, "normal"), container(name, 100, ""));
+        let event =
+            [field(1, [&pod, on_the_pod].concat()), field(2, [container, ids.clone()].concat())];
+        let reply = runtime.call("CreateContainer", &event.concat());
+        assert_eq!(at(&reply, &[1, 6, 2, 2, 6]), [cpus.as_bytes()]);
+    }
+}
+
+#[test]
 fn a_second_plugin_in_the_same_folder_refuses_to_start() {
     let mut plugin = Plugin::start();
     let _runtime = plugin.synchronized(&[]);

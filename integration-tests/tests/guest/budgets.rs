@@ -34,6 +34,17 @@ pub fn high_preempts_as_it_wakes(guest: &Guest) -> Result<()> {
     expect("its wake-up p99, µs", guest.latency(pods[0].main(), WINDOW, 1700, 100)?.p99, ..100.0)
 }
 
+pub fn an_idle_background_pod_answers_its_probes_on_a_full_node(guest: &Guest) -> Result<()> {
+    let pods = guest.run_pods(&[
+        pod("probed", "background", "idle", 0),
+        pod("noise", "background", "spin 4", 1000),
+        pod("high", "high", "spin 4", 500),
+    ])?;
+    // Each wake-up stands for an HTTP probe that takes 1 ms to answer. A probe may take a second.
+    let late = guest.latency(pods[0].main(), WINDOW, 200_000, 1000)?.p99 / 1000.0;
+    expect("its wake-up p99, ms", late, ..500.0)
+}
+
 pub fn limits_hold(guest: &Guest) -> Result<()> {
     let limited = |threads, limit| {
         ContainerSpec::new(&format!("spin {threads}"), 100)

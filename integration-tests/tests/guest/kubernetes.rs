@@ -23,7 +23,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
     let values = json!({"hostNetwork": true, "config": {"trustedNamespaces": ["default"]}});
     let mut scenario = Scenario { guest, cluster: Cluster::start(guest)?, values };
     type Step<'a> = fn(&mut Scenario<'a>) -> Result<()>;
-    let steps: [(&str, Step); 11] = [
+    let steps: [(&str, Step); 12] = [
         ("observe", Scenario::observe_changes_no_cgroup),
         ("classes", Scenario::a_class_is_enough),
         ("rights", Scenario::its_account_can_only_label_its_node),
@@ -34,6 +34,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
         ("fallback", Scenario::the_kubelet_restarts_in_the_fallback),
         ("finding", Scenario::a_lasting_finding_is_an_event),
         ("uninstall", Scenario::an_uninstall_leaves_nothing),
+        ("cores", Scenario::cores_are_a_resource_while_the_plugin_runs),
         ("static policy", Scenario::the_static_policy_drops_it_to_tiers),
     ];
     for (name, step) in steps {
@@ -320,6 +321,38 @@ impl Scenario<'_> {
         )?;
         ensure!(self.noise_weight()? != "1", "the weight is still lowered");
         self.cluster.kubectl("get priorityclass temper-critical temper-background").map(drop)
+    }
+
+    fn await_offer(&self, cores: u32) -> Result<()> {
+        let path = r"={.status.allocatable.temper\.nri\.io/cores}=";
+        self.cluster
+            .await_output(&format!("get node guest -o jsonpath={path}"), &format!("={cores}="))
+    }
+
+    fn cores_are_a_resource_while_the_plugin_runs(&mut self) -> Result<()> {
+        self.cluster.kubectl("delete pods --all")?;
+        // With three of its four cores reserved, the node offers what one of two cores would.
+        self.values["offerCores"] = true.into();
+        self.values["config"]["reservedCpus"] = "0-5".into();
+        self.deploy()?;
+        self.await_offer(1)?;
+        let mut spec = plain("500m");
+        spec["containers"][0]["resources"]["limits"]["temper.nri.io/cores"] = 3.into();
+        self.create(json!({"name": "three"}), spec)?;
+        self.cluster.await_output("describe pod three", "Insufficient temper.nri.io/cores")?;
+
+        self.values["config"]["reservedCpus"] = "0-1".into();
+        self.deploy()?;
+        self.await_cpus(&[("three/main", "2-7")])?;
+        self.cluster
+            .await_output("describe pod three", "critical by its request for cores, confined")?;
+
+        self.cluster.restart_kubelet("none")?;
+        eventually(|| self.guest.sh("test -S /var/lib/kubelet/device-plugins/temper.sock"))?;
+        self.await_offer(3)?;
+        self.cluster.helm("uninstall temper -n kube-system")?;
+        self.await_offer(0)?;
+        self.cluster.await_output("get pod three -o jsonpath={.status.phase}", "Running")
     }
 
     fn the_static_policy_drops_it_to_tiers(&mut self) -> Result<()> {

@@ -69,6 +69,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             cases![
                 budgets::high_keeps_its_cpu_against_background,
                 budgets::high_preempts_as_it_wakes,
+                budgets::an_idle_background_pod_answers_its_probes_on_a_full_node,
                 budgets::limits_hold,
                 budgets::a_burst_is_saved_up_beside_the_quota,
                 budgets::pod_and_unit_limits_hold,

@@ -40,6 +40,9 @@ spec:
             - --scheduler={{ kindIs "bool" .Values.scheduler | ternary "off" (.Values.scheduler | default "auto") }}
             - --node-name=$(NODE_NAME)
             - --daemon-set=temper
+            {{- if .Values.offerCores }}
+            - --offer-cores
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ toJson . }}
             {{- end }}
@@ -88,7 +91,15 @@ spec:
             {{- if .Values.paths.kubelet }}
             - {name: cpu-policy, mountPath: /var/lib/kubelet/cpu_manager_state, readOnly: true}
             {{- end }}
+            {{- if .Values.offerCores }}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            {{- end }}
       volumes:
+        {{- if .Values.offerCores }}
+        # The kubelet keeps this folder here, whatever its root folder is.
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+        {{- end }}
         - name: config
           configMap:
             name: temper

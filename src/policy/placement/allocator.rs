@@ -1,16 +1,16 @@
 //! Deciding how many cores each owner holds.
 //!
-//! A core is firm if the container's request covers all its CPUs, and is then held for certain. Any
-//! further core is soft, and is held only while the shared pool has room for everyone's requests.
+//! A core is firm if the container's request covers all its CPUs, or if it was requested as a
+//! resource, and is then held for certain. Any further core is soft, and is held only while the
+//! shared pool has room for everyone's requests and the config allows that many.
 
 use std::collections::{BTreeSet, HashMap};
 
 use super::{
-    Grant, ResolvedContainer,
+    Grant, PlacementContext, ResolvedContainer,
     choose::{Need, choose},
 };
 use crate::model::{
-    cpuset::CpuSet,
     millicores::Millicores,
     topology::{CoreIndex, Topology},
 };
@@ -20,6 +20,10 @@ pub struct Claim<'a> {
     pub resolved: &'a ResolvedContainer,
     /// Its cores, with the firm ones first.
     pub cores: Vec<CoreIndex>,
+    /// How many CPUs those have.
+    width: usize,
+    /// What it would lack with no cores.
+    whole_need: Need,
     /// The cores that it gave up in this round, and would rather have back than any others.
     yielded: Vec<CoreIndex>,
 }
@@ -33,6 +37,21 @@ impl<'a> Claim<'a> {
     fn request(&self) -> Millicores {
         self.resolved.container.request
     }
+
+    fn uncovered(&self) -> Millicores {
+        self.request().less(Millicores::of_cpus(self.width))
+    }
+
+    /// Returns how many more cores it has requested as a resource.
+    fn lacks_requested(&self) -> usize {
+        self.resolved.settings.cores.saturating_sub(self.cores.len())
+    }
+
+    fn soft_core(&self) -> Option<CoreIndex> {
+        let exceeds_request = Millicores::of_cpus(self.width) > self.request();
+        let is_soft = exceeds_request && self.cores.len() > self.resolved.settings.cores;
+        self.cores.last().copied().filter(|_| is_soft)
+    }
 }
 
 /// The machine's cores while one plan is being made.
@@ -41,6 +60,7 @@ pub struct Allocator<'a> {
     free: BTreeSet<CoreIndex>,
     /// The requests of the `normal` and higher containers that may not own cores.
     shared_requests: Millicores,
+    max_soft_cores: Option<usize>,
     /// The claims, oldest first.
     pub claims: Vec<Claim<'a>>,
 }
@@ -48,13 +68,12 @@ pub struct Allocator<'a> {
 impl<'a> Allocator<'a> {
     /// Starts from whatever part of the `previous` grants is still possible.
     pub fn open(
-        topology: &'a Topology,
-        reserved: &CpuSet,
+        PlacementContext { topology, config, .. }: PlacementContext<'a>,
         shared_requests: Millicores,
         claimants: &[&'a ResolvedContainer],
         previous: &[Grant],
     ) -> Self {
-        let cores = topology.cores();
+        let (cores, reserved) = (topology.cores(), &config.reserved_on(topology));
         let mut free: BTreeSet<_> =
             (0..cores.len()).filter(|&core| !cores[core].cpus.overlaps(reserved)).collect();
         let ages: HashMap<&str, usize> = previous
@@ -71,13 +90,16 @@ impl<'a> Allocator<'a> {
             let held = age(resolved).map(|age| previous[age].cores.as_slice()).unwrap_or_default();
             // Matching by overlap lets a core outlive one of its CPUs going offline.
             let held = held.iter().filter_map(|cpus| topology.core_overlapping(cpus));
+            let held: Vec<_> = held.filter(|core| free.remove(core)).collect();
             claims.push(Claim {
                 resolved,
-                cores: held.filter(|core| free.remove(core)).collect(),
+                width: held.iter().map(|&core| cores[core].cpus.len()).sum(),
+                cores: held,
+                whole_need: Need::of(resolved, topology, &[]),
                 yielded: Vec::new(),
             });
         }
-        Self { topology, free, shared_requests, claims }
+        Self { topology, free, shared_requests, max_soft_cores: config.max_soft_cores, claims }
     }
 
     /// Returns what each claim holds, by CPU numbers, which stay valid if the topology changes.
@@ -102,19 +124,23 @@ impl<'a> Allocator<'a> {
         Millicores::of_cpus(self.width(cores))
     }
 
-    fn uncovered(&self, claim: &Claim) -> Millicores {
-        claim.request().less(self.capacity(&claim.cores))
-    }
-
-    /// Returns how many of the claim's cores its request covers entirely.
+    /// Returns how many of the claim's cores are firm.
     pub fn firm_count(&self, claim: &Claim) -> usize {
-        (0..=claim.cores.len())
-            .rfind(|&n| self.capacity(&claim.cores[..n]) <= claim.request())
-            .unwrap_or(0)
+        let widths = claim.cores.iter().scan(0, |width, &core| {
+            *width += self.width(&[core]);
+            Some(*width)
+        });
+        let covered = widths.take_while(|&width| Millicores::of_cpus(width) <= claim.request());
+        covered.count().max(claim.resolved.settings.cores.min(claim.cores.len()))
     }
 
-    fn soft_core(&self, claim: &Claim) -> Option<CoreIndex> {
-        claim.cores.last().copied().filter(|_| self.capacity(&claim.cores) > claim.request())
+    /// Returns how many cores are left for containers that request them as a resource. Those that
+    /// such containers hold count too, since Kubernetes subtracts them itself.
+    pub fn offered_cores(&self) -> usize {
+        let not_firm_otherwise = |claim: &Claim| {
+            claim.cores.len() - self.firm_count(claim).saturating_sub(claim.resolved.settings.cores)
+        };
+        self.free.len() + self.claims.iter().map(not_firm_otherwise).sum::<usize>()
     }
 
     fn wanted(&self, claim: &Claim) -> Vec<CoreIndex> {
@@ -123,43 +149,47 @@ impl<'a> Allocator<'a> {
 
     /// Returns what the claim still lacks.
     pub fn need(&self, claim: &Claim) -> Need {
-        Need::of(claim.resolved, self.topology, &claim.cores)
+        claim.whole_need.less(claim.width, claim.cores.len())
     }
 
     /// Returns the cores that the claim would hold if all that it wants were firm.
     pub fn obtainable(&self, claim: &Claim) -> Vec<CoreIndex> {
         let mut cores = [claim.cores.as_slice(), &self.wanted(claim)].concat();
+        let mut need = claim.whole_need.less(self.width(&cores), cores.len());
         let others = self.claims.iter().rev().filter(|other| other.id() != claim.id());
         for &soft in others.flat_map(|other| other.cores[self.firm_count(other)..].iter().rev()) {
-            if !Need::of(claim.resolved, self.topology, &cores).is_met() {
+            if !need.is_met() {
+                need = need.less(self.width(&[soft]), 1);
                 cores.push(soft);
             }
         }
         cores
     }
 
-    /// Returns the free core that the claim would take next, if the shared pool had room.
-    pub fn next_core(&self, claim: &Claim) -> Option<CoreIndex> {
-        let own = claim.yielded.iter().rfind(|core| self.free.contains(core));
-        own.copied().or_else(|| self.wanted(claim).first().copied())
+    /// Whether any core is left that could be owned.
+    pub fn has_free_core(&self) -> bool {
+        !self.free.is_empty()
     }
 
-    fn pool_suffices(&self) -> bool {
-        let owned: usize = self.claims.iter().map(|claim| self.width(&claim.cores)).sum();
-        let needed: Millicores = self
-            .claims
-            .iter()
-            .map(|claim| self.uncovered(claim))
-            .chain([self.shared_requests])
-            .sum();
+    /// Whether the config allows `more` soft cores than are held.
+    pub fn allows_soft_cores(&self, more: usize) -> bool {
+        let soft = self.claims.iter().map(|claim| claim.cores.len() - self.firm_count(claim));
+        self.max_soft_cores.is_none_or(|most| soft.sum::<usize>() + more <= most)
+    }
+
+    /// Whether every soft core that is held may stay.
+    fn has_room(&self) -> bool {
+        let owned: usize = self.claims.iter().map(|claim| claim.width).sum();
+        let needed = self.claims.iter().map(Claim::uncovered).chain([self.shared_requests]).sum();
         Millicores::of_cpus(self.topology.cpus().len() - owned) >= needed
+            && self.allows_soft_cores(0)
     }
 
     /// Applies the rules until nothing moves, because with unequal cores one step can make room for
     /// another. Planning again from the result therefore changes nothing.
     pub fn settle(&mut self) {
         for _ in 0..=self.topology.cores().len() {
-            let before = self.grants();
+            let before: Vec<_> = self.claims.iter().map(|claim| claim.cores.clone()).collect();
             // A round must depend on the grants alone, as the first of the next plan will.
             self.claims.iter_mut().for_each(|claim| claim.yielded.clear());
             let oldest_first = 0..self.claims.len();
@@ -167,7 +197,7 @@ impl<'a> Allocator<'a> {
             oldest_first.clone().for_each(|claim| self.take_firm(claim));
             oldest_first.clone().rev().for_each(|claim| self.yield_soft(claim));
             oldest_first.for_each(|claim| self.take_soft(claim));
-            if self.grants() == before {
+            if self.claims.iter().map(|claim| &claim.cores).eq(&before) {
                 break;
             }
         }
@@ -175,34 +205,45 @@ impl<'a> Allocator<'a> {
 
     fn take(&mut self, claim: usize, core: CoreIndex) {
         self.free.remove(&core);
+        self.claims[claim].width += self.width(&[core]);
         self.claims[claim].cores.push(core);
     }
 
+    fn release(&mut self, claim: usize, position: usize) -> CoreIndex {
+        let core = self.claims[claim].cores.remove(position);
+        self.claims[claim].width -= self.width(&[core]);
+        self.free.insert(core);
+        core
+    }
+
     fn give_up_last(&mut self, claim: usize) {
-        let claim = &mut self.claims[claim];
-        if let Some(core) = claim.cores.pop() {
-            claim.yielded.push(core);
-            self.free.insert(core);
+        if let Some(last) = self.claims[claim].cores.len().checked_sub(1) {
+            let core = self.release(claim, last);
+            self.claims[claim].yielded.push(core);
         }
     }
 
     fn shed_excess(&mut self, index: usize) {
         for position in (0..self.claims[index].cores.len()).rev() {
-            let mut rest = self.claims[index].cores.clone();
-            rest.remove(position);
-            if Need::of(self.claims[index].resolved, self.topology, &rest).is_met() {
-                self.free.insert(self.claims[index].cores.remove(position));
+            let Claim { cores, width, whole_need, .. } = &self.claims[index];
+            if whole_need.less(width - self.width(&[cores[position]]), cores.len() - 1).is_met() {
+                self.release(index, position);
             }
         }
     }
 
     fn is_firm_for(&self, claim: usize, core: CoreIndex) -> bool {
-        self.capacity(&[core]) <= self.uncovered(&self.claims[claim])
+        let claim = &self.claims[claim];
+        claim.lacks_requested() > 0 || self.capacity(&[core]) <= claim.uncovered()
     }
 
     fn take_firm(&mut self, claim: usize) {
+        let (cpus, cores) = (self.claims[claim].uncovered(), self.claims[claim].lacks_requested());
+        if cpus < Millicores::ONE_CPU && cores == 0 {
+            return;
+        }
         let wanted = self.wanted(&self.claims[claim]);
-        let free_cores_suffice = self.capacity(&wanted) >= self.uncovered(&self.claims[claim]);
+        let free_cores_suffice = self.capacity(&wanted) >= cpus && wanted.len() >= cores;
         for core in wanted {
             if self.is_firm_for(claim, core) {
                 self.take(claim, core);
@@ -212,7 +253,7 @@ impl<'a> Allocator<'a> {
             return;
         }
         for victim in (0..self.claims.len()).rev() {
-            while let Some(core) = self.soft_core(&self.claims[victim])
+            while let Some(core) = self.claims[victim].soft_core()
                 && self.is_firm_for(claim, core)
             {
                 self.give_up_last(victim);
@@ -222,19 +263,25 @@ impl<'a> Allocator<'a> {
     }
 
     fn yield_soft(&mut self, claim: usize) {
-        while self.soft_core(&self.claims[claim]).is_some() && !self.pool_suffices() {
+        while self.claims[claim].soft_core().is_some() && !self.has_room() {
             self.give_up_last(claim);
         }
     }
 
     fn take_soft(&mut self, claim: usize) {
+        // Choosing is slow on a large machine, so one choice serves for as long as it can.
+        let mut chosen = Vec::new().into_iter();
         while !self.need(&self.claims[claim]).is_met() {
-            let Some(core) = self.next_core(&self.claims[claim]) else {
-                return;
-            };
+            let is_free = |core: &CoreIndex| self.free.contains(core);
+            let own = self.claims[claim].yielded.iter().copied().rfind(is_free);
+            let next = own.or_else(|| chosen.find(is_free)).or_else(|| {
+                chosen = self.wanted(&self.claims[claim]).into_iter();
+                chosen.next()
+            });
+            let Some(core) = next else { return };
             let firm = self.is_firm_for(claim, core);
             self.take(claim, core);
-            if firm || self.pool_suffices() {
+            if firm || self.has_room() {
                 continue;
             }
             self.give_up_last(claim);

@@ -1,14 +1,10 @@
 //! Choosing which of the free cores a container takes: near its devices, and close together.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::ResolvedContainer;
 use crate::model::{
     cpuset::CpuSet,
-    millicores::Millicores,
     topology::{Core, CoreIndex, Topology},
 };
 
@@ -27,14 +23,18 @@ pub struct Need {
 }
 
 impl Need {
-    /// Works out what is left of its request and its exclusive threads, beyond the cores that it
+    /// Works out what is left of its request and of the cores that it wants, beyond those that it
     /// holds.
     pub fn of(resolved: &ResolvedContainer, topology: &Topology, held: &[CoreIndex]) -> Self {
         let width = held.iter().map(|&core| topology.cores()[core].cpus.len()).sum();
-        Self {
-            cpus: resolved.container.request.less(Millicores::of_cpus(width)).whole_cpus() as usize,
-            cores: resolved.settings.exclusive_threads().saturating_sub(held.len()),
-        }
+        let (request, settings) = (resolved.container.request, &resolved.settings);
+        let cores = settings.exclusive_threads().max(settings.cores);
+        Self { cpus: request.whole_cpus() as usize, cores }.less(width, held.len())
+    }
+
+    /// Returns what would be left after taking so many cores with so many CPUs in all.
+    pub fn less(self, cpus: usize, cores: usize) -> Self {
+        Self { cpus: self.cpus.saturating_sub(cpus), cores: self.cores.saturating_sub(cores) }
     }
 
     /// Whether it lacks nothing.
@@ -89,11 +89,21 @@ fn nearest_together(
     if need.is_met() {
         return Vec::new();
     }
-    let chooser = Chooser { cores: topology.cores(), held, need };
-    let scopes =
-        [CACHE, NODE, PACKAGE, MACHINE].map(|level| chooser.split(free, level).into_values());
-    let options =
-        scopes.into_iter().flatten().map(|scope| (chooser.fill_from(&scope), scope.len()));
+    let cores = topology.cores();
+    let held_in = [NODE, CACHE].map(|level| (level, count_by(cores, held, level)));
+    let chooser = Chooser { cores, held, held_in, need };
+    let by_level = [CACHE, NODE, PACKAGE, MACHINE].map(|level| {
+        let mut sorted = free.to_vec();
+        sorted.sort_by_key(|&core| level(&cores[core]));
+        (level, sorted)
+    });
+    let scopes = by_level
+        .iter()
+        .flat_map(|(level, sorted)| sorted.chunk_by(|&a, &b| level(&cores[a]) == level(&cores[b])));
+    // A scope that falls short can never beat the whole machine.
+    let is_enough = |scope: &[CoreIndex]| need.less(chooser.width(scope), scope.len()).is_met();
+    let scopes = scopes.filter(|scope| scope.len() == free.len() || is_enough(scope));
+    let options = scopes.map(|scope| (chooser.fill_from(scope), scope.len()));
     // Among equals the tightest scope wins, which keeps the large ones whole for large claims.
     options
         .min_by_key(|(picked, room)| (chooser.cost(picked), *room))
@@ -101,21 +111,23 @@ fn nearest_together(
         .unwrap_or_default()
 }
 
+/// Counts the `chosen` cores in each part of a level, by the part's number.
+fn count_by(cores: &[Core], chosen: &[CoreIndex], level: Level) -> Vec<usize> {
+    let parts = chosen.iter().map(|&core| level(&cores[core]));
+    let mut counts = vec![0; parts.clone().max().map_or(0, |last| last + 1)];
+    parts.for_each(|part| counts[part] += 1);
+    counts
+}
+
 struct Chooser<'a> {
     cores: &'a [Core],
     held: &'a [CoreIndex],
+    /// How many cores are held in each NUMA node, and in each cache.
+    held_in: [(Level, Vec<usize>); 2],
     need: Need,
 }
 
 impl Chooser<'_> {
-    fn split(&self, cores: &[CoreIndex], level: Level) -> BTreeMap<usize, Vec<CoreIndex>> {
-        let mut parts = BTreeMap::<_, Vec<_>>::new();
-        for &core in cores {
-            parts.entry(level(&self.cores[core])).or_default().push(core);
-        }
-        parts
-    }
-
     fn width(&self, cores: &[CoreIndex]) -> usize {
         cores.iter().map(|&core| self.cores[core].cpus.len()).sum()
     }
@@ -123,14 +135,14 @@ impl Chooser<'_> {
     /// Takes cores from `scope` until the need is met. It prefers fast and wide cores, then those
     /// beside the ones held, then the NUMA node and cache with most room.
     fn fill_from(&self, scope: &[CoreIndex]) -> Vec<CoreIndex> {
-        let preferences = [NODE, CACHE]
-            .map(|level| (level, self.split(self.held, level), self.split(scope, level)));
+        let preferences = (self.held_in.each_ref())
+            .map(|(level, held)| (level, held, count_by(self.cores, scope, *level)));
         let mut order = scope.to_vec();
         order.sort_by_cached_key(|&index| {
             let core = &self.cores[index];
             let nearness = preferences.each_ref().map(|(level, held, free)| {
                 let part = level(core);
-                (!held.contains_key(&part), Reverse(free.get(&part).map(Vec::len)), part)
+                (held.get(part).is_none_or(|&count| count == 0), Reverse(free[part]), part)
             });
             (core.kind, Reverse(core.cpus.len()), nearness)
         });
@@ -146,7 +158,7 @@ impl Chooser<'_> {
     /// Rates a choice. Lower is better, and earlier figures count before later ones.
     fn cost(&self, picked: &[CoreIndex]) -> [usize; 6] {
         let all = [self.held, picked].concat();
-        let span = |level| self.split(&all, level).len();
+        let span = |level| count_by(self.cores, &all, level).iter().filter(|&&n| n > 0).count();
         let shortfall = self.need.cpus.saturating_sub(self.width(picked))
             + self.need.cores.saturating_sub(picked.len());
         let slowness = picked.iter().map(|&core| self.cores[core].kind).sum();

@@ -12,7 +12,7 @@ mod tests;
 
 use std::{collections::HashMap, path::PathBuf};
 
-pub use reason::Demotion;
+pub use reason::{Demotion, probe_caution};
 pub use recover::{could_assign, recover};
 use serde::{Deserialize, Serialize};
 
@@ -80,7 +80,10 @@ impl ResolvedContainer {
             (self.settings.tier != Tier::Critical, Ineligible::NotCritical),
             (mode == Mode::Tiers, Ineligible::ModeTiers),
             (self.settings.placement == Some(Placement::Open), Ineligible::AsksForOpen),
-            (self.container.request < Millicores::ONE_CPU, Ineligible::SmallRequest),
+            (
+                self.container.request < Millicores::ONE_CPU && self.settings.cores == 0,
+                Ineligible::SmallRequest,
+            ),
         ];
         conditions.into_iter().find_map(|(applies, why)| applies.then_some(why))
     }
@@ -143,6 +146,8 @@ pub struct Plan {
     pub shared: CpuSet,
     /// The owned CPUs that `low` and `background` may borrow.
     pub lent: CpuSet,
+    /// How many cores the node has for containers that request them as a resource.
+    pub offered_cores: usize,
     /// The grants, oldest first. The next plan starts from them.
     pub grants: Vec<Grant>,
     /// There is one for each container, in the order that they were given.
@@ -166,19 +171,12 @@ fn settle<'a>(
     containers: &[&'a ResolvedContainer],
     previous: &[Grant],
 ) -> Allocator<'a> {
-    let PlacementContext { topology, config, .. } = context;
     let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
         containers.iter().partition(|resolved| resolved.ineligibility(context.mode).is_none());
     let shared_requests =
         others.iter().filter(|resolved| !resolved.settings.tier.is_below_normal());
     let shared_requests = shared_requests.map(|resolved| resolved.container.request).sum();
-    let mut allocator = Allocator::open(
-        topology,
-        &config.reserved_on(topology),
-        shared_requests,
-        &claimants,
-        previous,
-    );
+    let mut allocator = Allocator::open(context, shared_requests, &claimants, previous);
     allocator.settle();
     allocator
 }
@@ -214,6 +212,7 @@ pub fn plan(
         reserved: config.reserved_on(topology),
         shared: topology.cpus() - &cpus_held(false),
         lent: if scheduler_runs { cpus_held(true) } else { CpuSet::default() },
+        offered_cores: if context.mode == Mode::Full { allocator.offered_cores() } else { 0 },
         grants: allocator.grants(),
         assignments: Vec::new(),
     };
@@ -267,7 +266,7 @@ fn assign(
 
 fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {
     let ResolvedContainer { container, settings, .. } = claim.resolved;
-    let core_per_cpu = container.pod.qos == Qos::Guaranteed
+    let core_per_cpu = (container.pod.qos == Qos::Guaranteed || settings.cores > 0)
         && Millicores::of_cpus(claim.cores.len()) >= container.request;
     let asked =
         settings.placement.or(settings.applied_profile().and_then(AppliedProfile::asks_for));

@@ -6,7 +6,24 @@ use super::{
     Assignment, ResolvedContainer,
     allocator::{Allocator, Claim},
 };
-use crate::model::{cpuset::CpuSet, text::count, topology::CoreIndex};
+use crate::model::{
+    container::{CORES_RESOURCE, Tier},
+    cpuset::CpuSet,
+    millicores::Millicores,
+    text::count,
+    topology::CoreIndex,
+};
+
+/// The names that service meshes and the like give the containers that they inject.
+const MESH_PROXIES: [&str; 7] = [
+    "istio-proxy",
+    "linkerd-proxy",
+    "envoy-sidecar",
+    "consul-dataplane",
+    "kuma-sidecar",
+    "daprd",
+    "queue-proxy",
+];
 
 /// Why a container has fewer cores than it wants, and what it could ask for instead.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,9 +55,10 @@ impl Demotion {
         let mut fixes = vec![size(&allocator.obtainable(claim)), size(&claim.cores)];
         fixes.dedup();
         fixes.retain(|size| size.threads > 0);
-        let why = match allocator.next_core(claim) {
-            Some(_) => "the shared pool needs the next one for other requests",
-            None => "no other core can be owned",
+        let why = match (allocator.has_free_core(), allocator.allows_soft_cores(1)) {
+            (true, true) => "the shared pool needs the next one for other requests",
+            (true, false) => "the node has as many soft cores as maxSoftCores allows",
+            (false, _) => "no other core can be owned",
         };
         let (held, wanted) = (count(claim.cores.len(), "core"), wanted(claim.resolved));
         Some(Self { cause: format!("demoted to {held} for {wanted}: {why}"), fixes })
@@ -58,10 +76,22 @@ impl Demotion {
 
 fn wanted(resolved: &ResolvedContainer) -> String {
     let request = resolved.container.request;
-    match resolved.settings.exclusive_threads() {
-        0 => format!("a request of {request}"),
-        threads => format!("a request of {request} and {}", count(threads, "exclusive thread")),
+    match (resolved.settings.exclusive_threads(), resolved.settings.cores) {
+        (0, 0) => format!("a request of {request}"),
+        (threads, cores) if threads > cores => {
+            format!("a request of {request} and {}", count(threads, "exclusive thread"))
+        }
+        (_, cores) => format!("a request of {request} and {CORES_RESOURCE}: {cores}"),
     }
+}
+
+/// Says, for a container in this tier that has a probe, why the probe may fail.
+pub fn probe_caution(tier: Tier) -> Option<String> {
+    tier.is_below_normal().then(|| {
+        "on a full node, low and background containers together get only 1% of the shared pool, so \
+         its probes can time out if it is busy or they run a command; give it the tier normal"
+            .into()
+    })
 }
 
 /// Why a container may not own cores.
@@ -103,6 +133,19 @@ impl Assignment {
             == (other.placement, &other.owned, &other.demotion, &other.facts)
     }
 
+    /// Says so if the container is a mesh's proxy that owns cores only because its whole pod is
+    /// `critical`.
+    pub fn sidecar_caution(&self, resolved: &ResolvedContainer) -> Option<String> {
+        let name = resolved.container.name.as_str();
+        let is_incidental = MESH_PROXIES.contains(&name) && !resolved.settings.tier_names_container;
+        (is_incidental && !self.owned.is_empty()).then(|| {
+            format!(
+                "it looks like a mesh's sidecar, and owns cores only by its pod's tier; to free them, \
+                 give it another, as with tier.temper.nri.io/container.{name}: high"
+            )
+        })
+    }
+
     /// Words the container's tier, what it owns and why, and anything of its settings that was
     /// refused.
     pub fn reason(&self, resolved: &ResolvedContainer) -> String {
@@ -142,6 +185,14 @@ impl Assignment {
             }
             (None, None) => {}
         }
+        let uncounted = Millicores::of_cpus(owned.len()).less(container.request);
+        if settings.cores > 0 && uncounted > Millicores::ZERO {
+            reasons.push(format!(
+                "Kubernetes does not count {uncounted} of its {0} CPUs, so other requests can shrink by that much; cpu: {0} avoids this",
+                owned.len()
+            ));
+        }
+        reasons.extend(self.sidecar_caution(resolved));
         if settings.placement.is_some_and(|asked| asked != *placement) {
             reasons.push(format!("{placement}, not the placement that it asked for"));
         }

@@ -370,3 +370,50 @@ fn equal_requests_get_equal_grants_each_inside_one_numa_node() {
     }
     assert_eq!(node.owned(), ["1-50,121-170", "60-109,180-229"]);
 }
+
+#[test]
+fn soft_cores_stop_at_the_configs_cap_and_firm_ones_do_not() {
+    let mut node = Node::new(uniform(192, 2));
+    assert_eq!(node.add(onnx("greedy", 2000, 190)).plan.shared.len(), 4);
+    node.config.max_soft_cores = Some(4);
+    node.critical("firm", 20_000).add(onnx("late", 2000, 2));
+    let cores = ["greedy", "firm", "late"].map(|name| node.of(name).owned.len() / 2);
+    assert_eq!(cores, [5, 10, 1]);
+    assert!(node.reason("greedy").contains("as many soft cores as maxSoftCores allows"));
+}
+
+fn with_cores(name: &str, millicores: u32, cores: usize) -> Container {
+    Container { core_ids: (0..cores).collect(), ..container(name, "", millicores) }
+}
+
+#[test]
+fn cores_that_are_requested_as_a_resource_are_firm() {
+    let mut node = Node::new(uniform(6, 2));
+    assert_eq!(node.add(onnx("soft", 2000, 5)).plan.offered_cores, 4);
+    // Replicas get the same, whatever their order and however full the pool is.
+    node.add(with_cores("a", 2000, 2))
+        .add(container("crowd", "", 9000))
+        .add(with_cores("b", 100, 2));
+    assert_eq!(["soft", "a", "b"].map(|name| node.of(name).owned.len()), [2, 4, 4]);
+    assert_eq!((node.of("a").placement, node.plan.offered_cores), (Placement::Confined, 4));
+    let reason = node.reason("a");
+    assert!(
+        reason.contains("owns 2 cores for a request of 2 and temper.nri.io/cores: 2"),
+        "{reason}"
+    );
+    assert!(reason.contains("does not count 2 of its 4 CPUs") && reason.contains("cpu: 4 avoids"));
+    assert!(node.add(with_cores("c", 100, 1)).of("c").demotion.is_some());
+}
+
+#[test]
+fn a_mesh_sidecar_that_owns_a_core_by_its_pods_tier_is_remarked_on() {
+    let is_remarked = |name: &str, millicores, key: &str| {
+        let mut sidecar = Container { name: name.into(), ..container("a", "", millicores) };
+        sidecar.pod.annotations.insert(key.into(), "critical".into());
+        Node::new(uniform(4, 2)).add(sidecar).reason("a").contains("a mesh's sidecar")
+    };
+    assert!(is_remarked("istio-proxy", 1000, "tier.temper.nri.io"));
+    assert!(!is_remarked("istio-proxy", 100, "tier.temper.nri.io"));
+    assert!(!is_remarked("istio-proxy", 1000, "tier.temper.nri.io/container.istio-proxy"));
+    assert!(!is_remarked("server", 1000, "tier.temper.nri.io"));
+}
