@@ -36,7 +36,7 @@ const FORWARD_PASS: Cost = Cost(10_000.0, 5.0);
 const TOKENIZER_THREADS: usize = 4;
 /// This is vLLM's default on an H100.
 const MAX_TOKENS_IN_STEP: usize = 8192;
-const MEAN_ANSWER: usize = 32;
+const ANSWER: usize = 32;
 
 impl Cost {
     fn of(&self, tokens: usize) -> Duration {
@@ -74,8 +74,8 @@ fn relay_lines<T: DeserializeOwned, U>(
 }
 
 /// Varies a length from half to one and a half times its mean, evenly and the same in every run.
-fn varied(mean: usize, turn: usize, irrational: f64) -> usize {
-    (mean as f64 * (0.5 + (turn as f64 * irrational).fract())) as usize + 1
+fn varied(mean: usize, turn: usize) -> usize {
+    (mean as f64 * (0.5 + (turn as f64 * std::f64::consts::SQRT_2).fract())) as usize + 1
 }
 
 /// Is the API server. Each client sends its next request as soon as its last is answered. Every token
@@ -104,13 +104,11 @@ pub fn serve(clients: usize, mean_prompt: usize) -> Result<()> {
     let mut turns = 0..;
     let mut accept = |client| {
         let turn = turns.next().unwrap_or_default();
-        let prompt = varied(mean_prompt, turn, std::f64::consts::SQRT_2);
+        let prompt = varied(mean_prompt, turn);
+        // The first answers are cut short, so that the clients do not all finish in the same step.
+        let answer = if turn < clients { ANSWER * (turn + 1) / clients } else { ANSWER }.max(1);
         compute(PARSING.of(prompt));
-        prompts.send(Request {
-            client,
-            prompt,
-            answer: varied(MEAN_ANSWER, turn, std::f64::consts::E),
-        })
+        prompts.send(Request { client, prompt, answer })
     };
     // For each client, when it last sent or got anything, and whether that was its request.
     let (log, mut waits) = (Log::open()?, vec![(now(), true); clients]);

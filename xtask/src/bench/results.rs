@@ -1,6 +1,6 @@
 //! The readings of a run. They are saved after each arm, so that a run can be resumed.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::{collections::BTreeMap, fs, mem::replace, path::Path};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -112,13 +112,21 @@ impl Results {
         if !file.exists() {
             return Ok(Self::new(settings));
         }
-        let earlier = Self::read(file)?;
+        let mut earlier = Self::read(file)?;
+        let binary = replace(&mut earlier.settings.binary_sha256, settings.binary_sha256.clone());
         ensure!(
             earlier.settings == settings,
-            "{} is from another build or other options; delete it, or choose another --out\n  it has: {:?}\nthis run: {settings:?}",
+            "{} is from other options; delete it, or choose another --out\n  it has: {:?}\nthis run: {settings:?}",
             file.display(),
             earlier.settings
         );
+        // No rival runs our binary, so their readings stand.
+        if binary != settings.binary_sha256 {
+            eprintln!("{} is from another build, so our arms are measured again", file.display());
+            for series in earlier.scenarios.values_mut() {
+                series.samples.retain(|sample| !sample.arm.is_ours());
+            }
+        }
         Ok(earlier)
     }
 
@@ -166,5 +174,18 @@ mod tests {
         assert_eq!(resumed.scenarios["a"].get(cell, Figure::Rate), Some([7.5, 0.1].into()));
         let refusal = Results::resume(&file, settings(70)).err().unwrap().to_string();
         assert!(refusal.contains("choose another --out"), "{refusal}");
+    }
+
+    #[test]
+    fn another_build_keeps_only_the_rivals_readings() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("results.json");
+        let mut results = Results::new(Settings::default());
+        let cells = [Arm::Default, Arm::Fallback].map(|arm| ((arm, Rung::IDLE), [1.0, 0.0]));
+        results.scenarios.insert("a".into(), series(Figure::Rate, &cells));
+        results.save(&file).unwrap();
+        let rebuilt = Settings { binary_sha256: "new".into(), ..Settings::default() };
+        let resumed = &Results::resume(&file, rebuilt).unwrap().scenarios["a"];
+        assert!(resumed.has(Arm::Default) && !resumed.has(Arm::Fallback));
     }
 }
