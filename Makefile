@@ -101,7 +101,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	clang-format-19 --dry-run --Werror $(BPF_SOURCES)
-	clang-tidy-19 --quiet bpf/temper.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
+	clang-tidy-19 --quiet bpf/*.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
 		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
 	clang-tidy-19 --quiet --checks='-clang-analyzer-*,-bugprone-suspicious-include' --header-filter=tests/ \
 		tests/scheduler/*.c -- $(MODEL_FLAGS)

@@ -1,4 +1,4 @@
-//! Compiles the scheduler and the runtime's and the kubelet's messages into `OUT_DIR`.
+//! Compiles the BPF programs, and the runtime's and the kubelet's messages into `OUT_DIR`.
 
 use std::{env, error::Error, path::PathBuf, process::Command};
 
@@ -7,16 +7,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-env-changed=BPF_CLANG");
     let out = PathBuf::from(env::var("OUT_DIR")?);
 
-    libbpf_cargo::SkeletonBuilder::new()
-        .source("bpf/temper.bpf.c")
-        .clang(clang())
-        .clang_args(["-mcpu=v3", "-Wall"])
-        .obj(out.join("temper.bpf.o"))
-        .build_and_generate(out.join("temper.skel.rs"))
-        .map_err(|error| {
-            eprintln!("{error:#}");
-            "cannot compile the scheduler: it needs clang 19 or later, on PATH or in BPF_CLANG"
-        })?;
+    for name in ["temper", "attribution"] {
+        libbpf_cargo::SkeletonBuilder::new()
+            .source(format!("bpf/{name}.bpf.c"))
+            .clang(clang())
+            .clang_args(["-mcpu=v3", "-Wall"])
+            .obj(out.join(format!("{name}.bpf.o")))
+            .build_and_generate(out.join(format!("{name}.skel.rs")))
+            .map_err(|error| {
+                eprintln!("{error:#}");
+                "cannot compile bpf/: it needs clang 19 or later, on PATH or in BPF_CLANG"
+            })?;
+    }
 
     for (folder, file, name) in
         [("src/nri", "api", "nri"), ("src/kube", "device_plugin", "kubelet")]

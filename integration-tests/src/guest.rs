@@ -264,7 +264,7 @@ impl Guest {
     /// so they do not count.
     pub(crate) fn check_kernel(&self) -> Result<()> {
         let console = self.console();
-        let can_race = self.machine.emulator == Emulator::MultiThreaded && !self.machine.uses_kvm();
+        let can_race = self.machine.can_crash_on_patching();
         ensure!(!(can_race && console.contains("Oops: int3")), EmulatorRace);
         let mut lines = console.rsplit("rig: ready").take(1).flat_map(str::lines);
         match lines.find(|line| KERNEL_ERRORS.iter().any(|error| line.contains(error))) {

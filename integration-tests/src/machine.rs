@@ -73,6 +73,11 @@ impl Machine {
             && File::options().write(true).open("/dev/kvm").is_ok()
     }
 
+    /// Multi-threaded QEMU can let one vCPU run code that another is patching.
+    pub(crate) fn can_crash_on_patching(&self) -> bool {
+        self.emulator == Emulator::MultiThreaded && self.kernel != "real" && !self.uses_kvm()
+    }
+
     /// Describes the emulation, to be printed beside every figure from this guest.
     pub fn provenance(&self) -> String {
         let cpus = self.cpus();

@@ -9,8 +9,10 @@ impl Guest {
     /// Starts the plugin's unit and does not wait for it. A plugin that already runs with these
     /// arguments is left alone, since loading the scheduler takes seconds.
     pub fn launch_plugin(&self, scheduler: &str) -> Result<()> {
+        // Tracing patches the kernel's code every few seconds on a busy node, which crashes this emulator.
+        let flags = if self.machine.can_crash_on_patching() { " --no-tracing" } else { "" };
         self.sh(&format!(
-            "wanted='ARGUMENTS=--scheduler {scheduler} --config /etc/temper/config.yaml'
+            "wanted='ARGUMENTS=--scheduler {scheduler}{flags} --config /etc/temper/config.yaml'
              [ -e /etc/temper/config.yaml ] || : >/etc/temper/config.yaml
              grep -qxF \"$wanted\" /etc/temper/arguments 2>/dev/null || systemctl stop temper
              echo $wanted >/etc/temper/arguments; systemctl start temper"

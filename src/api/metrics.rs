@@ -1,6 +1,6 @@
 //! The page at `/metrics`.
 //!
-//! Labels are a container's names and words from closed sets. A thread's name is never one, because a
+//! Labels are containers' names and words from closed sets. A thread's name is never one, because a
 //! container could then create any number of series.
 
 use std::{collections::BTreeMap, fmt};
@@ -12,14 +12,18 @@ use prometheus_client::{
     registry::Registry,
 };
 
+use super::Sources;
 use crate::{
     model::{
         container::Tier,
-        counters::{CounterSource, Counters, Throttling},
+        counters::{Counters, Throttling},
         text::printable,
         word::Word,
     },
-    policy::placement::PlacedContainer,
+    policy::{
+        findings::{Cause, Charge, LossTotals},
+        placement::PlacedContainer,
+    },
     state::{NodeStatus, Snapshot},
     sys::cgroup,
 };
@@ -39,17 +43,21 @@ struct Row {
     findings: Vec<&'static str>,
     throttling: Option<Throttling>,
     counters: Option<Counters>,
+    lost: Option<LossTotals>,
+    causes: Vec<Charge>,
 }
 
 #[derive(Debug)]
 struct Scrape {
     node: NodeStatus,
+    is_tracing: bool,
     /// A container and its replacement have the same labels, and the newer one wins.
     rows: BTreeMap<Labels, Row>,
 }
 
 /// Writes the page. Without the scheduler, this reads each cgroup for its throttling.
-pub fn render(snapshot: &Snapshot, source: &dyn CounterSource) -> Result<String, fmt::Error> {
+pub fn render(snapshot: &Snapshot, sources: &Sources) -> Result<String, fmt::Error> {
+    let summary = sources.summary.borrow().clone();
     let row = |placed: &PlacedContainer| {
         let container = &placed.resolved.container;
         let names = [
@@ -57,22 +65,29 @@ pub fn render(snapshot: &Snapshot, source: &dyn CounterSource) -> Result<String,
             ("pod", &container.pod.name),
             ("container", &container.name),
         ];
-        let counters = source.container(placed.id());
+        let counters = sources.counters.container(placed.id());
         let from_cgroup =
             || Some(cgroup::or_log(cgroup::cpu_stat(&cgroup::folder(placed.cgroup.as_ref()?)))?.1);
         let found = snapshot.findings.get(placed.id()).into_iter().flatten();
+        let losses = summary.latest.containers.get(placed.id()).and_then(|it| it.losses.as_ref());
         let row = Row {
             tier: placed.resolved.settings.tier,
             owned_cpus: placed.assignment.owned.len(),
             findings: found.map(|finding| finding.kind.word()).collect(),
             throttling: counters.map(|counters| counters.throttling).or_else(from_cgroup),
             counters: counters.map(|counters| counters.threads),
+            lost: summary.totals.get(placed.id()).copied(),
+            causes: losses.map(|losses| losses.causes.clone()).unwrap_or_default(),
         };
         (names.map(|(label, name)| (label, printable(name))).into(), row)
     };
     let rows = snapshot.containers.iter().map(row).collect();
     let (mut registry, mut page) = (Registry::default(), String::new());
-    registry.register_collector(Box::new(Scrape { node: snapshot.node.clone(), rows }));
+    registry.register_collector(Box::new(Scrape {
+        node: snapshot.node.clone(),
+        is_tracing: summary.is_tracing,
+        rows,
+    }));
     text::encode(&mut page, &registry).map(|()| page)
 }
 
@@ -100,6 +115,21 @@ fn one_of<T: Word + PartialEq>(label: &'static str, actual: T) -> Samples {
         .iter()
         .map(move |&item| (vec![(label, item.word().into())], f64::from(item == actual)))
         .collect()
+}
+
+/// Units can have any number of names, so the system is one cause here.
+fn causes(rows: &BTreeMap<Labels, Row>) -> Samples {
+    let mut samples = BTreeMap::<Labels, f64>::new();
+    for (labels, row) in rows {
+        for Charge { cause, lost_cpus, .. } in row.causes.iter().filter(|it| it.is_noticeable()) {
+            let name = match cause {
+                Cause::System { .. } => "system".into(),
+                other => printable(&other.to_string()),
+            };
+            *samples.entry([&labels[..], &[("cause", name)]].concat()).or_default() += lost_cpus;
+        }
+    }
+    samples.into_iter().collect()
 }
 
 impl Scrape {
@@ -163,6 +193,7 @@ impl Collector for Scrape {
         put("temper_scheduler_state", Gauge, "The scheduler's state", state)?;
         let ejections = alone(node.scheduler.ejections.into());
         put("temper_scheduler_ejections", Counter, "Ejections by the kernel", ejections)?;
+        put("temper_tracing", Gauge, "Causes are being traced", alone(self.is_tracing.into()))?;
 
         let tiers = self.flags("tier", |row| vec![row.tier.word()]);
         put("temper_container_tier", Gauge, "Its tier", tiers)?;
@@ -179,6 +210,49 @@ impl Collector for Scrape {
         let help = "Time that its limit held it back";
         let seconds = self.each(|row| Some(row.throttling?.throttled_ns as f64 / 1e9));
         put("temper_container_cpu_throttled_seconds", Counter, help, seconds)?;
+        let help = "Time that it waited for CPUs that others were using";
+        let seconds = self.each(|row| Some(row.lost?.times.wait_seconds));
+        put("temper_container_neighbour_wait_seconds", Counter, help, seconds)?;
+        let help = "Time that it ran beside others' threads on the same core";
+        let seconds = self.each(|row| Some(row.lost?.times.sibling_seconds));
+        put("temper_container_busy_sibling_seconds", Counter, help, seconds)?;
+        let seconds = self.each(|row| Some(row.lost?.limit_seconds));
+        put("temper_container_limit_lost_seconds", Counter, "CPU time lost to its limit", seconds)?;
+        put(
+            "temper_container_lost_cpus",
+            Gauge,
+            "CPUs lately lost to a cause",
+            causes(&self.rows),
+        )?;
         self.waits(&mut encoder)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::findings::Times;
+
+    #[test]
+    fn units_share_one_series_and_slight_causes_have_none() {
+        let charge = |cause, lost_cpus| Charge { cause, times: Times::default(), lost_cpus };
+        let unit = |unit: &str| Cause::System { unit: unit.into() };
+        let row = Row {
+            tier: Tier::Normal,
+            owned_cpus: 0,
+            findings: Vec::new(),
+            throttling: None,
+            counters: None,
+            lost: None,
+            causes: vec![
+                charge(unit("a"), 1.0),
+                charge(unit("b"), 0.5),
+                charge(Cause::Others, 0.001),
+            ],
+        };
+        assert_eq!(
+            causes(&[(Labels::new(), row)].into()),
+            [(vec![("cause", "system".into())], 1.5)]
+        );
     }
 }

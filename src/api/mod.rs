@@ -9,6 +9,6 @@ mod status;
 pub use self::{
     client::Client,
     observation::{ContainerObservation, Observation, ObserveQuery, ThreadObservation},
-    server::{SOCKET, Server, Sources},
+    server::{Measure, SOCKET, Server, Sources},
     status::{ContainerReport, PlanReport, Status},
 };

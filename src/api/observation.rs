@@ -13,7 +13,7 @@ use crate::{
         topology::Topology,
     },
     policy::{
-        findings::{Activity, Finding, Measurement, Window},
+        findings::{Activity, Finding, Losses, Measurement, NodeMeasurement, Window},
         placement::PlacedContainer,
     },
     state::{NodeStatus, Snapshot},
@@ -80,6 +80,8 @@ pub struct ContainerObservation {
     pub reasons: Vec<String>,
     pub request_millicores: u32,
     pub limit_millicores: Option<u32>,
+    #[serde(default)]
+    pub has_gpu: bool,
     pub applied_profile: Option<AppliedProfile>,
     /// A profile that fits its image, if it has none.
     pub suggested_profile: Option<String>,
@@ -88,6 +90,8 @@ pub struct ContainerObservation {
     pub activity: Option<Activity>,
     pub stacked_share: Option<f64>,
     pub pressure: Option<Pressure>,
+    /// The time that it lost, and to whom. An older plugin does not send it.
+    pub losses: Option<Losses>,
     pub findings: Vec<Finding>,
     /// Its threads, the busiest first.
     pub threads: Vec<ThreadObservation>,
@@ -121,14 +125,29 @@ pub fn observe(
     query: &ObserveQuery,
     window: Duration,
 ) -> Observation {
-    let covered: Vec<_> = snapshot.containers.iter().filter(|it| query.covers(it)).collect();
-    let measured = (sources.measure)(&covered, &snapshot.topology, &*sources.counters, window);
-    let containers = covered.into_iter().zip(measured.containers);
+    let covers = |placed: &PlacedContainer| query.covers(placed);
+    describe_node(snapshot, &covers, (sources.measure)(snapshot, &covers, window))
+}
+
+/// Describes every container as the monitor last measured it.
+pub fn summarize(snapshot: &Snapshot, sources: &Sources) -> Observation {
+    let summary = sources.summary.borrow().clone();
+    describe_node(snapshot, &|_| true, summary.latest.clone())
+}
+
+fn describe_node(
+    snapshot: &Snapshot,
+    covers: &dyn Fn(&PlacedContainer) -> bool,
+    NodeMeasurement { mut containers, busy }: NodeMeasurement,
+) -> Observation {
+    let describe = |placed: &PlacedContainer| {
+        describe(snapshot, placed, containers.remove(placed.id()).unwrap_or_default())
+    };
     Observation {
         node: snapshot.node.clone(),
         topology: (*snapshot.topology).clone(),
-        cpus: measured.busy.into_iter().map(|(cpu, busy)| CpuObservation { cpu, busy }).collect(),
-        containers: containers.map(|(placed, it)| describe(snapshot, placed, it)).collect(),
+        cpus: busy.into_iter().map(|(cpu, busy)| CpuObservation { cpu, busy }).collect(),
+        containers: snapshot.containers.iter().filter(|it| covers(it)).map(describe).collect(),
     }
 }
 
@@ -155,7 +174,7 @@ fn describe(
             activity,
         }
     };
-    let Window { seconds, container: activity, threads } = measured.window;
+    let Window { seconds, container: activity, threads, .. } = measured.window;
     let mut threads: Vec<_> = threads.into_iter().flatten().map(thread).collect();
     threads.sort_by(|a, b| b.activity.cpu_seconds.total_cmp(&a.activity.cpu_seconds));
     let suggestion =
@@ -165,12 +184,14 @@ fn describe(
         reasons: placed.assignment.reasons(&placed.resolved),
         request_millicores: container.request.0,
         limit_millicores: container.limit.map(|limit| limit.rate.0),
+        has_gpu: container.has_gpu(),
         applied_profile: profile.cloned(),
         suggested_profile: suggestion.map(String::from),
         seconds,
         activity: (seconds > 0.0).then_some(activity),
         stacked_share: measured.stacked_share,
         pressure: measured.pressure,
+        losses: measured.losses,
         findings: measured.findings,
         threads,
     }

@@ -1,5 +1,5 @@
-//! The HTTP server. Every route is on a unix socket that only root may use. The metrics and the
-//! health checks can also be on a TCP port.
+//! The HTTP server. Every route is on a unix socket that only root may use. The metrics, the
+//! summary and the health checks can also be on a TCP port.
 
 use std::{
     collections::VecDeque,
@@ -35,7 +35,7 @@ use hyper_util::{
 use socket2::SockRef;
 use tokio::{
     net::{TcpListener, TcpSocket, UnixListener, UnixStream},
-    sync::Semaphore,
+    sync::{Semaphore, watch},
     task::{JoinHandle, spawn_blocking},
     time::timeout,
 };
@@ -43,8 +43,11 @@ use tracing::warn;
 
 use super::{Observation, ObserveQuery, Status, metrics, observation};
 use crate::{
-    model::{counters::CounterSource, topology::Topology},
-    policy::{findings::NodeMeasurement, placement::PlacedContainer},
+    model::counters::CounterSource,
+    policy::{
+        findings::{NodeMeasurement, Summary},
+        placement::PlacedContainer,
+    },
     state::{Answer, Event, Message, NodeHandle, Snapshot, Trial},
 };
 
@@ -59,14 +62,18 @@ const CONNECTION_TIMEOUT: Duration = Duration::from_secs(90);
 
 type Refusal = (StatusCode, String);
 
+/// Watches the containers that pass a test for a while, and blocks for that long.
+pub type Measure =
+    dyn Fn(&Snapshot, &dyn Fn(&PlacedContainer) -> bool, Duration) -> NodeMeasurement + Send + Sync;
+
 /// Where the routes get their answers.
 #[derive(Clone)]
 pub struct Sources {
     pub node: NodeHandle,
     pub counters: Arc<dyn CounterSource>,
-    /// Watches containers for a while, and blocks for that long.
-    pub measure:
-        fn(&[&PlacedContainer], &Topology, &dyn CounterSource, Duration) -> NodeMeasurement,
+    pub measure: Arc<Measure>,
+    /// What the monitor found in its latest round.
+    pub summary: watch::Receiver<Arc<Summary>>,
 }
 
 /// The listening sockets. Dropping this removes the admin socket's file.
@@ -127,6 +134,7 @@ impl Drop for Server {
 fn open_routes() -> Router<Sources> {
     Router::new()
         .route("/metrics", get(metrics))
+        .route("/summary", get(summary))
         .route("/healthz", get(healthy))
         .route("/readyz", get(ready))
 }
@@ -225,7 +233,7 @@ async fn ready(State(sources): State<Sources>) -> Result<&'static str, Refusal> 
 }
 
 async fn metrics(State(sources): State<Sources>) -> Result<impl IntoResponse, Refusal> {
-    let page = sources.compute(|snapshot, it| metrics::render(&snapshot, &*it.counters)).await?;
+    let page = sources.compute(|snapshot, it| metrics::render(&snapshot, it)).await?;
     Ok(([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], page.map_err(unavailable)?))
 }
 
@@ -240,6 +248,11 @@ async fn observe(
     let fix = format!("give seconds from 0.1 to {}\n", ObserveQuery::MAX_SECONDS);
     let window = query.window().ok_or((StatusCode::BAD_REQUEST, fix))?;
     sources.compute(move |node, it| Json(observation::observe(&node, it, &query, window))).await
+}
+
+/// Anyone may ask for this, so it measures nothing and names no thread.
+async fn summary(State(sources): State<Sources>) -> Result<Json<Observation>, Refusal> {
+    sources.compute(|snapshot, it| Json(observation::summarize(&snapshot, it))).await
 }
 
 async fn pre_stop(State(sources): State<Sources>) -> Result<Json<bool>, Refusal> {

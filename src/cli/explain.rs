@@ -8,7 +8,7 @@ use crate::{
     api::{ContainerObservation, Observation, ThreadObservation},
     config::Mode,
     model::{millicores::Millicores, text::printable},
-    policy::findings::Activity,
+    policy::findings::{Activity, Charge, Losses},
     state::SchedulerState,
 };
 
@@ -85,11 +85,43 @@ fn container(observed: &ContainerObservation) -> String {
                 .map(|pressure| format!("; CPU pressure {}%", pressure.some))
                 .unwrap_or_default()
         ),
-        None => "  activity:   its cgroup cannot be read".into(),
+        None => "  activity:   not measured yet, or its cgroup cannot be read".into(),
     });
+    lines.extend(observed.losses.iter().flat_map(|losses| lost(losses, observed.seconds)));
     let lines: Vec<_> = lines.iter().map(|line| printable(line)).collect();
-    let parts = [lines.join("\n"), findings(observed), threads(observed, MAX_THREADS)];
+    let parts =
+        [lines.join("\n"), findings(observed), causes(observed), threads(observed, MAX_THREADS)];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn lost(losses: &Losses, seconds: f64) -> Vec<String> {
+    let in_cpus = |time: Option<f64>| time.map_or("?".into(), |it| format!("{:.2}", it / seconds));
+    let slowed = losses.sibling_seconds.map(|it| it * (1.0 - losses.assumed_sibling_speed));
+    let [waiting, slowed, limited] =
+        [losses.wait_seconds, slowed, Some(losses.limit_seconds)].map(in_cpus);
+    let line = format!(
+        "  lost CPUs:  {waiting} waiting for others, {slowed} beside busy siblings, {limited} to its limit"
+    );
+    let unmeasured = losses.unmeasured.iter().map(|what| format!("  unmeasured: {what}"));
+    [line].into_iter().chain(unmeasured).collect()
+}
+
+/// Returns the causes of its lost time, without the slight ones.
+pub fn noticeable_causes(observed: &ContainerObservation) -> impl Iterator<Item = &Charge> {
+    observed.losses.iter().flat_map(|losses| &losses.causes).filter(|it| it.is_noticeable())
+}
+
+fn causes(observed: &ContainerObservation) -> String {
+    if noticeable_causes(observed).next().is_none() {
+        return String::new();
+    }
+    let row = |Charge { cause, times, lost_cpus }: &Charge| {
+        let [waiting, beside] = [times.wait_seconds, times.sibling_seconds]
+            .map(|time| format!("{:.2}", time / observed.seconds));
+        [cause.to_string(), waiting, beside, format!("{lost_cpus:.2}")]
+    };
+    let header = ["CAUSE", "WAITED FOR", "RAN BESIDE", "LOST CPUS"];
+    render::table(header, noticeable_causes(observed).map(row))
 }
 
 /// Formats each finding with its evidence, and its fix on the next line.

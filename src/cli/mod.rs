@@ -27,6 +27,7 @@ use crate::{
     },
     daemon, kube,
     model::text::warn,
+    monitor,
     nri::{self, Endpoint},
     scheduler::SchedulerMode,
     sys::{host, hwloc::Source},
@@ -57,6 +58,8 @@ enum Command {
         /// Whether to load the sched_ext scheduler
         #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
         scheduler: SchedulerMode,
+        #[command(flatten)]
+        attribution: AttributionArgs,
         #[command(flatten)]
         folder: RunDirArg,
         /// Replace a plugin that is running, with no gap. --daemon-set implies this.
@@ -139,6 +142,26 @@ struct ClusterArgs {
 }
 
 #[derive(Args)]
+struct AttributionArgs {
+    /// Do not trace which containers slow which, and use only /proc
+    #[arg(long)]
+    no_tracing: bool,
+    /// The speed to assume for a thread beside a busy SMT sibling, in estimates
+    #[arg(long, value_name = "PERCENT", default_value_t = monitor::SIBLING_PERCENT, value_parser = clap::value_parser!(u8).range(1..=100))]
+    sibling_speed: u8,
+}
+
+impl AttributionArgs {
+    fn options(&self, scheduler: SchedulerMode) -> monitor::Options {
+        let why_untraced = match scheduler {
+            SchedulerMode::Off => Some("--scheduler off loads no BPF"),
+            _ => self.no_tracing.then_some("--no-tracing is set"),
+        };
+        monitor::Options { why_untraced, sibling_percent: self.sibling_speed }
+    }
+}
+
+#[derive(Args)]
 struct ProfilesArg {
     /// The folder of profiles
     #[arg(long, value_name = "DIR", default_value = DEFAULT_FOLDER)]
@@ -211,6 +234,7 @@ pub fn run() -> anyhow::Result<()> {
             cluster,
             machine,
             scheduler,
+            attribution,
             folder,
             take_over,
             offer_cores,
@@ -225,6 +249,7 @@ pub fn run() -> anyhow::Result<()> {
                 endpoint,
                 topology,
                 scheduler,
+                monitor: attribution.options(scheduler),
                 run_dir: folder.run_dir,
                 offer_cores,
                 take_over: take_over || cluster.daemon_set.is_some(),

@@ -139,6 +139,8 @@ fn containers(observation: &Observation) -> String {
         let owns = marks.owner(owned).map(|mark| format!("{owned} ({mark})")).unwrap_or_default();
         let findings: Vec<_> =
             observed.findings.iter().map(|finding| finding.kind.to_string()).collect();
+        let lost = observed.losses.as_ref().filter(|losses| losses.wait_seconds.is_some());
+        let worst = explain::noticeable_causes(observed).next();
         [
             report.path(),
             report.tier.to_string(),
@@ -147,11 +149,24 @@ fn containers(observation: &Observation) -> String {
             wait,
             throttled,
             sibling,
+            lost.map(|losses| format!("{:.0}", losses.lost_cpus * 100.0)).unwrap_or_default(),
+            worst.map(|charge| charge.cause.to_string()).unwrap_or_default(),
             findings.join(", "),
         ]
     };
     let [cpu, wait, throttled, sibling] = explain::FIGURES;
-    let header = ["CONTAINER", "TIER", "OWNS", cpu, wait, throttled, sibling, "FINDINGS"];
+    let header = [
+        "CONTAINER",
+        "TIER",
+        "OWNS",
+        cpu,
+        wait,
+        throttled,
+        sibling,
+        "LOST%",
+        "MOST TO",
+        "FINDINGS",
+    ];
     render::table(header, in_order(observation).into_iter().map(row))
 }
 

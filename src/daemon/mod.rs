@@ -35,10 +35,10 @@ use self::{
     run_dir::RunDir,
 };
 use crate::{
-    api::{Server, Sources},
+    api::{Measure, Server, Sources},
     config::{Config, profile::Catalog},
     kube::{self, Cluster, DevicePlugin},
-    monitor,
+    monitor::{self, Monitor},
     nri::{self, Endpoint},
     scheduler::{Scheduler, SchedulerMode, Takeover, ThreadClassifier},
     state::{
@@ -60,6 +60,7 @@ pub struct Options {
     pub endpoint: Endpoint,
     pub topology: Source,
     pub scheduler: SchedulerMode,
+    pub monitor: monitor::Options,
     pub run_dir: PathBuf,
     pub cluster: Option<kube::Options>,
     /// The kubelet's folder for device plugins, if cores are to be offered as a resource.
@@ -80,6 +81,7 @@ impl Options {
             endpoint: Endpoint::Socket(host::NRI_SOCKET.into()),
             topology: Source::ThisMachine,
             scheduler: SchedulerMode::Auto,
+            monitor: monitor::Options::untraced("the plugin is being uninstalled"),
             run_dir: host::RUN_DIR.into(),
             cluster: None,
             offer_cores: None,
@@ -234,8 +236,11 @@ impl Daemon {
         let (scheduler, health) =
             Scheduler::start(options.scheduler, topology.clone(), folder, handle.clone(), signals)?;
         let counters = scheduler.counters();
-        monitor::start(handle.clone(), counters.clone())?;
-        let sources = Sources { node: handle.clone(), counters, measure: monitor::measure };
+        let (monitor, summary) =
+            Monitor::start(options.monitor, topology.clone(), counters.clone(), handle.clone())?;
+        let measure: Arc<Measure> =
+            Arc::new(move |snapshot, covers, window| monitor.measure(snapshot, covers, window));
+        let sources = Sources { node: handle.clone(), counters, measure, summary };
         let cluster = match &options.cluster {
             Some(cluster) => Some(Cluster::join(cluster.clone(), handle.clone()).await?),
             None => {

@@ -86,9 +86,12 @@ pub fn about<'a>(
     let findings = lasting.filter(|finding| {
         ![FindingKind::Demoted, FindingKind::NoContention].contains(&finding.kind)
     });
-    events.extend(findings.map(|Finding { kind, evidence, fix }| PodEvent {
-        identity: kind.to_string(),
-        ..event("CPUFinding", true, &format!("{name}: {kind}: {evidence}; {fix}"))
+    events.extend(findings.cloned().map(|mut finding| {
+        // Whoever can read this pod's Events may have no rights in any other namespace.
+        finding.hide_secrets(&|namespace| namespace == placed.resolved.container.pod.namespace);
+        let Finding { kind, evidence, fix, .. } = finding;
+        let message = format!("{name}: {kind}: {evidence}; {fix}");
+        PodEvent { identity: kind.to_string(), ..event("CPUFinding", true, &message) }
     }));
     events
 }
@@ -96,12 +99,30 @@ pub fn about<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{model::container::container, policy::placement::placed_alone};
+    use crate::{
+        model::container::container,
+        policy::{findings::Cause, placement::placed_alone},
+    };
+
+    #[test]
+    fn an_event_names_a_neighbour_only_from_its_own_namespace() {
+        let message = |namespace: &str| {
+            let (pod, name) = ("etl".into(), "main".into());
+            let cause = Cause::Container { namespace: namespace.into(), pod, container: name };
+            let (kind, evidence) = (FindingKind::Waiting, format!("it waits for {cause}"));
+            let finding = Finding { kind, evidence, fix: String::new(), cause: Some(cause) };
+            let placed = placed_alone(container("a", "", 100));
+            about(&placed, Mode::Full, true, [&finding].into_iter()).remove(0).message
+        };
+        assert!(message("ml").contains("for ml/etl/main"));
+        assert!(message("batch").contains("for a pod in another namespace;"));
+    }
 
     #[test]
     fn only_what_is_out_of_the_ordinary_gets_an_event() {
         let reasons = |container, kind| {
-            let finding = Finding { kind, evidence: "é".repeat(999), fix: String::new() };
+            let finding =
+                Finding { kind, evidence: "é".repeat(999), fix: String::new(), cause: None };
             let events = about(&placed_alone(container), Mode::Full, true, [&finding].into_iter());
             assert!(events.iter().all(|event| event.message.len() <= MAX_MESSAGE_BYTES));
             events.iter().map(|event| event.reason).collect::<Vec<_>>().join(" ")

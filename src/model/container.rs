@@ -145,6 +145,12 @@ pub struct Container {
 }
 
 impl Container {
+    /// Whether it was given particular GPUs: NVIDIA's, or the device nodes of AMD's or Intel's.
+    pub fn has_gpu(&self) -> bool {
+        let is_gpu = |name: &String| name == "/dev/kfd" || name.starts_with("/dev/dri/");
+        matches!(self.gpu_count, GpuCount::Listed(1..)) || self.devices.iter().any(is_gpu)
+    }
+
     /// Fills in what its devices and environment say.
     pub fn with(self, spec: &RuntimeSpec) -> Self {
         let variables = spec.env.iter().filter(|(name, _)| is_thread_variable(name));

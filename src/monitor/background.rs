@@ -1,14 +1,19 @@
-//! Keeping every container's findings current, for the metrics and the pods' Events.
+//! Keeping every container's findings and losses current, for the metrics, the summary and the pods'
+//! Events.
 
 use std::{collections::HashMap, io, mem, sync::Arc, thread, time::Duration};
 
+use tokio::sync::watch;
+
 use super::{
-    examine,
+    Monitor,
+    examine::Interval,
     reading::{Depth, Reading},
+    sampler::Coverage,
 };
 use crate::{
-    model::{container::ContainerId, counters::CounterSource},
-    policy::findings::FindingsByContainer,
+    model::container::ContainerId,
+    policy::findings::{LossTotals, Measurement, NodeMeasurement, Summary, Window},
     state::{Event, Message, NodeHandle, Snapshot},
     sys::cpu_budget::CpuBudget,
 };
@@ -22,39 +27,65 @@ const BUDGET: CpuBudget = CpuBudget {
 const BUSY: f64 = 0.3;
 /// The first round waits this long, for the runtime to have listed its containers.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
+/// The second round has the first results, which someone who has just installed is waiting for.
+const SECOND_PAUSE: Duration = Duration::from_secs(6);
 
-/// Starts a thread that examines every container once or twice a minute, and tells the node.
-pub fn start(node: NodeHandle, counters: Arc<dyn CounterSource>) -> io::Result<()> {
+/// Starts the thread that makes the rounds.
+pub fn start(monitor: Arc<Monitor>, node: NodeHandle) -> io::Result<watch::Receiver<Arc<Summary>>> {
+    let (publish, summary) = watch::channel(Arc::<Summary>::default());
     let run = move || {
-        let mut last = HashMap::new();
         thread::sleep(FIRST_PAUSE);
+        let (mut last, mut early_pause) = (HashMap::new(), Some(SECOND_PAUSE));
+        let mut interval = Interval::begin(&monitor, Coverage::Samples);
         while let Ok(snapshot) = node.request(Message::Snapshot).blocking_recv() {
-            let round = || node.send(Event::Findings(examine_all(snapshot, &*counters, &mut last)));
-            thread::sleep(BUDGET.pause_after(round));
+            let pause = BUDGET.pause_after(|| {
+                monitor.sampler.set_topology(&snapshot.topology);
+                let windows = read_all(&snapshot, &monitor, &mut last);
+                let latest = interval.examine(&snapshot, windows, &|_| true);
+                let findings = latest.containers.iter();
+                let findings = findings.map(|(id, it)| (id.clone(), it.findings.clone()));
+                node.send(Event::Findings(Arc::new(findings.collect())));
+                let next = summarize(latest, &publish.borrow(), monitor.sampler.is_tracing());
+                publish.send_replace(next.into());
+            });
+            thread::sleep(early_pause.take().unwrap_or(pause));
         }
+        // A process that has handed the node over to another may stand by for long.
+        monitor.sampler.stop();
     };
-    thread::Builder::new().name("monitor".into()).spawn(run).map(drop)
+    thread::Builder::new().name("monitor".into()).spawn(run).map(|_| summary)
 }
 
 /// Compares each container with its reading in `last`, which it replaces.
-fn examine_all(
-    snapshot: Snapshot,
-    counters: &dyn CounterSource,
+fn read_all(
+    snapshot: &Snapshot,
+    monitor: &Monitor,
     last: &mut HashMap<ContainerId, Reading>,
-) -> FindingsByContainer {
+) -> Vec<Option<Window>> {
     let (mut earlier, mut windows) = (mem::take(last), Vec::new());
     for placed in &snapshot.containers {
         let before = earlier.remove(placed.id());
         let compare = |now: &Option<Reading>| Some(now.as_ref()?.since(before.as_ref()?));
-        let mut now = Reading::take(placed, counters, Depth::Container);
+        let mut now = Reading::take(placed, &*monitor.counters, Depth::Container);
         let is_busy = compare(&now).is_some_and(|window| window.used() + window.waiting() >= BUSY);
         if is_busy || before.is_none() || placed.resolved.settings.profile.is_some() {
-            now = Reading::take(placed, counters, Depth::Threads);
+            now = Reading::take(placed, &*monitor.counters, Depth::Threads);
         }
-        // A busy container is not judged until its threads have been read twice.
-        windows.push((placed, compare(&now).filter(|it| !is_busy || it.threads.is_some())));
+        windows.push(compare(&now));
         last.extend(now.map(|now| (placed.id().clone(), now)));
     }
-    let findings = examine(windows, &snapshot.topology).into_iter().map(|it| it.findings);
-    Arc::new(snapshot.containers.iter().map(|placed| placed.id().clone()).zip(findings).collect())
+    windows
+}
+
+/// Adds a round to the totals, which last as long as their containers.
+fn summarize(mut latest: NodeMeasurement, before: &Summary, is_tracing: bool) -> Summary {
+    latest.containers.values_mut().for_each(|measured| measured.window.threads = None);
+    let total = |(id, measured): (&ContainerId, &Measurement)| {
+        let earlier = before.totals.get(id).copied();
+        let Some(losses) = &measured.losses else { return Some((id.clone(), earlier?)) };
+        let LossTotals { times, limit_seconds } = earlier.unwrap_or_default();
+        let (times, limit_seconds) = (times + losses.times(), limit_seconds + losses.limit_seconds);
+        Some((id.clone(), LossTotals { times, limit_seconds }))
+    };
+    Summary { totals: latest.containers.iter().filter_map(total).collect(), latest, is_tracing }
 }

@@ -1,76 +1,110 @@
-//! Measuring what containers and their threads do, from cgroups, /proc and the scheduler's counters.
-//! `policy::findings` says what the measurements mean.
+//! Measuring what containers and their threads do, and who slows whom, from cgroups, /proc, the
+//! kernel's tracepoints and the scheduler's counters. `policy::findings` says what that means.
 
+mod attribution;
 mod background;
+mod examine;
 mod reading;
+mod sampler;
 mod stacking;
+mod tally;
+mod tracer;
 
-use std::{thread::sleep, time::Duration};
-
-pub use self::background::start;
-use self::reading::{Depth, Reading};
-use crate::{
-    model::{counters::CounterSource, cpuset::CpuSet, thread::Tid, topology::Topology},
-    policy::{
-        findings::{self, Evidence, Measurement, NodeMeasurement, Window},
-        placement::PlacedContainer,
-    },
-    sys::{host, threads},
+use std::{
+    io,
+    sync::{Arc, Mutex},
+    thread::sleep,
+    time::Duration,
 };
 
-/// Watches the containers for `duration`, and blocks for that long.
-pub fn measure(
-    containers: &[&PlacedContainer],
-    topology: &Topology,
-    counters: &dyn CounterSource,
-    duration: Duration,
-) -> NodeMeasurement {
-    let read = || {
-        let take = |placed: &&PlacedContainer| Reading::take(placed, counters, Depth::Everything);
-        (containers.iter().map(take).collect::<Vec<_>>(), host::cpu_times())
-    };
-    let (before, cpus_before) = read();
-    sleep(duration);
-    let (after, cpus_after) = read();
+use tokio::sync::watch;
 
-    let windows = before.iter().zip(&after).map(|(a, b)| Some(b.as_ref()?.since(a.as_ref()?)));
-    let mut containers = examine(containers.iter().copied().zip(windows).collect(), topology);
-    for (measurement, reading) in containers.iter_mut().zip(after) {
-        measurement.pressure = reading.and_then(|reading| reading.pressure);
-    }
-    let busy_share = |(cpu, (busy, total)): (usize, (u64, u64))| {
-        let &(was_busy, was_total) = cpus_before.get(&cpu)?;
-        let (busy, total) = (busy.saturating_sub(was_busy), total.saturating_sub(was_total));
-        Some((cpu, (busy as f64 / total.max(1) as f64).min(1.0)))
-    };
-    NodeMeasurement { containers, busy: cpus_after.into_iter().filter_map(busy_share).collect() }
+use self::{
+    attribution::CgroupPaths,
+    examine::Interval,
+    reading::{Depth, Reading},
+    sampler::{Coverage, Sampler},
+};
+use crate::{
+    model::{counters::CounterSource, topology::Topology},
+    policy::{
+        findings::{NodeMeasurement, Summary},
+        placement::PlacedContainer,
+    },
+    state::{NodeHandle, Snapshot},
+};
+
+/// The default for [`Options::sibling_percent`], at which a core's two threads do a fifth more than
+/// one. It is an assumption: the true figure depends on both programs, and only a trial finds it.
+pub const SIBLING_PERCENT: u8 = 60;
+
+/// How to measure.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// With a reason here, no BPF is loaded.
+    pub why_untraced: Option<&'static str>,
+    /// A thread beside a busy sibling is assumed to have this percentage of its speed.
+    pub sibling_percent: u8,
 }
 
-/// Gathers the rest of the evidence about each container's hot threads, and makes its findings.
-fn examine(
-    windows: Vec<(&PlacedContainer, Option<Window>)>,
-    topology: &Topology,
-) -> Vec<Measurement> {
-    let hot_in = |window: &Window| window.hot_threads().iter().map(|thread| thread.tid).collect();
-    let hot: Vec<Vec<Tid>> =
-        windows.iter().map(|(_, window)| window.as_ref().map(hot_in).unwrap_or_default()).collect();
-    let stacking = stacking::sample(&hot, topology);
-    let examine = |(index, (placed, window)): (usize, (&PlacedContainer, Option<Window>))| {
-        let Some(window) = window else {
-            let findings = findings::demotion(placed).into_iter().collect();
-            return Measurement { findings, ..Measurement::default() };
+impl Options {
+    /// Returns the options for using only /proc.
+    pub fn untraced(why: &'static str) -> Self {
+        Self { why_untraced: Some(why), sibling_percent: SIBLING_PERCENT }
+    }
+}
+
+/// What the background rounds and the requests for a measurement share.
+pub struct Monitor {
+    counters: Arc<dyn CounterSource>,
+    sampler: Sampler,
+    paths: Mutex<CgroupPaths>,
+    sibling_speed: f64,
+}
+
+impl Monitor {
+    /// Starts tracing, and examining every container once or twice a minute. The node is sent the
+    /// findings, and the channel has the rest.
+    pub fn start(
+        options: Options,
+        topology: Arc<Topology>,
+        counters: Arc<dyn CounterSource>,
+        node: NodeHandle,
+    ) -> io::Result<(Arc<Self>, watch::Receiver<Arc<Summary>>)> {
+        let sampler = match options.why_untraced {
+            Some(why) => Sampler::off(why),
+            None => Sampler::start(topology)?,
         };
-        let affinities: Vec<_> = hot[index].iter().map(|&tid| threads::affinity(tid)).collect();
-        let evidence = Evidence {
-            placed,
-            topology,
-            window: &window,
-            affinity: CpuSet::union(&affinities),
-            stacking: stacking[index],
-            mappings: &|| hot[index].first().map(|&tid| threads::mappings(tid)).unwrap_or_default(),
+        let sibling_speed = f64::from(options.sibling_percent) / 100.0;
+        let monitor = Arc::new(Self { counters, sampler, paths: Mutex::default(), sibling_speed });
+        background::start(monitor.clone(), node).map(|summary| (monitor, summary))
+    }
+
+    /// Watches the containers that `covers` picks for `duration`, and blocks for that long.
+    pub fn measure(
+        &self,
+        snapshot: &Snapshot,
+        covers: &dyn Fn(&PlacedContainer) -> bool,
+        duration: Duration,
+    ) -> NodeMeasurement {
+        // An estimate for one container needs the CPU time of all the others.
+        let take = |placed: &PlacedContainer| {
+            let depth = if covers(placed) { Depth::Everything } else { Depth::Container };
+            Reading::take(placed, &*self.counters, depth)
         };
-        let (findings, stacked_share) = (evidence.findings(), evidence.stacked_share());
-        Measurement { window, findings, stacked_share, pressure: None }
-    };
-    windows.into_iter().enumerate().map(examine).collect()
+        let read = || snapshot.containers.iter().map(take).collect::<Vec<_>>();
+        let mut interval = Interval::begin(self, Coverage::Whole);
+        let before = read();
+        sleep(duration);
+        let after = read();
+
+        let windows = before.iter().zip(&after).map(|(a, b)| Some(b.as_ref()?.since(a.as_ref()?)));
+        let mut measured = interval.examine(snapshot, windows.collect(), covers);
+        for (placed, reading) in snapshot.containers.iter().zip(after) {
+            if let Some(measurement) = measured.containers.get_mut(placed.id()) {
+                measurement.pressure = reading.and_then(|reading| reading.pressure);
+            }
+        }
+        measured
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, time::Instant};
 
+use super::attribution::pod_of;
 use crate::{
     model::{
         counters::{CounterSource, Counters, Pressure, Throttling},
@@ -48,14 +49,24 @@ impl Reading {
         let (ran_ns, throttling) = cgroup::or_log(cgroup::cpu_stat(&folder))?;
         let at = Instant::now();
         let counters = source.container(placed.id());
+        // A container's own file says nothing of its pod's limit.
+        let of_pod = || {
+            let pod = cgroup::folder(pod_of(placed.cgroup.as_ref()?)?);
+            Some(cgroup::or_log(cgroup::cpu_stat(&pod))?.1)
+        };
+        let throttling = match (counters, placed.resolved.container.limit) {
+            // While the scheduler runs, it enforces the limit and the cgroup counts nothing.
+            (Some(counters), _) => counters.throttling,
+            (None, Some(_)) => throttling,
+            (None, None) => of_pod().unwrap_or(throttling),
+        };
         let threads = (depth >= Depth::Threads).then(|| threads::in_cgroup(&folder));
         let everything = depth == Depth::Everything;
         let counted = threads.iter().flatten().filter(|_| everything);
         Some(Self {
             at,
             ran_ns,
-            // While the scheduler runs, it enforces the limit and the cgroup counts nothing.
-            throttling: counters.map_or(throttling, |counters| counters.throttling),
+            throttling,
             pressure: everything.then(|| cgroup::or_log(cgroup::pressure(&folder))).flatten(),
             counters: counters.map(|counters| counters.threads),
             thread_counters: counted
@@ -79,14 +90,23 @@ impl Reading {
         });
         let waited_ns = threads.iter().flatten().map(|(thread, _)| thread.waited_ns).sum();
         let counters = self.counters.zip(before.counters).map(|(now, then)| now.since(&then));
-        let throttled = self.throttling.throttled_ns.saturating_sub(before.throttling.throttled_ns);
+        // The scheduler's counts and the cgroup's cannot be compared, if it came or went meanwhile.
+        let is_same_source = self.counters.is_some() == before.counters.is_some();
+        let gain = |field: fn(&Throttling) -> u64| match is_same_source {
+            true => field(&self.throttling).saturating_sub(field(&before.throttling)) as f64,
+            false => 0.0,
+        };
+        let throttled = gain(|it| it.throttled_ns);
         Window {
             seconds: self.at.duration_since(before.at).as_secs_f64().max(1e-3),
             container: Activity {
-                throttled_seconds: Some(throttled as f64 / 1e9),
+                throttled_seconds: Some(throttled / 1e9),
                 ..Activity::new(self.ran_ns.saturating_sub(before.ran_ns), waited_ns, counters)
             },
             threads,
+            throttled_thread_seconds: counters.map_or(throttled, |it| it.throttled_ns as f64) / 1e9,
+            throttled_periods: (gain(|it| it.throttled_periods) / gain(|it| it.periods).max(1.0))
+                .min(1.0),
         }
     }
 }

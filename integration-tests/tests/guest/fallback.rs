@@ -3,6 +3,9 @@
 use anyhow::Result;
 use temper_rig::{Guest, Pod, eventually};
 
+pub use crate::attribution::{
+    a_busy_sibling_is_named, waits_limits_and_daemons_are_named as causes_are_named,
+};
 use crate::support::{WINDOW, expect, expect_cpus, expect_output, mains, owner, pod};
 
 /// Waits until a file in the pod's cgroup holds the value.

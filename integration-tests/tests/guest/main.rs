@@ -2,6 +2,7 @@
 //!
 //! docs/testing.md says which emulator suits which case.
 
+mod attribution;
 mod budgets;
 mod cheating;
 mod fallback;
@@ -93,10 +94,15 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             machine(2, 1),
             Start::NoPlugin,
             cases![
+                attribution::waits_limits_and_daemons_are_named,
+                attribution::without_tracing_it_says_what_is_missing,
+                scale::the_metrics_are_right_from_samples,
                 healing::another_scheduler_is_left_alone,
                 lifecycle::the_runtime_can_launch_the_plugin,
                 machines::the_scheduler_runs_under_lockdown,
                 scale::the_verifier_accepts_the_largest_machines,
+                scale::tracing_hardly_slows_ping_pong,
+                scale::tracing_stays_bounded_among_a_thousand_cgroups,
                 scale::thousands_of_groups_work_and_too_many_fall_back,
             ],
         ),
@@ -105,6 +111,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             Start::NoPlugin,
             cases![
                 lifecycle::cores_are_granted_resized_and_returned,
+                attribution::a_busy_sibling_is_named,
                 interrupts::they_leave_owned_cores_and_go_back_also_after_a_kill,
                 interrupts::irqbalance_leaves_owned_cores_alone_until_the_plugin_exits
             ],
@@ -152,8 +159,14 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             cases![
                 fallback::required_exits_with_the_reason,
                 fallback::cpusets_and_weights_go_on,
-                fallback::idle_is_opt_in
+                fallback::idle_is_opt_in,
+                fallback::causes_are_named,
             ],
+        ),
+        (
+            Machine::lockstep("plain", 2, 2),
+            Start::NoPlugin,
+            cases![fallback::a_busy_sibling_is_named],
         ),
         (
             Machine::lockstep("plain", 2, 1),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::{counters::Counters, thread::Thread};
 
 /// A thread that runs or waits to run for this share of the time is hot.
-const HOT: f64 = 0.3;
+pub const HOT: f64 = 0.3;
 
 /// The figures of a container or a thread for one window. The optional ones need the scheduler.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,13 +46,17 @@ impl Activity {
 }
 
 /// One container's activity between two readings.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Window {
     pub seconds: f64,
     pub container: Activity,
     /// Each thread, with the counters of the window alone. This is `None` if the threads were not
     /// read.
     pub threads: Option<Vec<(Thread, Activity)>>,
+    /// The time that a limit held it back, summed over its threads or over their CPUs.
+    pub throttled_thread_seconds: f64,
+    /// The share of its limit's periods in which it used up its quota.
+    pub throttled_periods: f64,
 }
 
 impl Window {
@@ -64,6 +68,24 @@ impl Window {
     /// Returns how many of its threads were waiting for a CPU on average.
     pub fn waiting(&self) -> f64 {
         self.container.wait_seconds / self.seconds
+    }
+
+    /// Returns how long its threads were runnable but not running, if the scheduler or /proc says.
+    pub fn all_waits(&self) -> Option<f64> {
+        let Activity { wait_seconds, cpu_seconds, migrations, .. } = self.container;
+        if migrations.is_some() {
+            return Some(wait_seconds + self.throttled_thread_seconds);
+        }
+        // A kernel without scheduler statistics counts neither runs nor waits.
+        let is_counted = |(thread, _): &(Thread, Activity)| thread.runs + thread.waited_ns > 0;
+        let threads = self.threads.as_ref()?;
+        (cpu_seconds == 0.0 || threads.iter().any(is_counted)).then_some(wait_seconds)
+    }
+
+    /// Returns how much of these waits to put down to its limit. In a period in which it went on
+    /// to use up its quota, waiting for others cost it no CPU time.
+    pub fn held_back(&self, all_waits: f64) -> f64 {
+        self.throttled_thread_seconds.max(all_waits * self.throttled_periods)
     }
 
     /// Returns the share of the window in which a thread ran or waited to run.

@@ -1,6 +1,9 @@
 //! Deciding what a container's activity means, and what its owner can do about it.
 
 mod activity;
+mod estimate;
+mod losses;
+mod neighbours;
 #[cfg(test)]
 mod tests;
 mod thread_pools;
@@ -9,7 +12,11 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::activity::{Activity, Window};
+pub use self::{
+    activity::{Activity, Window},
+    estimate::{Estimate, NodeLoad, Usage, in_cpus},
+    losses::{Cause, Charge, Culprit, Losses, Times, Traced},
+};
 use super::placement::PlacedContainer;
 use crate::{
     model::word::words,
@@ -18,7 +25,6 @@ use crate::{
         counters::Pressure,
         cpuset::CpuSet,
         text::count,
-        topology::Topology,
     },
 };
 
@@ -36,6 +42,8 @@ const UNUSED: f64 = 0.25;
 words! {
     /// The things that can be found. docs/observing.md explains each.
     pub enum FindingKind {
+        Waiting = "waits-for-neighbours",
+        BusySiblings = "busy-siblings",
         Stacked = "stacked-threads",
         OverRequest = "demand-above-request",
         Oversubscribed = "more-threads-than-cpus",
@@ -53,27 +61,58 @@ pub struct Finding {
     pub kind: FindingKind,
     pub evidence: String,
     pub fix: String,
+    /// The neighbour or system unit that the evidence names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cause: Option<Cause>,
+}
+
+impl Finding {
+    /// Takes out the name of a neighbour whose namespace `can_read` refuses.
+    pub fn hide_secrets(&mut self, can_read: &dyn Fn(&str) -> bool) {
+        if let Some(cause) = self.cause.as_mut().filter(|cause| cause.is_secret(can_read)) {
+            self.evidence = self.evidence.replace(&cause.to_string(), &Cause::Hidden.to_string());
+            *cause = Cause::Hidden;
+        }
+    }
 }
 
 /// The latest findings of every container.
 pub type FindingsByContainer = Arc<HashMap<ContainerId, Vec<Finding>>>;
 
 /// What was measured of one container, and what was concluded.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Measurement {
     /// This is zero seconds long if the container's cgroup could not be read.
     pub window: Window,
     pub findings: Vec<Finding>,
     pub stacked_share: Option<f64>,
     pub pressure: Option<Pressure>,
+    pub losses: Option<Losses>,
 }
 
 /// The result of watching some containers for a while.
+#[derive(Clone, Default)]
 pub struct NodeMeasurement {
-    /// There is one for each container that was asked about, in that order.
-    pub containers: Vec<Measurement>,
+    pub containers: HashMap<ContainerId, Measurement>,
     /// Each CPU's number, and the share of the time that it was busy.
     pub busy: Vec<(usize, f64)>,
+}
+
+/// The seconds that a container has lost since the plugin first saw it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LossTotals {
+    pub times: Times,
+    pub limit_seconds: f64,
+}
+
+/// What the monitor has found by itself.
+#[derive(Default)]
+pub struct Summary {
+    /// Its latest round, without the threads.
+    pub latest: NodeMeasurement,
+    pub totals: HashMap<ContainerId, LossTotals>,
+    /// Whether causes are being traced.
+    pub is_tracing: bool,
 }
 
 /// The shares of their runnable time in which a container's hot threads had another of them on the
@@ -86,9 +125,11 @@ pub struct Stacking {
 
 /// Everything that the findings about one container are made from.
 pub struct Evidence<'a> {
-    pub placed: &'a PlacedContainer,
-    pub topology: &'a Topology,
+    pub usage: &'a Usage<'a>,
+    pub node: &'a NodeLoad<'a>,
     pub window: &'a Window,
+    pub traced: Option<&'a Traced>,
+    pub losses: &'a Losses,
     /// The CPUs that its hot threads may run on, all together.
     pub affinity: CpuSet,
     pub stacking: Stacking,
@@ -97,7 +138,7 @@ pub struct Evidence<'a> {
 }
 
 fn finding(kind: FindingKind, evidence: String, fix: impl Into<String>) -> Option<Finding> {
-    Some(Finding { kind, evidence, fix: fix.into() })
+    Some(Finding { kind, evidence, fix: fix.into(), cause: None })
 }
 
 /// Returns the one finding that needs no measurement: that the container has fewer cores than it
@@ -108,15 +149,20 @@ pub fn demotion(placed: &PlacedContainer) -> Option<Finding> {
 }
 
 impl Evidence<'_> {
-    /// Returns every finding that applies. "No contention" is said only if no kind of contention
-    /// was found.
+    /// Returns every finding that applies, beginning with the largest loss of time. "No contention"
+    /// is said only if no kind of contention was found.
     pub fn findings(&self) -> Vec<Finding> {
-        let contention =
-            [self.stacked(), self.oversubscribed(), self.throttled(), self.over_request()];
+        let mut losses = self.neighbours();
+        let limited = self.losses.limit_seconds / self.window.seconds;
+        losses.extend(self.throttled().map(|finding| (limited, finding)));
+        losses.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let losses = losses.into_iter().map(|(_, finding)| Some(finding));
+        let contention: Vec<_> =
+            losses.chain([self.stacked(), self.oversubscribed(), self.over_request()]).collect();
         let verdict =
             contention.iter().all(Option::is_none).then(|| self.no_contention()).flatten();
         let others =
-            [self.unmatched_profile(), self.unused_cores(), demotion(self.placed), verdict];
+            [self.unmatched_profile(), self.unused_cores(), demotion(self.usage.placed), verdict];
         contention.into_iter().chain(others).flatten().collect()
     }
 
@@ -131,15 +177,27 @@ impl Evidence<'_> {
     }
 
     fn cores_in(&self, cpus: &CpuSet) -> usize {
-        self.topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).count()
+        self.node.topology.cores().iter().filter(|core| core.cpus.overlaps(cpus)).count()
+    }
+
+    /// Whether it may be told to take a higher tier. The cause of a full node must not be.
+    fn may_rise(&self) -> bool {
+        let is_modest =
+            !self.usage.tier().is_below_normal() && !self.exceeds_request(self.usage.wanted);
+        is_modest || self.is_victim()
+    }
+
+    /// Whether losing this many CPUs is no more than any container does.
+    fn is_small(&self, cpus: f64) -> bool {
+        cpus <= WAIT_ANYWAY.max(self.window.used() * WAITING)
     }
 
     fn stacked(&self) -> Option<Finding> {
         let share = self.stacked_share().filter(|&share| share >= STACKED)?;
         let hot = self.window.hot_threads().len();
         let (cpus, settings) =
-            (self.placed.assignment.usable_cpus(), &self.placed.resolved.settings);
-        let fix = if hot > self.topology.cores().len() {
+            (self.usage.placed.assignment.usable_cpus(), &self.usage.placed.resolved.settings);
+        let fix = if hot > self.node.topology.cores().len() {
             return None;
         } else if self.cores_in(&self.affinity) < hot.min(self.cores_in(cpus)) {
             let pinned = &self.affinity;
@@ -148,6 +206,8 @@ impl Evidence<'_> {
             )
         } else if settings.tier == Tier::Critical && settings.exclusive_threads() >= hot {
             "it needs more cores than it was granted; its reason says why".into()
+        } else if !self.may_rise() {
+            format!("run fewer threads, or request {hot} CPUs")
         } else {
             format!(
                 "give it the tier critical, a profile with an exclusive group, and threads.temper.nri.io: \"{hot}\""
@@ -160,7 +220,7 @@ impl Evidence<'_> {
 
     /// Returns how many threads can run at full speed, and the unit of whatever bounds that.
     fn capacity(&self) -> (usize, &'static str) {
-        let PlacedContainer { resolved, assignment, .. } = self.placed;
+        let PlacedContainer { resolved, assignment, .. } = self.usage.placed;
         let exclusive = resolved.settings.exclusive_threads();
         let limit =
             resolved.container.limit.map_or(usize::MAX, |limit| limit.rate.whole_cpus() as usize);
@@ -192,14 +252,14 @@ impl Evidence<'_> {
         if hot.len() <= capacity || demand <= capacity as f64 * 0.9 {
             return None;
         }
-        let clues = (self.mappings)() + &self.placed.resolved.container.image.to_lowercase();
+        let clues = (self.mappings)() + &self.usage.placed.resolved.container.image.to_lowercase();
         let evidence = format!("{} hot threads have {}", hot.len(), count(capacity, unit));
         finding(FindingKind::Oversubscribed, evidence, thread_pools::setting_for(&clues, capacity))
     }
 
     fn throttled(&self) -> Option<Finding> {
         let share = self.window.container.throttled_seconds? / self.window.seconds;
-        let limit = self.placed.resolved.container.limit;
+        let limit = self.usage.placed.resolved.container.limit;
         let limit =
             limit.map_or("its pod's limit".into(), |limit| format!("its limit of {}", limit.rate));
         let evidence = format!("{limit} held it back {:.0}% of the time", share.min(1.0) * 100.0);
@@ -207,22 +267,18 @@ impl Evidence<'_> {
             .filter(|_| share >= THROTTLED)
     }
 
-    fn request(&self) -> f64 {
-        f64::from(self.placed.resolved.container.request.0) / 1000.0
-    }
-
     fn exceeds_request(&self, cpus: f64) -> bool {
-        let assured = self.request().max(self.placed.assignment.owned.len() as f64);
+        let assured = self.usage.request().max(self.usage.placed.assignment.owned.len() as f64);
         cpus > assured * OVER_REQUEST.0 + OVER_REQUEST.1
     }
 
     fn over_request(&self) -> Option<Finding> {
         let (container, tier) =
-            (&self.placed.resolved.container, self.placed.resolved.settings.tier);
+            (&self.usage.placed.resolved.container, self.usage.placed.resolved.settings.tier);
         let used = self.window.used();
-        let ceiling = container.limit.map_or(f64::MAX, |limit| f64::from(limit.rate.0) / 1000.0);
+        let ceiling = container.limit.map_or(f64::MAX, |limit| in_cpus(limit.rate));
         let wanted = (used + self.window.waiting())
-            .min(self.topology.cpus().len() as f64)
+            .min(self.node.topology.cpus().len() as f64)
             .min(ceiling.max(used));
         if tier.is_below_normal() || !self.exceeds_request(wanted) {
             return None;
@@ -230,9 +286,7 @@ impl Evidence<'_> {
         let evidence =
             format!("it wants {wanted:.1} CPUs, gets {used:.1} and requests {}", container.request);
         let other = match tier {
-            Tier::Normal => {
-                "or give it the tier high, which gets spare CPU before its neighbours do"
-            }
+            Tier::Normal => "or expect less when its neighbours are busy",
             _ => "or rely on its tier, which holds against lower tiers only",
         };
         finding(FindingKind::OverRequest, evidence, format!("request {wanted:.1} CPUs, {other}"))
@@ -240,6 +294,7 @@ impl Evidence<'_> {
 
     fn unmatched_profile(&self) -> Option<Finding> {
         let profile = self
+            .usage
             .placed
             .resolved
             .settings
@@ -263,29 +318,34 @@ impl Evidence<'_> {
     }
 
     fn unused_cores(&self) -> Option<Finding> {
-        let (cores, used) = (self.cores_in(&self.placed.assignment.owned), self.window.used());
+        let (cores, used) =
+            (self.cores_in(&self.usage.placed.assignment.owned), self.window.used());
         let evidence = format!("it owns {} and uses {used:.2} CPUs", count(cores, "core"));
         let fix = "lower its request or its threads, or set lend-idle.temper.nri.io: \"true\"";
-        finding(FindingKind::UnusedCores, evidence, fix)
-            .filter(|_| used < cores as f64 * UNUSED && !self.placed.resolved.settings.lend_idle)
+        finding(FindingKind::UnusedCores, evidence, fix).filter(|_| {
+            used < cores as f64 * UNUSED && !self.usage.placed.resolved.settings.lend_idle
+        })
     }
 
     /// An owner with hot threads is never told this, as it may be free of contention only because
     /// it is an owner.
     fn no_contention(&self) -> Option<Finding> {
-        let (used, waiting) = (self.window.used(), self.window.waiting());
-        let owns = !self.placed.assignment.owned.is_empty();
-        let knows_waits =
-            self.window.threads.is_some() || self.window.container.migrations.is_some();
-        let calm = waiting <= WAIT_ANYWAY.max(used * WAITING) && !self.exceeds_request(used);
-        let request = self.placed.resolved.container.request;
-        let evidence =
-            format!("it uses {used:.2} CPUs of a request of {request}, and waits for {waiting:.2}");
+        let (used, lost) = (self.window.used(), self.losses.lost_cpus);
+        let owns = !self.usage.placed.assignment.owned.is_empty();
+        let knows_all = self.losses.wait_seconds.is_some() && self.losses.sibling_seconds.is_some();
+        let limited = self.losses.limit_seconds / self.window.seconds;
+        // A busy container's threads may be stacked, which is not known until they have been read.
+        let knows_all = knows_all && (self.window.threads.is_some() || used < activity::HOT);
+        let calm = self.is_small(lost) && self.is_small(limited) && !self.exceeds_request(used);
+        let request = self.usage.placed.resolved.container.request;
+        let evidence = format!(
+            "it uses {used:.2} CPUs of a request of {request}, and loses {lost:.2} to others"
+        );
         finding(
             FindingKind::NoContention,
             evidence,
             "no CPU contention here, enforcement will not help",
         )
-        .filter(|_| knows_waits && calm && (!owns || self.window.hot_threads().is_empty()))
+        .filter(|_| knows_all && calm && (!owns || self.window.hot_threads().is_empty()))
     }
 }

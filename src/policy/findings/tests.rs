@@ -1,11 +1,14 @@
 //! Each finding, and the nearest case that must not raise it.
 
+use std::collections::BTreeMap;
+
 use super::*;
 use crate::{
+    config::Mode,
     model::{
         container::{Container, container},
         cpuset::cpus,
-        millicores::Limit,
+        millicores::{Limit, Millicores},
         thread::Thread,
         topology::uniform,
     },
@@ -21,19 +24,26 @@ struct Load {
     throttled: f64,
     affinity: &'static str,
     mappings: &'static str,
+    /// Each has the CPUs that it used and wanted.
+    neighbours: Vec<(Container, f64, f64)>,
+    system_used: f64,
+    lost_to: Vec<(Culprit, Times)>,
+    is_untraced: bool,
+    is_enforced: bool,
+    lacks_scheduler: bool,
 }
 
 fn threads(count: usize, ran: f64, waited: f64) -> Load {
     Load { threads: vec![(ran, waited); count], ..Load::default() }
 }
 
-fn examine(container: Container, load: Load) -> Vec<Finding> {
+fn measure(container: Container, load: Load) -> (Vec<Finding>, Losses) {
     let topology = uniform(4, 2);
     let placed = placed_alone(container);
     let thread = |&(ran, waited): &(f64, f64)| {
         let (ran_ns, waited_ns) = ((ran * 1e9) as u64, (waited * 1e9) as u64);
         (
-            Thread { name: "serve".into(), ran_ns, waited_ns, ..Thread::default() },
+            Thread { name: "serve".into(), ran_ns, waited_ns, runs: 1, ..Thread::default() },
             Activity::default(),
         )
     };
@@ -44,19 +54,50 @@ fn examine(container: Container, load: Load) -> Vec<Finding> {
         beside_own_seconds: load.beside_own,
         ..Activity::default()
     };
-    let evidence = Evidence {
-        placed: &placed,
+    let (used, waited) = (container.cpu_seconds, container.wait_seconds);
+    let window = Window {
+        seconds: 1.0,
+        container,
+        threads: Some(load.threads.iter().map(thread).collect()),
+        throttled_thread_seconds: load.throttled * load.threads.len() as f64,
+        throttled_periods: 0.0,
+    };
+    let neighbours: Vec<_> = load.neighbours.iter().map(|it| placed_alone(it.0.clone())).collect();
+    let others = neighbours.iter().zip(&load.neighbours);
+    let others = others.map(|(placed, &(_, used, wanted))| Usage { placed, used, wanted });
+    let node = NodeLoad {
         topology: &topology,
-        window: &Window {
-            seconds: 1.0,
-            container,
-            threads: Some(load.threads.iter().map(thread).collect()),
-        },
+        containers: others
+            .chain([Usage { placed: &placed, used, wanted: used + waited }])
+            .collect(),
+        system_used: load.system_used,
+        system_request: Millicores(500),
+        reserved: &cpus("0-1"),
+        mode: if load.is_enforced { Mode::Full } else { Mode::Observe },
+        has_scheduler: !load.lacks_scheduler,
+        sibling_speed: 0.5,
+    };
+    let others = BTreeMap::from_iter(load.lost_to.clone());
+    let lost: Times = others.values().copied().sum();
+    let own = Times { wait_seconds: waited - lost.wait_seconds, sibling_seconds: 0.0 };
+    let traced = Traced { own, others, ..Traced::default() };
+    let traced = if load.is_untraced { Err("no BTF") } else { Ok(&traced) };
+    let losses = Losses::of(node.containers.last().unwrap(), &window, traced, 8, &node);
+    let evidence = Evidence {
+        usage: node.containers.last().unwrap(),
+        node: &node,
+        window: &window,
+        traced: traced.ok(),
+        losses: &losses,
         affinity: cpus(load.affinity),
         stacking: load.stacking,
         mappings: &|| load.mappings.into(),
     };
-    evidence.findings()
+    (evidence.findings(), Losses { estimate: evidence.estimate(), ..losses })
+}
+
+fn examine(container: Container, load: Load) -> Vec<Finding> {
+    measure(container, load).0
 }
 
 fn kinds(container: Container, load: Load) -> Vec<FindingKind> {
@@ -87,10 +128,10 @@ fn too_many_threads_name_their_runtimes_setting() {
         let found =
             examine(limited.clone(), Load { mappings, throttled: 0.5, ..threads(8, 0.5, 0.5) });
         assert!(
-            found[0].evidence == "8 hot threads have 4 CPUs" && found[0].fix.contains(setting),
+            found[1].evidence == "8 hot threads have 4 CPUs" && found[1].fix.contains(setting),
             "{found:?}"
         );
-        assert_eq!((found.len(), found[1].kind), (2, FindingKind::Throttled));
+        assert_eq!((found.len(), found[0].kind), (2, FindingKind::Throttled));
     }
     let onnx = container("a", "critical", 3000).annotated("profile", "onnx");
     assert_eq!(kinds(onnx.clone(), threads(4, 1.0, 0.0)), [FindingKind::Oversubscribed]);
@@ -108,7 +149,8 @@ fn only_calm_containers_are_told_that_nothing_will_help() {
         [FindingKind::OverRequest]
     );
     assert_eq!(kinds(container("a", "", 2000), threads(7, 0.3, 0.7)), [FindingKind::OverRequest]);
-    assert_eq!(kinds(container("a", "", 2000), threads(2, 0.5, 0.3)), []);
+    let waiting = Load { is_untraced: true, ..threads(2, 0.5, 0.3) };
+    assert_eq!(kinds(container("a", "", 2000), waiting), [FindingKind::Waiting]);
     assert_eq!(kinds(container("a", "low", 100), threads(2, 1.0, 0.0)), []);
 }
 
@@ -126,4 +168,115 @@ fn idle_owners_and_idle_profiles_are_reported() {
         !kinds(owner().annotated("lend-idle", "true"), threads(1, 0.1, 0.0))
             .contains(&FindingKind::UnusedCores)
     );
+}
+
+/// Adds a neighbour that requests 100m and uses `used` CPUs, with what the container lost to it.
+fn beside(tier: &str, used: f64, (wait_seconds, sibling_seconds): (f64, f64), load: Load) -> Load {
+    Load {
+        neighbours: vec![(container("etl", tier, 100), used, 16.0)],
+        lost_to: vec![(Culprit::Container(0), Times { wait_seconds, sibling_seconds })],
+        ..load
+    }
+}
+
+fn advised(container: Container, load: Load) -> (Tier, Option<u32>, String) {
+    let Estimate { tier, request_millicores, gain, neighbours_lose_cpus } =
+        measure(container, load).1.estimate.unwrap();
+    (tier, request_millicores, format!("{gain:.2} for {neighbours_lose_cpus:.1}"))
+}
+
+#[test]
+fn a_victim_of_siblings_is_told_the_cause_the_cores_and_the_assumption() {
+    let load = || beside("", 5.0, (0.0, 3.0), threads(3, 1.0, 0.0));
+    let found = examine(container("a", "", 3000), load());
+    assert_eq!((found.len(), found[0].kind), (1, FindingKind::BusySiblings));
+    assert!(found[0].evidence.ends_with("ml/etl/main, with 100%"), "{found:?}");
+    assert_eq!(
+        found[0].fix,
+        "set tier.temper.nri.io: critical, request cpu: 6, put the node in mode full; it would do \
+         about 100% more work, assuming 50% speed beside a busy sibling, and its neighbours would \
+         lose 3.0 CPUs"
+    );
+    let one_core = beside("", 7.0, (0.0, 1.0), threads(1, 1.0, 0.0));
+    let soft = (Tier::Critical, None, "1.00 for 1.0".into());
+    assert_eq!(advised(container("a", "", 1000), one_core), soft);
+}
+
+#[test]
+fn the_mildest_remedy_that_works_on_this_kernel_is_advised() {
+    let trainer = || container("a", "", 2000);
+    let load = |tier| beside(tier, 4.0, (4.0, 4.0), threads(8, 0.5, 0.5));
+    assert_eq!(advised(trainer(), load("low")), (Tier::Normal, None, "1.00 for 4.0".into()));
+    assert_eq!(advised(trainer(), load("")), (Tier::High, None, "0.98 for 3.9".into()));
+    let in_fallback = Load { lacks_scheduler: true, ..load("") };
+    assert_eq!(
+        advised(trainer(), in_fallback),
+        (Tier::Critical, Some(6000), "0.97 for 3.9".into())
+    );
+
+    let daemon = |lacks_scheduler| {
+        let times = Times { wait_seconds: 4.0, sibling_seconds: 4.0 };
+        let lost_to = vec![(Culprit::System("backup.service".into()), times)];
+        let load = Load { system_used: 4.0, lost_to, lacks_scheduler, ..threads(8, 0.5, 0.5) };
+        examine(trainer(), Load { is_enforced: lacks_scheduler, ..load }).remove(0)
+    };
+    assert!(daemon(false).evidence.contains("the system (backup.service)"));
+    assert!(daemon(false).fix.starts_with("set tier.temper.nri.io: high"), "{:?}", daemon(false));
+    assert!(daemon(true).fix.contains("CPUQuota="), "{:?}", daemon(true));
+}
+
+#[test]
+fn neighbours_cost_a_container_no_more_than_its_limit_leaves() {
+    let limited = || Container { limit: Limit::new(50_000, 0), ..container("a", "", 500) };
+    let load = |ran: f64| beside("", 7.5, (3.5, 0.0), threads(4, ran, 1.0 - ran));
+    let (below, at) = (measure(limited(), load(0.0625)).1, measure(limited(), load(0.125)).1);
+    assert_eq!([below.lost_cpus, at.lost_cpus], [0.25, 0.0]);
+    assert_eq!((below.estimate.unwrap().gain, at.estimate), (1.0, None));
+}
+
+#[test]
+fn the_noisy_neighbour_is_never_told_to_rise() {
+    for tier in ["", "low"] {
+        let stacking = Stacking { core: 0.9, cpu: 0.0 };
+        let mut load = beside("", 3.0, (2.0, 2.0), Load { stacking, ..threads(4, 0.5, 0.5) });
+        load.neighbours = vec![(container("onnx", "", 3000), 3.0, 3.0)];
+        let (found, losses) =
+            measure(container("hog", tier, 100), Load { affinity: "0-7", ..load });
+        assert_eq!((found[0].kind, losses.lost_cpus), (FindingKind::Stacked, 3.0));
+        assert!(found.iter().all(|finding| !finding.fix.contains("tier")), "{found:?}");
+    }
+}
+
+#[test]
+fn time_held_back_by_a_limit_is_not_blamed_on_whoever_ran_meanwhile() {
+    let limited = Container { limit: Limit::new(50_000, 0), ..container("a", "", 500) };
+    let load = beside("", 7.5, (1.5, 0.0), Load { throttled: 0.75, ..threads(2, 0.25, 0.75) });
+    let (found, losses) = measure(limited, load);
+    assert_eq!(found[0].kind, FindingKind::Throttled);
+    assert_eq!(
+        (losses.wait_seconds, losses.limit_seconds, losses.estimate),
+        (Some(0.0), 1.5, None)
+    );
+}
+
+#[test]
+fn what_was_not_measured_is_named_and_never_called_calm() {
+    let (found, losses) =
+        measure(container("a", "", 1000), Load { is_untraced: true, ..threads(1, 1.0, 0.0) });
+    assert_eq!(found, []);
+    assert_eq!(losses.unmeasured.unwrap(), "busy siblings and causes: no BTF");
+}
+
+#[test]
+fn many_causes_become_three_and_a_sum_that_fits_the_machine() {
+    let unit = |n: u8| {
+        let times = Times { wait_seconds: n.into(), sibling_seconds: 0.0 };
+        (Culprit::System(n.to_string()), times)
+    };
+    let load = Load { lost_to: (1..=7).map(unit).collect(), ..threads(32, 0.125, 0.875) };
+    let losses = measure(container("a", "", 1000), load).1;
+    let causes = losses.causes.iter().map(|it| format!("{} {:.2}", it.cause, it.lost_cpus));
+    let expected =
+        ["the system (7) 1.00", "the system (6) 0.86", "the system (5) 0.71", "others 1.43"];
+    assert_eq!(causes.collect::<Vec<_>>(), expected);
 }

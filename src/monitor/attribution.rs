@@ -1,0 +1,172 @@
+//! Turning the tracer's cgroup IDs into containers and system units.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    fs,
+    os::unix::fs::{DirEntryExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    tally::Tally,
+    tracer::{IDLE, UNLISTED},
+};
+use crate::{
+    policy::{
+        findings::{Culprit, Traced},
+        groups::CgroupId,
+        placement::PlacedContainer,
+    },
+    sys::cgroup,
+};
+
+/// This bounds how much containers can make the plugin read, by making cgroups of their own.
+const MAX_CGROUPS: usize = 16_384;
+/// A cgroup that is not known yet is worth a walk of the tree from this share of a CPU.
+const WORTH_A_WALK: f64 = 0.002;
+
+/// The path of each cgroup below the root, as of the last walk.
+#[derive(Default)]
+pub struct CgroupPaths(HashMap<CgroupId, PathBuf>);
+
+impl CgroupPaths {
+    /// Goes breadth first, so that a deep tree in one container cannot hide the others.
+    fn walk(root: &Path) -> Self {
+        let (mut paths, mut queue) = (HashMap::new(), VecDeque::from([PathBuf::new()]));
+        paths.extend(cgroup::or_log(cgroup::id(root)).map(|id| (id, PathBuf::new())));
+        while let Some(path) = queue.pop_front() {
+            let folder = root.join(&path);
+            // A folder has two links until it has a subfolder, and listing one is far dearer.
+            if fs::metadata(&folder).is_ok_and(|it| it.nlink() == 2) {
+                continue;
+            }
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            let children = entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir()));
+            for child in children.take(MAX_CGROUPS.saturating_sub(paths.len())) {
+                paths.insert(child.ino(), path.join(child.file_name()));
+                queue.push_back(path.join(child.file_name()));
+            }
+        }
+        Self(paths)
+    }
+
+    /// Reads the tree again if the tally has much time in cgroups that are new.
+    pub fn refresh(&mut self, root: &Path, tally: &Tally) {
+        let is_new = |id: &CgroupId| ![IDLE, UNLISTED].contains(id) && !self.0.contains_key(id);
+        let pairs = tally.victims.iter().flat_map(|(victim, causes)| {
+            causes.iter().filter(move |(cause, _)| is_new(victim) || is_new(cause))
+        });
+        let unknown: f64 = pairs.map(|(_, times)| times.wait_seconds + times.sibling_seconds).sum();
+        if unknown > WORTH_A_WALK * tally.traced.as_secs_f64() {
+            *self = Self::walk(root);
+        }
+    }
+
+    /// Returns what each container lost to whom, scaled from the samples to the whole `seconds`.
+    pub fn attribute(
+        &self,
+        tally: &Tally,
+        seconds: f64,
+        containers: &[PlacedContainer],
+    ) -> Vec<Traced> {
+        let mut owners = HashMap::new();
+        for (index, placed) in containers.iter().enumerate() {
+            owners.extend(placed.cgroup.as_deref().map(|path| (path, index)));
+            // A sandbox's threads are in the pod's cgroup, and so is the pause process.
+            if let Some(pod) = placed.cgroup.as_deref().and_then(pod_of) {
+                owners.entry(pod).or_insert(index);
+            }
+        }
+        let culprit = |id: &CgroupId| {
+            let Some(path) = self.0.get(id) else { return Culprit::Unknown };
+            let owner = path.ancestors().find_map(|path| owners.get(path));
+            owner.map_or_else(|| outside_containers(path), |&index| Culprit::Container(index))
+        };
+        let scale = seconds / tally.traced.as_secs_f64();
+        let mut all = vec![Traced::default(); containers.len()];
+        for (victim, causes) in &tally.victims {
+            let Culprit::Container(index) = culprit(victim) else { continue };
+            let traced = &mut all[index];
+            for (cause, times) in causes {
+                let times = times.scaled(scale, scale);
+                let sum = match culprit(cause) {
+                    _ if *cause == IDLE => &mut traced.idle,
+                    Culprit::Container(other) if other == index => &mut traced.own,
+                    other => traced.others.entry(other).or_default(),
+                };
+                *sum = *sum + times;
+            }
+        }
+        all
+    }
+}
+
+/// Returns the cgroup of a container's pod, if the kubelet made one.
+pub fn pod_of(container: &Path) -> Option<&Path> {
+    container
+        .parent()
+        .filter(|pod| pod.file_name().is_some_and(|it| it.to_string_lossy().contains("pod")))
+}
+
+/// Names the systemd unit or the top cgroup that a path is in.
+fn outside_containers(path: &Path) -> Culprit {
+    let names: Vec<_> = path.iter().map(|name| name.to_string_lossy()).collect();
+    // This is a pod that has just come or gone, and no part of the system.
+    if names.iter().any(|name| name.contains("kubepods")) {
+        return Culprit::Unknown;
+    }
+    let unit = names.iter().find(|name| !name.ends_with(".slice")).or(names.last());
+    Culprit::System(unit.map_or("kernel".into(), |unit| unit.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::{super::tracer::Entry, *};
+    use crate::{
+        model::container::container,
+        policy::{findings::Times, placement::placed_alone},
+    };
+
+    #[test]
+    fn cgroups_count_for_the_container_or_unit_that_they_are_in() {
+        let root = tempfile::tempdir().unwrap();
+        let id = |path: &str| {
+            fs::create_dir_all(root.path().join(path)).unwrap();
+            cgroup::id(&root.path().join(path)).unwrap().unwrap()
+        };
+        let victim = id("kubepods/pod1/a/container");
+        let causes = [
+            id("kubepods/pod1/a"),
+            IDLE,
+            id("kubepods/pod2/b/deep/down"),
+            id("kubepods/pod2/pause"),
+            id("system.slice/backup.service/worker"),
+            id(""),
+            id("kubepods/pod3/gone"),
+            UNLISTED,
+        ];
+        let times = Times { wait_seconds: 1.0, sibling_seconds: 0.0 };
+        let mut tally = Tally::default();
+        tally.add(Duration::from_secs(1), &causes.map(|cause| Entry { victim, cause, times }));
+        let placed = |path: &str| PlacedContainer {
+            cgroup: Some(path.into()),
+            ..placed_alone(container(path, "", 100))
+        };
+
+        let mut paths = CgroupPaths::default();
+        paths.refresh(root.path(), &tally);
+        let found =
+            paths.attribute(&tally, 10.0, &["kubepods/pod1/a", "kubepods/pod2/b"].map(placed));
+        assert_eq!([found[0].own.wait_seconds, found[0].idle.wait_seconds], [10.0, 10.0]);
+        let others = found[0].others.iter().map(|(who, times)| (who.clone(), times.wait_seconds));
+        let expected = [
+            (Culprit::Container(1), 20.0),
+            (Culprit::System("backup.service".into()), 10.0),
+            (Culprit::System("kernel".into()), 10.0),
+            (Culprit::Unknown, 20.0),
+        ];
+        assert_eq!(others.collect::<Vec<_>>(), expected);
+    }
+}
