@@ -345,7 +345,13 @@ impl Guest {
 
     /// Kills the container with no grace period.
     pub fn stop_container(&self, container: &Container) -> Result<()> {
-        let request = cri::StopContainerRequest { container_id: container.id.clone(), timeout: 0 };
+        self.stop_container_within(container, 0)
+    }
+
+    /// Sends SIGTERM, and returns once the container has exited or been killed after `seconds`.
+    pub fn stop_container_within(&self, container: &Container, seconds: i64) -> Result<()> {
+        let request =
+            cri::StopContainerRequest { container_id: container.id.clone(), timeout: seconds };
         self.cri
             .call(async |cri| cri.stop_container(request).await)
             .context("StopContainer")

@@ -1,13 +1,28 @@
 //! `make bench-cost`: what the plugin itself costs a node, by the clock of a lockstep guest.
 
-use anyhow::{Context, Result};
-use temper_rig::{ContainerSpec, Guest, Machine, Payload, PodSpec, Snapshot, source_file};
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+use temper_rig::{
+    ContainerSpec, Guest, Machine, Payload, PodSpec, Snapshot, eventually, source_file,
+};
 
 use crate::terminal::{step, table};
 
-/// The CPU time, in milliseconds, that the whole node spends on starting a container of one CPU, and
-/// then on removing it.
-fn cost_of_a_container(guest: &Guest, tier: &str) -> Result<[f64; 2]> {
+/// Each figure is the median of this many, because containerd's garbage collection can move one.
+const SAMPLES: usize = 3;
+
+/// In milliseconds: how long a container takes to start, and the CPU time that the whole node spends
+/// on starting it and on killing and removing it.
+type Cost = [f64; 3];
+
+/// Adds up the time that containerd's last CreateContainer and StartContainer calls took, by its log.
+const START_TIME: &str = r#"journalctl -u containerd -n 60 -o short-unix | awk '
+    /"CreateContainer / { if (/ returns /) create = $1 - began; else began = $1 }
+    /"StartContainer / { if (/ returns /) start = $1 - began; else began = $1 }
+    END { print (create + start) * 1000 }'"#;
+
+fn cost_of_a_container(guest: &Guest, tier: &str) -> Result<Cost> {
     let used_ms = || -> Result<f64> {
         Ok(guest.sh("awk '/usage_usec/ { print $2 / 1000 }' /sys/fs/cgroup/cpu.stat")?.parse()?)
     };
@@ -19,7 +34,38 @@ fn cost_of_a_container(guest: &Guest, tier: &str) -> Result<[f64; 2]> {
     guest.start_container(&container)?;
     let started = used_ms()?;
     guest.remove_container(&container)?;
-    Ok([started - before, used_ms()? - started].map(|used| used - (before - first)))
+    let [start, end] = [started - before, used_ms()? - started].map(|used| used - (before - first));
+    let start_time: f64 = guest.sh(START_TIME)?.parse()?;
+    ensure!(start_time > 0.0, "containerd's log does not show the start");
+    guest.discard(&sandbox)?;
+    Ok([start_time, start, end])
+}
+
+/// The same while the runtime waits out the grace period of a neighbour. That is its container's
+/// first process and has no handler for SIGTERM, so it ignores the signal.
+fn cost_beside_a_stopping_neighbour(guest: &Guest, tier: &str) -> Result<Cost> {
+    let neighbour = guest.run_pod(&ContainerSpec::new("idle", 10).in_pod("stubborn", "normal"))?;
+    let container = neighbour.main();
+    let cost = thread::scope(|scope| {
+        let stopping = scope.spawn(|| guest.stop_container_within(container, 3600));
+        let was_signalled =
+            format!("journalctl -u containerd -n 20 | grep -q '{}.* with signal'", container.id);
+        let cost =
+            eventually(|| guest.sh(&was_signalled)).and_then(|_| cost_of_a_container(guest, tier));
+        let was_stopping = !stopping.is_finished();
+        guest.stop_container(container)?;
+        ensure!(was_stopping, "the neighbour's grace period ended too soon");
+        cost
+    })?;
+    guest.discard(&neighbour).map(|()| cost)
+}
+
+fn median(sample: impl Fn() -> Result<Cost>) -> Result<Cost> {
+    let mut samples = (0..SAMPLES).map(|_| sample()).collect::<Result<Vec<_>>>()?;
+    Ok([0, 1, 2].map(|figure| {
+        samples.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        samples[SAMPLES / 2][figure]
+    }))
 }
 
 /// In millicores and megabytes, over a minute with a scrape every 15 s.
@@ -40,23 +86,36 @@ fn measure(guest: &Guest) -> Result<String> {
         ..PodSpec::default()
     };
     step("starting 100 containers", || guest.run_pods(&(0..20).map(pod).collect::<Vec<_>>()))?;
-    let without = cost_of_a_container(guest, "normal")?;
+    let without = median(|| cost_of_a_container(guest, "normal"))?;
     guest.write("/etc/temper/config.yaml", "metricsAddress: 127.0.0.1:9477")?;
     step("starting the plugin", || guest.start_plugin("required"))?;
     let (millicores, megabytes) = step("watching it for a minute", || steady_cost(guest))?;
-    let plain = cost_of_a_container(guest, "normal")?;
-    let owner = step("starting an owner", || cost_of_a_container(guest, "critical"))?;
+    let plain = median(|| cost_of_a_container(guest, "normal"))?;
+    let owner = step("starting owners", || median(|| cost_of_a_container(guest, "critical")))?;
+    let delayed = step("starting them beside a neighbour that ignores SIGTERM", || {
+        median(|| cost_beside_a_stopping_neighbour(guest, "critical"))
+    })?;
 
     let costs = [
         ("Any, without the plugin", without),
         ("One that owns no core", plain),
         ("An owner", owner),
+        ("An owner, while a neighbour ignores SIGTERM", delayed),
     ];
-    let rows = costs
-        .map(|(what, [start, end])| vec![what.into(), format!("{start:.0}"), format!("{end:.0}")]);
+    let rows = costs.map(|(what, cost)| {
+        [what.into()].into_iter().chain(cost.map(|it| format!("{it:.0}"))).collect::<Vec<_>>()
+    });
     Ok(format!(
         "Beside 100 idle containers, the plugin uses {millicores:.1}m of CPU and {megabytes:.0} MB.\n\n{}\n\nMeasured on: {}.",
-        table(&["The node's CPU time for a container, ms", "Start", "Removal"], rows),
+        table(
+            &[
+                "Container",
+                "Time to start, ms",
+                "The node's CPU time to start it",
+                "To kill and remove it"
+            ],
+            rows
+        ),
         guest.provenance()?
     ))
 }
