@@ -8,6 +8,7 @@ mod chart;
 mod commands;
 mod cost;
 mod crio;
+mod device_plugin;
 mod docs;
 mod endurance;
 mod fields;

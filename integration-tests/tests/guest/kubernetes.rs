@@ -6,7 +6,7 @@ use temper_rig::{Cluster, Guest, artifact, eventually};
 
 use crate::support::{BY_ITS_PROCESS, expect_output, expect_unloads_only, note};
 
-const ALL: &str = "0-7";
+const ALL: &str = "0-3";
 
 /// The steps share one cluster, and each depends on the state that the one before left.
 struct Scenario<'a> {
@@ -24,6 +24,7 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
     let mut scenario = Scenario { guest, cluster: Cluster::start(guest)?, values };
     type Step<'a> = fn(&mut Scenario<'a>) -> Result<()>;
     let steps: [(&str, Step); 12] = [
+        ("cores", Scenario::cores_are_a_resource_while_the_plugin_runs),
         ("observe", Scenario::observe_changes_no_cgroup),
         ("classes", Scenario::a_class_is_enough),
         ("rights", Scenario::its_account_can_only_label_its_node),
@@ -34,11 +35,11 @@ pub fn the_chart_runs_from_install_to_uninstall(guest: &Guest) -> Result<()> {
         ("fallback", Scenario::the_kubelet_restarts_in_the_fallback),
         ("finding", Scenario::a_lasting_finding_is_an_event),
         ("uninstall", Scenario::an_uninstall_leaves_nothing),
-        ("cores", Scenario::cores_are_a_resource_while_the_plugin_runs),
         ("static policy", Scenario::the_static_policy_drops_it_to_tiers),
     ];
     for (name, step) in steps {
-        note(name);
+        // The whole takes many minutes, so its progress is shown as it goes.
+        eprintln!("step: {name}");
         step(&mut scenario).context(name)?;
     }
     expect_unloads_only(guest, BY_ITS_PROCESS)
@@ -112,11 +113,7 @@ impl Scenario<'_> {
 
     fn await_steady(&self) -> Result<()> {
         self.await_labels("full,running")?;
-        self.await_cpus(&[
-            ("owner/main", "0-3,6-7"),
-            ("early/main", "0-1,6-7"),
-            ("second/main", "4-5"),
-        ])
+        self.await_cpus(&[("owner/main", "1"), ("early/main", "0,3"), ("second/main", "2")])
     }
 
     /// Counts the runtime's updates of the test's containers. It leaves out the plugin's own
@@ -132,7 +129,7 @@ impl Scenario<'_> {
         self.await_cpus(&[("early/main", ALL)])?;
         self.values["config"]["mode"] = "observe".into();
         self.deploy()?;
-        self.create(json!({"name": "owner"}), critical(plain("2")))?;
+        self.create(json!({"name": "owner"}), critical(plain("1")))?;
         self.cluster.await_output(
             "describe pod owner",
             "(not enforced, in mode observe): critical by PriorityClass",
@@ -146,12 +143,12 @@ impl Scenario<'_> {
     fn a_class_is_enough(&mut self) -> Result<()> {
         self.values["config"]["mode"] = "full".into();
         self.deploy()?;
-        self.await_cpus(&[("early/main", "0-1,4-7")])?;
+        self.await_cpus(&[("early/main", "0,2-3")])?;
         self.create(json!({"name": "second"}), critical(plain("1")))?;
         self.await_steady()?;
         self.cluster.await_output(
             "describe pod second",
-            "critical by PriorityClass, confined, owning CPUs 4-5",
+            "critical by PriorityClass, confined, owning CPUs 2",
         )?;
 
         self.cluster.kubectl("create namespace tenant")?;
@@ -164,7 +161,7 @@ impl Scenario<'_> {
             "-n tenant describe pod pushy",
             "refused the annotation tier: critical",
         )?;
-        self.await_cpus(&[("pushy/main", "0-1,6-7")])?;
+        self.await_cpus(&[("pushy/main", "0,3")])?;
         self.cluster.kubectl("-n tenant delete pod pushy").map(drop)
     }
 
@@ -197,8 +194,8 @@ impl Scenario<'_> {
         spec["initContainers"] = json!([container("init", "1", "1"), sidecar]);
         self.create(json!({"name": "staged"}), spec)?;
         self.cluster.kubectl("wait --for condition=Ready pod/staged --timeout 3m")?;
-        self.await_cpus(&[("staged/main", "6-7")])?;
-        self.await_cpus(&[("staged/sidecar", "0-1"), ("early/main", "0-1")])?;
+        self.await_cpus(&[("staged/main", "3")])?;
+        self.await_cpus(&[("staged/sidecar", "0"), ("early/main", "0")])?;
         self.cluster.kubectl("delete pod staged")?;
 
         self.create(
@@ -212,7 +209,7 @@ impl Scenario<'_> {
         self.cluster.kubectl("delete pod crasher")?;
         self.await_steady()?;
 
-        for (cpu, pool) in [(4, "0-1"), (2, "0-1,6-7")] {
+        for (cpu, pool) in [(2, "0"), (1, "0,3")] {
             let resources = json!({"limits": {"cpu": cpu}, "requests": {"cpu": cpu}});
             let patch = json!({"spec": {"containers": [{"name": "main", "resources": resources}]}});
             self.cluster.kubectl(&format!("patch pod owner --subresource resize -p {patch}"))?;
@@ -229,17 +226,18 @@ impl Scenario<'_> {
             json!([{"name": "usr", "mountPath": "/usr", "readOnly": true}]);
         noise["volumes"] = json!([{"name": "usr", "hostPath": {"path": "/usr"}}]);
         self.create(json!({"name": "noise"}), noise)?;
-        self.await_cpus(&[("noise/main", "0-1,6-7")])?;
+        self.await_cpus(&[("noise/main", "0,3")])?;
 
         let before = self.updates()?;
         let old = self.guest.sh("pidof temper")?;
+        let count_loads = "cat /sys/kernel/sched_ext/enable_seq";
+        let loads = self.guest.sh(count_loads)?;
         // Without its capabilities the new pod cannot load a scheduler.
         self.values["securityContext"] = json!({"capabilities": {"drop": ["ALL"]}});
         self.start_deploying()?;
         self.cluster.await_output("-n kube-system get pods -o jsonpath={..exitCode}", "1")?;
         expect_output(self.guest, "cat /var/log/pods/kube-system_*/*/*.log", "stays in charge")?;
-        self.guest
-            .sh(&format!("test -d /proc/{old}; grep -x 1 /sys/kernel/sched_ext/enable_seq"))?;
+        self.guest.sh(&format!("test -d /proc/{old}; test $({count_loads}) = {loads}"))?;
 
         self.values["securityContext"] = json!({});
         self.values["resources"] = json!({"requests": {"cpu": "11m"}});
@@ -276,7 +274,7 @@ impl Scenario<'_> {
 
         let id = self.guest.sh(r#"ctr -n k8s.io containers ls -q 'labels."io.kubernetes.pod.name"==second,labels."io.kubernetes.container.name"==main'"#)?;
         self.guest.sh(&format!("ctr -n k8s.io tasks kill -s KILL {id}; sleep 3"))?;
-        self.await_cpus(&[("second/main", "4-5")])?;
+        self.await_cpus(&[("second/main", "2")])?;
         self.cluster.start_api_server()?;
         eventually(|| self.guest.sh("! temper status | grep problem:")).map(drop)
     }
@@ -330,10 +328,9 @@ impl Scenario<'_> {
     }
 
     fn cores_are_a_resource_while_the_plugin_runs(&mut self) -> Result<()> {
-        self.cluster.kubectl("delete pods --all")?;
         // With three of its four cores reserved, the node offers what one of two cores would.
         self.values["offerCores"] = true.into();
-        self.values["config"]["reservedCpus"] = "0-5".into();
+        self.values["config"]["reservedCpus"] = "0-2".into();
         self.deploy()?;
         self.await_offer(1)?;
         let mut spec = plain("500m");
@@ -341,9 +338,9 @@ impl Scenario<'_> {
         self.create(json!({"name": "three"}), spec)?;
         self.cluster.await_output("describe pod three", "Insufficient temper.nri.io/cores")?;
 
-        self.values["config"]["reservedCpus"] = "0-1".into();
+        self.values["config"]["reservedCpus"] = "0".into();
         self.deploy()?;
-        self.await_cpus(&[("three/main", "2-7")])?;
+        self.await_cpus(&[("three/main", "1-3")])?;
         self.cluster
             .await_output("describe pod three", "critical by its request for cores, confined")?;
 
@@ -352,17 +349,19 @@ impl Scenario<'_> {
         self.await_offer(3)?;
         self.cluster.helm("uninstall temper -n kube-system")?;
         self.await_offer(0)?;
-        self.cluster.await_output("get pod three -o jsonpath={.status.phase}", "Running")
+        self.cluster.await_output("get pod three -o jsonpath={.status.phase}", "Running")?;
+        self.cluster.kubectl("delete pod three")?;
+        eventually(|| self.guest.sh("! pidof temper")).map(drop)
     }
 
     fn the_static_policy_drops_it_to_tiers(&mut self) -> Result<()> {
         self.cluster.kubectl("delete pods --all")?;
         self.cluster.restart_kubelet("static")?;
         self.create(json!({"name": "pinned"}), critical(plain("2")))?;
-        self.await_cpus(&[("pinned/main", "2-3")])?;
+        self.await_cpus(&[("pinned/main", "1-2")])?;
         self.deploy()?;
         self.await_labels("tiers,running")?;
-        self.await_cpus(&[("pinned/main", "2-3")])?;
+        self.await_cpus(&[("pinned/main", "1-2")])?;
         expect_output(self.guest, "temper doctor", "cpuManagerPolicy: none")?;
         // The ejections were the test's own.
         self.guest.sh("dmesg -C").map(drop)

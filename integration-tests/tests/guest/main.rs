@@ -218,8 +218,13 @@ fn multi_threaded_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 faults::a_dying_runtime_leaks_no_core,
                 faults::kills_during_churn_fail_nothing_and_leak_nothing,
                 faults::the_maps_hold_only_live_containers,
-                kubernetes::the_chart_runs_from_install_to_uninstall,
             ],
+        ),
+        // The kubelet spins on every vCPU, and the host has to emulate each.
+        (
+            machine(4, 1),
+            Start::NoPlugin,
+            cases![kubernetes::the_chart_runs_from_install_to_uninstall],
         ),
         (
             Machine { image: "stable", ..machine(2, 2) },
