@@ -23,7 +23,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, oneshot, watch},
     task::{spawn_blocking, yield_now},
-    time::{MissedTickBehavior, interval},
+    time::{self, MissedTickBehavior, interval, sleep_until},
 };
 use tracing::{error, info, warn};
 
@@ -52,6 +52,10 @@ use crate::{
 const LOCK_PATIENCE: Duration = Duration::from_secs(3);
 /// A process that is asked for the run folder may first have to finish loading its scheduler.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The work that follows a reply waits this long. The kernel often wakes the runtime on the plugin's
+/// own CPU, and the runtime holds a node-wide lock until it has read the reply.
+const FOLLOW_UP_DELAY: Duration = Duration::from_millis(1);
 
 /// The flags of `temper run`.
 pub struct Options {
@@ -204,10 +208,7 @@ async fn answer_runtime(
         }
         _ => {}
     }
-    let answer = node.ask(Event::Runtime(event)).await;
-    // The loop shares this thread, so it sees this only after the reply is on the socket.
-    node.send(Event::ReplySent);
-    match answer {
+    match node.ask(Event::Runtime(event)).await {
         Some(Answer::Runtime(reply)) => reply,
         // An error would fail the user's container, and an empty reply lets it go ahead.
         _ => Reply::default(),
@@ -321,13 +322,21 @@ impl Daemon {
     async fn serve(&mut self, mut inbox: mpsc::UnboundedReceiver<Message>) -> anyhow::Result<()> {
         let mut ticks = interval(state::TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut follow_up = None;
         loop {
             let message = tokio::select! {
                 Some(message) = inbox.recv() => message,
+                () = sleep_until(follow_up.unwrap_or_else(time::Instant::now)), if follow_up.is_some() => {
+                    follow_up = None;
+                    Message::Event(Event::ReplySent.into(), None)
+                }
                 _ = ticks.tick() => Message::Event(Event::Tick.into(), None),
             };
             match (message, &self.cluster) {
                 (Message::Event(event, asker), _) => {
+                    if matches!(*event, Event::Runtime(_)) {
+                        follow_up.get_or_insert_with(|| time::Instant::now() + FOLLOW_UP_DELAY);
+                    }
                     let effects = self.handle_event(*event);
                     if let Some(result) = self.carry_out(effects, asker) {
                         return result;

@@ -2,7 +2,10 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
-use protobuf::{Message as _, MessageField};
+use protobuf::{
+    CodedOutputStream, Message as _, MessageField,
+    rt::{WireType, string_size},
+};
 
 use super::wire::api;
 use crate::{
@@ -16,6 +19,12 @@ use crate::{
     state::{Reply, Resize, RuntimeContainer},
     sys::cgroup,
 };
+
+/// The numbers of the fields in api.proto that are encoded here.
+const UPDATES_FIELD: u32 = 1;
+const CREATE_UPDATES_FIELD: u32 = 2;
+const CONTAINER_ID_FIELD: u32 = 1;
+const USUAL_UPDATE_BYTES: usize = 100;
 
 const PAUSED: i32 = 2;
 const RUNNING: i32 = 3;
@@ -129,29 +138,39 @@ fn resources(cpus: &CpuSet, mems: Option<&CpuSet>) -> MessageField<api::LinuxRes
     MessageField::some(resources)
 }
 
-fn updates(reply: Reply) -> protobuf::Result<Vec<api::ContainerUpdate>> {
-    // Nearly every update is to the shared pool, which is worth encoding only once.
-    let mut encoded: Vec<(CpuSet, Vec<u8>)> = Vec::new();
-    let update = |(container_id, cpus): (String, CpuSet)| {
-        let linux = match encoded.iter().rfind(|(known, _)| *known == cpus) {
-            Some((_, linux)) => linux.clone(),
-            None => {
-                let resources = resources(&cpus, None);
-                let linux = api::LinuxContainerUpdate { resources, ..Default::default() }
-                    .write_to_bytes()?;
-                encoded.push((cpus, linux.clone()));
-                linux
-            }
-        };
-        // The container may have just exited.
-        Ok(api::ContainerUpdate { container_id, linux, ignore_failure: true, ..Default::default() })
-    };
-    reply.updates.into_iter().map(update).collect()
+/// Appends the updates to an encoded response, as its field with this number. An owner's reply can
+/// have one for every container, and nearly all are to the shared pool, which is encoded only once.
+fn append_updates(response: &mut Vec<u8>, field: u32, reply: &Reply) -> protobuf::Result<()> {
+    let mut encoded: Vec<(&CpuSet, Vec<u8>)> = Vec::new();
+    response.reserve(reply.updates.len() * USUAL_UPDATE_BYTES);
+    let mut output = CodedOutputStream::vec(response);
+    for (id, cpus) in &reply.updates {
+        if !encoded.last().is_some_and(|(known, _)| *known == cpus) {
+            let position = encoded.iter().rposition(|(known, _)| *known == cpus);
+            let earlier = position.map(|position| encoded.remove(position).1);
+            encoded.push((cpus, earlier.map_or_else(|| update_without_id(cpus), Ok)?));
+        }
+        let rest = encoded.last().map_or(&[][..], |(_, rest)| rest);
+        output.write_tag(field, WireType::LengthDelimited)?;
+        output.write_raw_varint64(string_size(CONTAINER_ID_FIELD, id) + rest.len() as u64)?;
+        output.write_string(CONTAINER_ID_FIELD, id)?;
+        output.write_raw_bytes(rest)?;
+    }
+    output.flush()
+}
+
+fn update_without_id(cpus: &CpuSet) -> protobuf::Result<Vec<u8>> {
+    let linux =
+        api::LinuxContainerUpdate { resources: resources(cpus, None), ..Default::default() };
+    // The container may have just exited.
+    api::ContainerUpdate { linux: Some(linux).into(), ignore_failure: true, ..Default::default() }
+        .write_to_bytes()
 }
 
 /// Encodes the reply to any request but CreateContainer.
 pub fn updates_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
-    api::UpdatesResponse { update: updates(reply)?, ..Default::default() }.write_to_bytes()
+    let mut response = Vec::new();
+    append_updates(&mut response, UPDATES_FIELD, &reply).map(|()| response)
 }
 
 /// Encodes the reply to CreateContainer, which can also adjust the new container.
@@ -166,6 +185,6 @@ pub fn create_response(reply: Reply) -> protobuf::Result<Vec<u8>> {
             api::KeyValue { key: key.clone(), value: value.clone(), ..Default::default() };
         response.adjust.mut_or_insert_default().env.push(variable);
     }
-    response.update = updates(reply)?;
-    response.write_to_bytes()
+    let mut response = response.write_to_bytes()?;
+    append_updates(&mut response, CREATE_UPDATES_FIELD, &reply).map(|()| response)
 }

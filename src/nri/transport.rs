@@ -97,13 +97,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Transport<S> {
         header: MessageHeader,
         payload: &[u8],
     ) -> io::Result<()> {
-        let mut message = Vec::from(header);
-        message.extend_from_slice(payload);
-        let mut frames = Vec::new();
-        for part in message.chunks(MAX_SENT_FRAME) {
+        let header = Vec::from(header);
+        let mut message = Buf::chain(header.as_slice(), payload);
+        let count = message.remaining().div_ceil(MAX_SENT_FRAME);
+        let mut frames = Vec::with_capacity(message.remaining() + count * FRAME_HEADER);
+        while message.has_remaining() {
+            let length = message.remaining().min(MAX_SENT_FRAME);
             frames.put_u32(channel as u32);
-            frames.put_u32(part.len() as u32);
-            frames.put_slice(part);
+            frames.put_u32(length as u32);
+            frames.put(Buf::take(&mut message, length));
         }
         self.socket.write_all(&frames).await
     }

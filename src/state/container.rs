@@ -1,6 +1,11 @@
 //! What the node keeps about one container.
 
-use std::{mem, path::PathBuf, time::Instant};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    mem,
+    path::PathBuf,
+    time::Instant,
+};
 
 use tracing::{info, warn};
 
@@ -15,9 +20,22 @@ use crate::{
     policy::placement::{self, Assignment, ResolvedContainer},
 };
 
+/// A search that compares these first need not fetch every container's ID from memory.
+#[derive(Clone, Copy, PartialEq)]
+pub struct IdHash(u64);
+
+impl IdHash {
+    /// Hashes a container's or a pod's ID.
+    pub fn of(id: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(id))
+    }
+}
+
 /// A container on the node, from its CreateContainer request until it stops.
 pub struct TrackedContainer {
     pub resolved: ResolvedContainer,
+    pub id_hash: IdHash,
+    pub pod_hash: IdHash,
     /// The path of its cgroup, below the cgroup root.
     pub cgroup: Option<PathBuf>,
     pub has_started: bool,
@@ -57,6 +75,8 @@ impl TrackedContainer {
             }
         });
         Self {
+            id_hash: IdHash::of(&resolved.container.id),
+            pod_hash: IdHash::of(&resolved.container.pod.id),
             resolved,
             cgroup: new.cgroup,
             runtime_request,

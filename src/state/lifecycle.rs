@@ -2,6 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    mem,
     time::Instant,
 };
 
@@ -9,12 +10,14 @@ use tracing::info;
 
 use super::{
     Answer, Effect, Node, Reply, Resize, RuntimeContainer, RuntimeEvent,
-    container::TrackedContainer, reconciler::CpusetOrigin, resizes,
+    container::{IdHash, TrackedContainer},
+    reconciler::CpusetOrigin,
+    resizes,
 };
 use crate::{
     config::{Config, Mode},
     model::{
-        container::{Container, ContainerId, Placement},
+        container::{ContainerId, Placement},
         millicores::Millicores,
         text::printable,
     },
@@ -27,6 +30,7 @@ const REMEMBERED_STOPS: usize = 256;
 impl Node {
     pub(super) fn answer_runtime(&mut self, event: RuntimeEvent, now: Instant) -> Vec<Effect> {
         let (mut effects, mut reply) = (Vec::new(), Reply::default());
+        self.log_changes();
         self.reconciler.note_runtime_event(now);
         self.has_unpublished_change = true;
         match event {
@@ -42,17 +46,19 @@ impl Node {
             RuntimeEvent::Starting(starting) => {
                 self.confirm(RuntimeContainer { has_started: true, ..starting });
                 // The scheduler must know the container before its entry point runs.
-                effects = self.publish();
+                if self.options.enforces_tiers {
+                    effects = self.publish();
+                }
             }
             RuntimeEvent::Started(started) => self.confirm_start(started),
             RuntimeEvent::Update(old, resize) => reply = self.update(old, resize),
             RuntimeEvent::Updated(updated) => self.confirm_update(updated),
             RuntimeEvent::Stop(id) => {
-                self.remove(|container| container.id == id);
+                self.remove_container(&id);
                 reply = self.reply(None);
             }
-            RuntimeEvent::Remove(id) => self.remove(|container| container.id == id),
-            RuntimeEvent::RemovePod(id) => self.remove(|container| container.pod.id == id),
+            RuntimeEvent::Remove(id) => self.remove_container(&id),
+            RuntimeEvent::RemovePod(id) => self.remove_pod(&id),
         }
         effects.push(Effect::Answer(Answer::Runtime(reply)));
         effects
@@ -124,7 +130,9 @@ impl Node {
         }
         let inheritors = self.containers.iter().filter(|tracked| tracked.may_inherit_shares);
         let pods: HashSet<_> = inheritors.map(|it| it.resolved.container.pod.id.clone()).collect();
-        pods.iter().for_each(|pod| self.count_pod_once(pod));
+        for pod in pods {
+            self.count_pod_once(&pod);
+        }
         let running: Vec<_> =
             self.containers.iter().map(|it| (&it.resolved, it.cpuset.actual())).collect();
         self.plan.grants = placement::recover(self.placement_context(), &running, &known.grants);
@@ -135,17 +143,22 @@ impl Node {
 
     fn create(&mut self, new: RuntimeContainer, now: Instant) -> Reply {
         // The kubelet retries a failed creation under a new ID, and the retry replaces it.
+        let (before, id) = (self.containers.len(), IdHash::of(&new.container.id));
         self.containers.retain(|tracked| {
             let (old, new) = (&tracked.resolved.container, &new.container);
-            let is_retry = old.pod.id == new.pod.id && old.name == new.name;
-            old.id != new.id && !(is_retry && tracked.unconfirmed_since.is_some())
+            let is_retry = tracked.unconfirmed_since.is_some()
+                && old.pod.id == new.pod.id
+                && old.name == new.name;
+            !(is_retry || (tracked.id_hash == id && old.id == new.id))
         });
         let origin =
             if new.spec_cpus.is_empty() { CpusetOrigin::Unmanaged } else { CpusetOrigin::Foreign };
         let (index, pod) = (self.containers.len(), new.container.pod.id.clone());
         self.containers.push(self.track(new, Some(origin)));
-        self.count_pod_once(&pod);
-        self.replan();
+        let affects_others = self.count_pod_once(&pod) || index < before;
+        if affects_others || origin == CpusetOrigin::Foreign || !self.plan_only_the_newest() {
+            self.replan();
+        }
 
         let (tracked, assignment) = (&mut self.containers[index], &self.plan.assignments[index]);
         tracked.unconfirmed_since = Some(now);
@@ -157,6 +170,20 @@ impl Node {
             _ => tracked.resolved.variables_to_set(assignment),
         };
         Reply { cpus, mems, env, ..self.reply(None) }
+    }
+
+    /// Adds the newest container to the plan, and returns false if that takes a whole new plan.
+    fn plan_only_the_newest(&mut self) -> bool {
+        let (mut plan, newest) = (mem::take(&mut self.plan), self.containers.len() - 1);
+        let is_added = plan.try_add(self.placement_context(), &self.containers[newest].resolved);
+        self.plan = plan;
+        if is_added {
+            let (tracked, assigned) =
+                (&mut self.containers[newest..], &self.plan.assignments[newest..]);
+            self.reconciler.set_goals(tracked, assigned, &self.mode, &self.topology);
+            self.has_unlogged_change = true;
+        }
+        is_added
     }
 
     /// Notes that a container exists. One that was created while nobody was listening is adopted.
@@ -225,14 +252,28 @@ impl Node {
         may_exist
     }
 
-    fn remove(&mut self, is_gone: impl Fn(&Container) -> bool) {
-        let gone = self.containers.extract_if(.., |tracked| is_gone(&tracked.resolved.container));
-        let gone: Vec<_> = gone.map(|tracked| tracked.resolved.container).collect();
-        self.stopped.extend(gone.iter().map(|container| container.id.clone()));
-        self.stopped.drain(..self.stopped.len().saturating_sub(REMEMBERED_STOPS));
-        if let Some(container) = gone.first() {
-            self.count_pod_once(&container.pod.id);
+    fn remove_container(&mut self, id: &str) {
+        let Some(index) = self.position(id) else { return };
+        let gone = self.containers.remove(index);
+        let affects_others =
+            self.count_pod_once(&gone.resolved.container.pod.id) || gone.has_another_manager();
+        if affects_others || !self.plan.try_remove(index, &gone.resolved) {
             self.replan();
         }
+        self.remember_stop(gone);
+    }
+
+    fn remove_pod(&mut self, id: &str) {
+        let gone: Vec<_> =
+            self.containers.extract_if(.., |it| it.resolved.container.pod.id == id).collect();
+        if !gone.is_empty() {
+            gone.into_iter().for_each(|tracked| self.remember_stop(tracked));
+            self.replan();
+        }
+    }
+
+    fn remember_stop(&mut self, gone: TrackedContainer) {
+        self.stopped.push_back(gone.resolved.container.id);
+        self.stopped.drain(..self.stopped.len().saturating_sub(REMEMBERED_STOPS));
     }
 }

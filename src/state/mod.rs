@@ -46,7 +46,7 @@ pub use self::{
     trial::{Arm, Trial},
 };
 use self::{
-    container::TrackedContainer,
+    container::{IdHash, TrackedContainer},
     mode::{EffectiveMode, Overrides},
     reconciler::Reconciler,
 };
@@ -128,6 +128,7 @@ pub struct Node {
     uninstall_began: Option<Instant>,
     /// Something has changed that the scheduler, the checkpoint and the cluster have not been told.
     has_unpublished_change: bool,
+    has_unlogged_change: bool,
 }
 
 impl Node {
@@ -161,6 +162,7 @@ impl Node {
             interrupts: None,
             uninstall_began: None,
             has_unpublished_change: true,
+            has_unlogged_change: false,
         };
         node.show_config_warnings();
         node.replan();
@@ -230,6 +232,7 @@ impl Node {
     /// Passes any change on. This work grows with the number of containers, so a reply to the
     /// runtime does not wait for it.
     fn publish(&mut self) -> Vec<Effect> {
+        self.log_changes();
         let mut effects = Vec::new();
         if mem::take(&mut self.has_unpublished_change) {
             effects.push(Effect::ReportToCluster);
@@ -409,11 +412,22 @@ impl Node {
 
         let resolved: Vec<_> = self.containers.iter().map(|tracked| &tracked.resolved).collect();
         self.plan = placement::plan(self.placement_context(), &resolved, &self.plan.grants);
-        self.reconciler.set_goals(&mut self.containers, &self.plan, &self.mode, &self.topology);
-        for (tracked, assignment) in self.containers.iter_mut().zip(&self.plan.assignments) {
-            tracked.log_if_changed(assignment);
+        self.reconciler.set_goals(
+            &mut self.containers,
+            &self.plan.assignments,
+            &self.mode,
+            &self.topology,
+        );
+        (self.has_unlogged_change, self.has_unpublished_change) = (true, true);
+    }
+
+    /// Logs each placement that has changed. No reply waits for the lines about its own event.
+    fn log_changes(&mut self) {
+        if mem::take(&mut self.has_unlogged_change) {
+            for (tracked, assignment) in self.containers.iter_mut().zip(&self.plan.assignments) {
+                tracked.log_if_changed(assignment);
+            }
         }
-        self.has_unpublished_change = true;
     }
 
     fn placement_context(&self) -> PlacementContext<'_> {
@@ -430,6 +444,7 @@ impl Node {
     }
 
     fn position(&self, id: &str) -> Option<usize> {
-        self.containers.iter().position(|tracked| tracked.id() == id)
+        let hash = IdHash::of(id);
+        self.containers.iter().position(|tracked| tracked.id_hash == hash && tracked.id() == id)
     }
 }

@@ -280,6 +280,11 @@ fn is_left_alone(container: &Container) -> bool {
 
 /// What holds even in the middle of a fault.
 fn check_ownership(runtime: &Runtime) {
+    let node = &runtime.node;
+    let resolved: Vec<_> = node.containers.iter().map(|tracked| &tracked.resolved).collect();
+    let afresh =
+        crate::policy::placement::plan(node.placement_context(), &resolved, &node.plan.grants);
+    assert_eq!(node.plan, afresh, "planning again changes the plan");
     let (topology, shared) = (&runtime.node.topology, runtime.status().pools.shared_cpus);
     let owned: Vec<_> = runtime.node.placed().map(|(_, given)| &given.owned).collect();
     let all = CpuSet::union(owned.iter().copied());

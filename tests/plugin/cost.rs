@@ -101,7 +101,7 @@ fn replies_on_nodes_of_every_size() {
     println!(
         "| CPUs | Containers | An empty call, ms | No cores | An owner | `threads: 190` | Memory, MB |"
     );
-    for (cpus, containers) in [(8, 50), (8, 500), (384, 50), (384, 500), (384, 5000)] {
+    for (cpus, containers) in [(8, 50), (384, 500), (384, 5000)] {
         print_row(cpus, containers);
     }
 }

@@ -267,7 +267,9 @@ impl Connection {
             self.0.read_exact(&mut header).unwrap();
             let length = u64::from_be_bytes(header) & 0xffff_ffff;
             assert!(header[..4] == channel.to_be_bytes() && length <= 4096);
-            (&self.0).take(length).read_to_end(&mut message).unwrap();
+            let read = message.len();
+            message.resize(read + length as usize, 0);
+            self.0.read_exact(&mut message[read..]).unwrap();
         }
         message.split_off(10)
     }

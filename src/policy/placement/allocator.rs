@@ -177,11 +177,15 @@ impl<'a> Allocator<'a> {
         self.max_soft_cores.is_none_or(|most| soft.sum::<usize>() + more <= most)
     }
 
+    /// Returns the requests that the shared pool must serve.
+    pub fn pool_requests(&self) -> Millicores {
+        self.claims.iter().map(Claim::uncovered).chain([self.shared_requests]).sum()
+    }
+
     /// Whether every soft core that is held may stay.
     fn has_room(&self) -> bool {
         let owned: usize = self.claims.iter().map(|claim| claim.width).sum();
-        let needed = self.claims.iter().map(Claim::uncovered).chain([self.shared_requests]).sum();
-        Millicores::of_cpus(self.topology.cpus().len() - owned) >= needed
+        Millicores::of_cpus(self.topology.cpus().len() - owned) >= self.pool_requests()
             && self.allows_soft_cores(0)
     }
 

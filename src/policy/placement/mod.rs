@@ -7,6 +7,7 @@ mod allocator;
 mod choose;
 mod reason;
 mod recover;
+mod shortcut;
 #[cfg(test)]
 mod tests;
 
@@ -70,6 +71,11 @@ impl ResolvedContainer {
             .filter(unset)
             .map(|name| (name.clone(), value.clone()))
             .collect()
+    }
+
+    /// Returns its request, or zero if its tier is promised nothing.
+    fn promised_request(&self) -> Millicores {
+        if self.settings.tier.is_below_normal() { Millicores::ZERO } else { self.container.request }
     }
 
     /// Returns why it may not own cores, or `None` if it may.
@@ -146,6 +152,8 @@ pub struct Plan {
     pub shared: CpuSet,
     /// The owned CPUs that `low` and `background` may borrow.
     pub lent: CpuSet,
+    /// The promised requests that owned cores do not cover.
+    pool_requests: Millicores,
     /// How many cores the node has for containers that request them as a resource.
     pub offered_cores: usize,
     /// The grants, oldest first. The next plan starts from them.
@@ -173,9 +181,7 @@ fn settle<'a>(
 ) -> Allocator<'a> {
     let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
         containers.iter().partition(|resolved| resolved.ineligibility(context.mode).is_none());
-    let shared_requests =
-        others.iter().filter(|resolved| !resolved.settings.tier.is_below_normal());
-    let shared_requests = shared_requests.map(|resolved| resolved.container.request).sum();
+    let shared_requests = others.iter().map(|resolved| resolved.promised_request()).sum();
     let mut allocator = Allocator::open(context, shared_requests, &claimants, previous);
     allocator.settle();
     allocator
@@ -212,6 +218,7 @@ pub fn plan(
         reserved: config.reserved_on(topology),
         shared: topology.cpus() - &cpus_held(false),
         lent: if scheduler_runs { cpus_held(true) } else { CpuSet::default() },
+        pool_requests: allocator.pool_requests(),
         offered_cores: if context.mode == Mode::Full { allocator.offered_cores() } else { 0 },
         grants: allocator.grants(),
         assignments: Vec::new(),
@@ -223,7 +230,7 @@ pub fn plan(
             None => claims.get(resolved.container.id.as_str()).copied(),
             Some(_) => None,
         };
-        assign(context, &plan, &borrowable, &allocator, resolved, claim)
+        assign(context, &plan, &borrowable, resolved, claim.map(|claim| (&allocator, claim)))
     };
     plan.assignments = containers.iter().map(assign).collect();
     plan
@@ -233,13 +240,13 @@ fn assign(
     context: PlacementContext,
     plan: &Plan,
     borrowable: &CpuSet,
-    allocator: &Allocator,
     resolved: &ResolvedContainer,
-    claim: Option<&Claim>,
+    claim: Option<(&Allocator, &Claim)>,
 ) -> Assignment {
     let ResolvedContainer { container, settings, .. } = resolved;
-    let owned = claim.map(|claim| context.topology.cpus_of(&claim.cores)).unwrap_or_default();
-    let placement = claim.map_or(Placement::Open, |claim| placement_of(allocator, claim));
+    let owned = claim.map(|(_, claim)| context.topology.cpus_of(&claim.cores)).unwrap_or_default();
+    let placement =
+        claim.map_or(Placement::Open, |(allocator, claim)| placement_of(allocator, claim));
     let borrows = settings.tier.is_below_normal() && !plan.lent.is_empty();
     let cpus = match placement {
         _ if container.has_fixed_cpuset || settings.ignore => context.topology.cpus().clone(),
@@ -253,12 +260,12 @@ fn assign(
         false => (cpus, None),
     };
 
-    let demotion = claim.and_then(|claim| Demotion::of(allocator, claim));
+    let demotion = claim.and_then(|(allocator, claim)| Demotion::of(allocator, claim));
     let facts = ReasonFacts {
         ineligible: resolved.ineligibility(context.mode),
-        cores: claim.map(|claim| (claim.cores.len(), allocator.firm_count(claim))),
+        cores: claim.map(|(allocator, claim)| (claim.cores.len(), allocator.firm_count(claim))),
         placed_on,
-        lends: owned.overlaps(&plan.lent),
+        lends: !owned.is_empty() && owned.overlaps(&plan.lent),
         borrowed: (borrows && !settings.ignore).then(|| plan.lent.clone()),
     };
     Assignment { placement, owned, cpus, demotion, facts }

@@ -34,7 +34,7 @@ use super::{
 use crate::{
     config::Mode,
     model::{container::ContainerId, cpuset::CpuSet, topology::Topology},
-    policy::placement::Plan,
+    policy::placement::Assignment,
 };
 
 /// How often every started container's cgroup is read and compared with the record.
@@ -86,16 +86,16 @@ impl Reconciler {
         }
     }
 
-    /// Decides what each cpuset should be under a new plan.
+    /// Decides what each cpuset should be under its new assignment.
     pub fn set_goals(
         &mut self,
         containers: &mut [TrackedContainer],
-        plan: &Plan,
+        assignments: &[Assignment],
         mode: &EffectiveMode,
         topology: &Topology,
     ) {
         self.online_cpus = topology.cpus().clone();
-        for (tracked, assignment) in containers.iter_mut().zip(&plan.assignments) {
+        for (tracked, assignment) in containers.iter_mut().zip(assignments) {
             let cpuset = &mut tracked.cpuset;
             cpuset.is_managed = mode.mode == Mode::Full && !tracked.resolved.settings.ignore;
             let desired = if cpuset.is_managed {
