@@ -67,6 +67,7 @@ test-runtimes: dist
 test-kubernetes: build dist
 	@scripts/install-packages.sh kubernetes
 	$(GUEST_TESTS) --ignored kubernetes::
+	$(GUEST_TESTS) --ignored kubectl::
 
 simulate:
 	TEMPER_SEQUENCES=100000 cargo test --locked --bin temper \
@@ -86,7 +87,7 @@ bench-quick: build dist
 	@cargo xtask bench --out $${CARGO_TARGET_DIR:-target}/bench-quick --quick $(OPTIONS)
 
 bench-cost: build dist
-	TEMPER_BINARY=$(CURDIR)/dist/temper cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost::
+	TEMPER_BINARY=$(CURDIR)/dist/temper cargo test --locked --test plugin -- --ignored --nocapture --test-threads 1 cost
 	@cargo xtask cost
 
 bench-instructions:

@@ -93,6 +93,7 @@ if readelf -d "$tree/temper" | grep NEEDED; then
   echo "the binary is not static" >&2
   exit 1
 fi
+ln -s temper "$tree/kubectl-temper"
 install -D -m 644 -t "$tree" packaging/temper.service README.md
 install -D -m 644 -t "$tree/licenses" LICENSE LICENSES/* packaging/NOTICE
 cp "$hwloc/COPYING" "$tree/licenses/hwloc"

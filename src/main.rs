@@ -7,6 +7,7 @@ mod api;
 mod cli;
 mod config;
 mod daemon;
+mod fleet;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod install;

@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     net::TcpListener,
+    os::unix::fs::symlink,
     path::PathBuf,
     process::Command,
     time::UNIX_EPOCH,
@@ -16,7 +17,7 @@ use crate::{
     Guest, eventually,
     paths::cached,
     process::{KillOnDrop, output_of},
-    source_file,
+    source_file, tunnel,
 };
 
 /// Pods look for the API here. There is no kube-proxy, so the guest takes the address itself.
@@ -77,6 +78,9 @@ impl<'a> Cluster<'a> {
             kubeconfig(&format!("https://127.0.0.1:{}", ports[2]), &token),
         )?;
 
+        tunnel::start(guest, folder)?;
+        symlink(source_file("dist/temper"), folder.join("kubectl-temper"))?;
+
         let [clients, peers, _] = ports.map(|port| format!("http://127.0.0.1:{port}"));
         let etcd = format!(
             "--unsafe-no-fsync --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers}"
@@ -126,7 +130,7 @@ impl<'a> Cluster<'a> {
         let [etcd, _, port] = self.ports;
         let arguments = format!(
             "--etcd-servers=http://127.0.0.1:{etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
-             --cert-dir=certs --token-auth-file=tokens --authorization-mode=RBAC --endpoint-reconciler-type=none
+             --egress-selector-config-file=egress.json --cert-dir=certs --token-auth-file=tokens --authorization-mode=RBAC --endpoint-reconciler-type=none
              --service-cluster-ip-range={SERVICE_ADDRESS}/24 --service-account-issuer=https://kubernetes.default.svc
              --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"
         );
@@ -163,6 +167,8 @@ impl<'a> Cluster<'a> {
         command.args(arguments.split_whitespace()).current_dir(source_file(""));
         command
             .env("HOME", self.scratch.path())
+            // kubectl looks for its plugins there.
+            .env("PATH", self.scratch.path())
             .env("KUBECONFIG", self.scratch.path().join("kubeconfig"));
         command
     }

@@ -161,7 +161,7 @@ impl Guest {
     }
 
     /// Adds the arguments with which ssh reaches this guest through the shared connection.
-    fn add_destination(&self, ssh: &mut Command) {
+    pub(crate) fn add_destination(&self, ssh: &mut Command) {
         ssh.arg("-oBatchMode=yes").arg("-S").arg(self.scratch.path().join("ssh"));
         match &self.host {
             Host::Real(destination) => ssh.args(["--", destination]),

@@ -16,6 +16,7 @@ mod pod;
 mod process;
 mod qemu;
 mod snapshot;
+mod tunnel;
 mod workloads;
 
 use std::{

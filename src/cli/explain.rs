@@ -35,7 +35,8 @@ pub async fn run(arguments: Arguments) -> anyhow::Result<()> {
     show(arguments.format.output, &client.observe(&query).await?, explain)
 }
 
-fn explain(Observation { node, containers, .. }: &Observation) -> String {
+/// Formats each container, after a warning if nothing is enforced.
+pub fn explain(Observation { node, containers, .. }: &Observation) -> String {
     let caveat = match (node.mode, node.scheduler.state) {
         (Mode::Observe, _) => {
             Some("The node is in mode observe, so nothing below is enforced.".into())

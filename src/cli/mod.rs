@@ -3,13 +3,16 @@
 mod doctor;
 mod explain;
 mod install;
+mod kubectl;
 mod plan;
 mod profile;
 mod refine;
 mod render;
 mod safe_mode;
+mod scoring;
 mod target;
 mod top;
+mod trial;
 
 use std::{
     io::{self, Write},
@@ -33,9 +36,12 @@ use crate::{
     sys::{host, hwloc::Source},
 };
 
+const AS_A_KUBECTL_PLUGIN: &str =
+    "For a whole cluster, link this program as kubectl-temper and run `kubectl temper`.";
+
 /// CPU isolation for Kubernetes: whole-core cpusets and a tiered sched_ext scheduler.
 #[derive(Parser)]
-#[command(name = "temper", version)]
+#[command(name = "temper", version, after_help = AS_A_KUBECTL_PLUGIN)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -90,6 +96,8 @@ enum Command {
     Top(top::Arguments),
     /// Say why a pod has its tier and cores, and what is holding it back
     Explain(explain::Arguments),
+    /// Measure what another tier does for a running container, by its own metric
+    Trial(trial::Arguments),
     /// List, check, learn and refine workload profiles
     #[command(subcommand)]
     Profile(profile::Command),
@@ -223,6 +231,10 @@ enum TopologyFormat {
 
 /// Runs the command that the arguments name.
 pub fn run() -> anyhow::Result<()> {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if program.ends_with(kubectl::PROGRAM) {
+        return kubectl::run();
+    }
     // A runtime starts its plugins with no arguments.
     let launched = nri::was_launched() && std::env::args_os().len() == 1;
     let cli = if launched { Cli::parse_from(["temper", "run"]) } else { Cli::parse() };
@@ -273,8 +285,9 @@ pub fn run() -> anyhow::Result<()> {
         Command::Status { folder, format } => {
             show(format.output, &block_on(folder.client().status())?, render::status)
         }
-        Command::Top(arguments) => top::run(&arguments),
+        Command::Top(arguments) => top::run(arguments),
         Command::Explain(arguments) => block_on(explain::run(arguments)),
+        Command::Trial(arguments) => block_on(trial::run(arguments)),
         Command::Profile(command) => profile::run(command),
         Command::Doctor { socket, folder, format } => {
             block_on(doctor::run(&socket, &folder, &format))

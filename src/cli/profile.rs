@@ -61,7 +61,7 @@ pub enum Command {
         folder: RunDirArg,
     },
     /// Try variants of a profile on a running container, and keep one that measures better
-    Refine(refine::Arguments),
+    Refine(Box<refine::Arguments>),
 }
 
 #[derive(Serialize)]
@@ -107,7 +107,7 @@ pub fn run(command: Command) -> Result<()> {
             print(&format!("{}, with no fault", count(found, "profile")))
         }
         Command::Schema => print(&profile::schema()),
-        Command::Refine(arguments) => block_on(refine::run(arguments)),
+        Command::Refine(arguments) => block_on(refine::run(*arguments)),
         Command::Learn { target, seconds, name, save, folder } => block_on(async {
             save.as_deref().map(check_new).transpose()?;
             let client = folder.client();

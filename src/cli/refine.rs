@@ -1,23 +1,28 @@
 //! `temper profile refine`: its flags, and its table of results.
 
-use std::{
-    path::PathBuf,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::{path::PathBuf, time::UNIX_EPOCH};
 
 use anyhow::Result;
 
-use super::{ProfilesArg, RunDirArg, print, profile::progress_bar, render, target::Target, warn};
+use super::{
+    ProfilesArg, RunDirArg, print,
+    profile::progress_bar,
+    render,
+    scoring::{self, Scoring},
+    target::Target,
+    warn,
+};
 use crate::{
-    model::text::printable,
-    state::SchedulerState,
+    model::text::{printable, printable_lines},
+    state::{Arm, SchedulerState},
     tuning::{
-        refine::{self, NamedArm, Options, Record},
-        statistics::{self, MAX_ROUNDS},
+        check_new,
+        experiment::{NamedArm, Record, Scorer},
+        refine, statistics, write_new,
     },
 };
 
-/// The flags of `temper profile refine`, and the command that scores a trial.
+/// The flags of `temper profile refine`.
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -25,61 +30,57 @@ pub struct Arguments {
     /// A profile to try, by file or name [default: variants of its own, or of a learned one]
     #[arg(long = "try", value_name = "PROFILE")]
     candidates: Vec<String>,
-    /// How many times to score each arm
-    #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..=MAX_ROUNDS as u64))]
-    rounds: u64,
-    /// Seconds between a change of profile and its score
-    #[arg(long, value_name = "SECONDS", default_value_t = 3)]
-    warm_up: u16,
-    /// The score is a time, not a rate
-    #[arg(long)]
-    lower_is_better: bool,
-    /// A new file for the winner, if there is one
-    #[arg(long, value_name = "FILE", default_value = "refined.yaml")]
-    save: PathBuf,
-    /// A new file for the record of the trials [default: refine-TIME.json]
+    /// A new file for the winner, if there is one [default: refined.yaml, or with --metric it is printed]
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// A new file for the record of the trials [default: refine-TIME.json, or with --metric none]
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
     #[command(flatten)]
     profiles: ProfilesArg,
     #[command(flatten)]
     folder: RunDirArg,
-    /// Measures the container once. The last number that it prints, with its unit, is the score.
-    #[arg(last = true, required = true, value_name = "COMMAND")]
-    command: Vec<String>,
+    #[command(flatten)]
+    scoring: Scoring,
 }
 
 /// Runs the trials, and prints how each arm did and which was kept.
 pub async fn run(arguments: Arguments) -> Result<()> {
     let load = |name: &String| NamedArm::load(name, &arguments.profiles.load()?);
-    let default_record = format!("refine-{}.json", UNIX_EPOCH.elapsed()?.as_secs());
-    let options = Options {
-        candidates: arguments.candidates.iter().map(load).collect::<Result<_, _>>()?,
-        rounds: arguments.rounds,
-        warm_up: Duration::from_secs(arguments.warm_up.into()),
-        lower_is_better: arguments.lower_is_better,
-        save: arguments.save,
-        record: arguments.record.unwrap_or(default_record.into()),
-        command: arguments.command,
-    };
+    let candidates = arguments.candidates.iter().map(load).collect::<Result<_, _>>()?;
+    let (mut options, mut save) = (arguments.scoring.options(arguments.record), arguments.save);
+    // A metric is how the plugin's own pod scores, and no file can be written there.
+    if let Scorer::Command(_) = options.scorer {
+        options
+            .record
+            .get_or_insert(format!("refine-{}.json", UNIX_EPOCH.elapsed()?.as_secs()).into());
+        save.get_or_insert("refined.yaml".into());
+    }
+    save.as_deref().map(check_new).transpose()?;
     let client = arguments.folder.client();
     let status = client.status().await?;
     let container = arguments.target.one(&status.containers)?;
     if status.node.scheduler.state != SchedulerState::Running {
         warn("the scheduler is not running, so the arms differ only in their cpusets");
     }
-    let record = refine::refine(&client, container, &options, &progress_bar()?).await?;
-    let verdict = match record.kept {
-        Some(arm) => format!(
-            "Kept {}, in {}. Put it in the folder of profiles and name it on the pod.",
-            record.arms[arm].name,
-            options.save.display()
-        ),
-        None => "Kept nothing: no arm beat both the current state and no profile beyond the noise."
+    let record = refine::refine(&client, container, candidates, &options, &progress_bar()?).await?;
+
+    let next = "Put it in the folder of profiles and name it on the pod.";
+    let verdict = match (record.kept.map(|arm| &record.arms[arm]), save) {
+        (Some(NamedArm { name, applies: Arm::Profile(text) }), Some(file)) => {
+            write_new(&file, text)?;
+            printable(&format!("Kept {name}, in {}. {next}", file.display()))
+        }
+        (Some(NamedArm { name, applies: Arm::Profile(text) }), None) => {
+            format!("Kept {}. {next}\n\n{}", printable(name), printable_lines(text))
+        }
+        _ => "Kept nothing: no arm beat both the current state and no profile beyond the noise."
             .into(),
     };
-    let (verdict, file) = (printable(&verdict), printable(&options.record.to_string_lossy()));
-    print(&format!("{}\n\n{verdict}\nThe trials are in {file}.", table(&record)))
+    let saved = options
+        .record
+        .map(|it| format!("\nThe trials are in {}.", printable(&it.to_string_lossy())));
+    print(&format!("{}\n\n{verdict}{}", table(&record), saved.unwrap_or_default()))
 }
 
 fn table(record: &Record) -> String {
@@ -90,10 +91,16 @@ fn table(record: &Record) -> String {
             let text = format!("{:+.1}% (p {:.3})", result.gain * 100.0, result.chance);
             if arm < record.baselines { String::new() } else { text }
         };
-        let mean =
-            format!("{:.4} {}", record.mean(arm), record.unit.as_deref().unwrap_or_default());
-        [name.clone(), mean.trim().into(), against(record.baselines - 1), against(0)]
+        let gain = arm.checked_sub(record.baselines).map(|index| &record.gains[index]);
+        let interval = gain.map(scoring::interval).unwrap_or_default();
+        [
+            name.clone(),
+            scoring::mean(record, arm),
+            against(record.baselines - 1),
+            interval,
+            against(0),
+        ]
     };
-    let header = ["ARM", "MEAN", "GAIN OVER CURRENT", "GAIN OVER NONE"];
+    let header = ["ARM", "MEAN", "GAIN OVER CURRENT", "95% INTERVAL", "GAIN OVER NONE"];
     render::table(header, record.arms.iter().enumerate().map(row))
 }

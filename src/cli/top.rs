@@ -33,34 +33,59 @@ pub struct Arguments {
     /// How long to measure for each refresh
     #[arg(long, default_value = "2", value_parser = parse_window)]
     seconds: f64,
+    #[command(flatten)]
+    folder: RunDirArg,
+    #[command(flatten)]
+    display: Display,
+}
+
+/// The flags that say how to show a node.
+#[derive(clap::Args)]
+pub struct Display {
     /// Print once and exit, as it does for JSON or a pipe
     #[arg(long)]
     once: bool,
     #[command(flatten)]
-    folder: RunDirArg,
-    #[command(flatten)]
     format: FormatArg,
 }
 
-/// Shows the live view on a terminal, and otherwise prints one observation.
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let (client, query) = (
-        arguments.folder.client(),
-        ObserveQuery { seconds: Some(arguments.seconds), ..ObserveQuery::default() },
-    );
-    let observe = move || block_on(client.observe(&query));
-    let first = observe()?;
-    if arguments.once || matches!(arguments.format.output, Format::Json) || !stdout().is_terminal()
-    {
-        return show(arguments.format.output, &first, |observation| {
-            let map = core_map(observation, 100).iter().map(Line::to_string).collect::<Vec<_>>();
-            [render::health(&observation.node).join("\n"), map.join("\n"), containers(observation)]
-                .join("\n\n")
-        });
+/// Shows this node.
+pub fn run(Arguments { seconds, folder, display }: Arguments) -> Result<()> {
+    let query = ObserveQuery { seconds: Some(seconds), ..ObserveQuery::default() };
+    display.run(Duration::ZERO, move || block_on(folder.client().observe(&query)))
+}
+
+impl Display {
+    /// Shows the live view on a terminal, with this pause between observations. Otherwise it prints
+    /// one.
+    pub fn run(
+        &self,
+        pause: Duration,
+        observe: impl Fn() -> Result<Observation> + Send + 'static,
+    ) -> Result<()> {
+        let first = observe()?;
+        if self.once || matches!(self.format.output, Format::Json) || !stdout().is_terminal() {
+            return show(self.format.output, &first, as_text);
+        }
+        show_live(first, pause, observe)
     }
+}
+
+fn as_text(observation: &Observation) -> String {
+    let map = core_map(observation, 100).iter().map(Line::to_string).collect::<Vec<_>>();
+    [render::health(&observation.node).join("\n"), map.join("\n"), containers(observation)]
+        .join("\n\n")
+}
+
+fn show_live(
+    first: Observation,
+    pause: Duration,
+    observe: impl Fn() -> Result<Observation> + Send + 'static,
+) -> Result<()> {
     let (sender, observations) = mpsc::sync_channel(0);
     thread::spawn(move || {
         loop {
+            thread::sleep(pause);
             let observation = observe();
             if observation.is_err() {
                 thread::sleep(Duration::from_secs(1));

@@ -3,6 +3,7 @@
 //!
 //! The client has a thread of its own, and the plugin keeps working when the API does not answer.
 
+mod caller;
 mod device_plugin;
 mod node_selection;
 mod pod_events;
@@ -26,6 +27,7 @@ use tokio::{
     time::timeout,
 };
 
+pub use self::caller::{Caller, Forbidden, PluginPod};
 pub use self::device_plugin::DevicePlugin;
 use crate::{
     config::input::{self, Fault},

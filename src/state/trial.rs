@@ -1,4 +1,4 @@
-//! Trying a profile on a running container, for `temper profile refine`.
+//! Trying a profile or a tier on a running container, for `temper profile refine` and `temper trial`.
 
 use std::time::{Duration, Instant};
 
@@ -10,14 +10,17 @@ use crate::{
         Mode,
         profile::{Profile, format},
     },
-    model::{container::ContainerId, topology::Topology},
+    model::{
+        container::{ContainerId, Tier},
+        topology::Topology,
+    },
     policy::{placement::ResolvedContainer, settings::Basis},
 };
 
 const LEASE: Duration = Duration::from_secs(5);
 
-/// A request to put a profile on a running container for a few seconds. Unless it is repeated, the
-/// container goes back to its own profile, so a client that dies leaves nothing behind.
+/// A request to put a profile or a tier on a running container for a few seconds. Unless it is repeated, the
+/// container goes back to its own, so a client that dies leaves nothing behind.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Trial {
     pub container: ContainerId,
@@ -30,22 +33,28 @@ pub struct Trial {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Arm {
-    /// The container's own profile. Asking for this ends the trial.
+    /// The container's own settings. Asking for this ends the trial.
     Current,
     NoProfile,
     /// The profile that this YAML describes.
     Profile(String),
+    Tier(Tier),
 }
 
 /// A trial that has been granted.
 pub struct Lease {
     client: u64,
-    profile: Option<Profile>,
+    change: Change,
     until: Instant,
 }
 
+enum Change {
+    Profile(Option<Profile>),
+    Tier(Tier),
+}
+
 impl Lease {
-    /// Replaces the container's profile. The new profile's number of threads wins over an
+    /// Replaces the container's profile or tier. A new profile's number of threads wins over an
     /// annotation's, because that number may be what is on trial.
     pub fn apply(&self, resolved: &mut ResolvedContainer, topology: &Topology) {
         let fit = |profile: &Profile| {
@@ -53,25 +62,34 @@ impl Lease {
             let threads = profile.own_thread_count(topology, gpus).or(resolved.settings.threads);
             (profile.apply(topology, threads, resolved.container.request, gpus), Basis::Trial)
         };
-        resolved.settings.profile = self.profile.as_ref().map(fit);
+        match &self.change {
+            Change::Profile(profile) => resolved.settings.profile = profile.as_ref().map(fit),
+            Change::Tier(tier) => {
+                (resolved.settings.tier, resolved.settings.tier_basis) = (*tier, Basis::Trial);
+                resolved.settings.tier_names_container = true;
+            }
+        }
     }
 }
 
 impl Node {
     pub(super) fn try_profile(&mut self, trial: &Trial, now: Instant) -> Result<(), String> {
         if self.mode.mode == Mode::Observe {
-            return Err("no profile has any effect in mode observe".into());
+            return Err("nothing is enforced in mode observe; annotate this node with mode.temper.nri.io=full".into());
         }
         let index = self.position(&trial.container).ok_or("the container has gone")?;
         let tracked = &mut self.containers[index];
         if tracked.trial.as_ref().is_some_and(|held| held.client != trial.client) {
-            return Err("another `temper profile refine` is running on this container".into());
+            return Err("another trial is running on this container".into());
         }
-        let lease = |profile| Some(Lease { client: trial.client, profile, until: now + LEASE });
+        let lease = |change| Some(Lease { client: trial.client, change, until: now + LEASE });
         tracked.trial = match &trial.arm {
             Arm::Current => None,
-            Arm::NoProfile => lease(None),
-            Arm::Profile(text) => lease(Some(format::parse_one(text).map_err(|it| it.problem)?)),
+            Arm::NoProfile => lease(Change::Profile(None)),
+            Arm::Tier(tier) => lease(Change::Tier(*tier)),
+            Arm::Profile(text) => {
+                lease(Change::Profile(Some(format::parse_one(text).map_err(|it| it.problem)?)))
+            }
         };
         tracked.resolve_again(&self.config, &self.topology);
         self.replan();

@@ -1,6 +1,8 @@
-//! Learning a profile from a running container, and refining it by trials.
+//! Learning a profile from a running container, and trying profiles and tiers on one.
 
+pub mod experiment;
 mod learn;
+pub mod metric;
 mod record;
 pub mod refine;
 mod score;

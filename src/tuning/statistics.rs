@@ -82,6 +82,23 @@ pub fn compare(scores: &[f64], baseline: &[f64]) -> Comparison {
     }
 }
 
+/// Returns the 95% confidence interval of the gain: the gains that [`compare`]'s test would not
+/// reject. Its ends are among the gains of all the subsets of the rounds.
+pub fn interval(scores: &[f64], baseline: &[f64]) -> [f64; 2] {
+    let mut totals = vec![(0.0, 0.0)];
+    for (score, base) in scores.iter().zip(baseline).take(MAX_ROUNDS) {
+        let with_round = |(gain, scale)| (gain + score - base, scale + base.abs());
+        totals.extend(totals.clone().into_iter().map(with_round));
+    }
+    let share = |&(gain, scale): &(f64, f64)| gain / scale.max(f64::MIN_POSITIVE);
+    let mut gains: Vec<f64> = totals[1..].iter().map(share).collect();
+    gains.sort_unstable_by(f64::total_cmp);
+    match ((totals.len() as f64 * FALSE_GAIN) as usize).checked_sub(1) {
+        Some(outside) => [gains[outside], gains[gains.len() - 1 - outside]],
+        None => [f64::NEG_INFINITY, f64::INFINITY],
+    }
+}
+
 /// Returns the index of the best candidate among those that beat every baseline beyond the noise.
 pub fn winner(candidates: &[Vec<f64>], baselines: &[Vec<f64>]) -> Option<usize> {
     let wins = |scores: &[f64]| {
@@ -144,6 +161,16 @@ mod tests {
             [run(-1.0, rounds), run(-1.0, rounds - 1), run(-2.0, 12)],
             [Some(0), None, None]
         );
+    }
+
+    #[test]
+    fn the_interval_holds_the_true_gain_nineteen_times_in_twenty() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut rounds = |mean: f64| [(); 8].map(|()| mean + 2.0 * (random.f64() - 0.5));
+        let intervals = (0..2000).map(|_| interval(&rounds(12.0), &rounds(10.0)));
+        let held = intervals.filter(|[low, high]| (*low..=*high).contains(&0.2)).count();
+        assert!((1880..1960).contains(&held), "{held}");
+        assert_eq!(interval(&[2.0; 5], &[1.0; 5])[1], f64::INFINITY);
     }
 
     #[test]

@@ -12,6 +12,7 @@ mod device_plugin;
 mod docs;
 mod endurance;
 mod fields;
+mod fleet;
 mod handover;
 mod limits;
 mod local_clusters;
@@ -22,6 +23,7 @@ mod released;
 mod run;
 mod spellings;
 mod stored;
+mod trial;
 
 use std::process::Command;
 

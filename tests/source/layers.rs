@@ -8,7 +8,7 @@ use crate::{Module, planted, program};
 /// A module may use only those in the rows below its own, so there can be no cycle.
 const LAYERS: [&[&str]; 8] = [
     &["cli"],
-    &["daemon", "install", "tuning", "manifest"],
+    &["daemon", "install", "tuning", "manifest", "fleet"],
     &["nri", "kube", "scheduler", "monitor", "api"],
     &["sys"],
     &["state"],

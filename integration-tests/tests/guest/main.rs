@@ -10,6 +10,7 @@ mod faults;
 mod fence;
 mod healing;
 mod interrupts;
+mod kubectl;
 mod kubernetes;
 mod lifecycle;
 mod machines;
@@ -36,8 +37,8 @@ use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
 /// These modules are too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 7] =
-    ["faults", "machines", "scale", "workloads", "vllm", "runtimes", "kubernetes"];
+const ON_REQUEST: [&str; 8] =
+    ["faults", "machines", "scale", "workloads", "vllm", "runtimes", "kubernetes", "kubectl"];
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -83,6 +84,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 fence::idle_cores_are_lent,
                 profiles::classes_order_threads_inside_a_container,
                 profiles::metrics_count_throttling_and_names_stay_text,
+                workloads::a_trial_finds_what_a_tier_gives,
                 healing::a_changed_cpuset_is_repaired,
                 healing::an_ejection_heals,
                 healing::a_failed_load_is_tried_again,
@@ -202,6 +204,11 @@ fn multi_threaded_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
     let machine = |cores, threads| Machine::multi_threaded(kernel, cores, threads);
     vec![
         (machine(2, 1), Start::PluginRunning, cases![soak::nothing_stalls]),
+        (
+            machine(2, 1),
+            Start::NoPlugin,
+            cases![kubectl::the_worst_neighbour_is_named_to_those_who_may_know],
+        ),
         (
             Machine { sockets: 2, ..machine(2, 1) },
             Start::PluginRunning,

@@ -74,7 +74,7 @@ pub fn tracing_hardly_slows_ping_pong(guest: &Guest) -> Result<()> {
         guest.await_scheduler("running")
     };
     start(" --no-tracing")?;
-    let untraced = rate("sleep 1")?;
+    let untraced = rate("sleep 5.3")?;
     note(format!("round trips a second without tracing: {untraced:.0}"));
     start("")?;
     eventually(|| guest.sh("bpftool link | grep sched_switch"))?;

@@ -131,3 +131,26 @@ pub fn refine_keeps_only_what_helps(guest: &Guest) -> Result<()> {
     ensure!(refine("helps")? && !refine("hurts")?, "it kept the wrong one");
     eventually(|| await_roles(guest, "server", "yield", 0))
 }
+
+/// By its request it gets half a CPU, and as `high` its one thread gets a whole one.
+pub fn a_trial_finds_what_a_tier_gives(guest: &Guest) -> Result<()> {
+    guest.run_pods(&[
+        ContainerSpec::new("barrier 1 200", 100).in_pod("trainer", "normal"),
+        ContainerSpec::new("spin 8", 300).in_pod("noise", "normal"),
+    ])?;
+    let page = "#!/bin/sh\necho; echo steps_total $(wc -l </run/load/progress)";
+    guest.write("/tmp/www/cgi-bin/metrics", page)?;
+    let printed = guest.sh(
+        "chmod +x /tmp/www/cgi-bin/metrics; busybox httpd -p 127.0.0.1:8000 -h /tmp/www
+         temper trial trainer --tier high --metric steps_total --from http://127.0.0.1:8000/cgi-bin/metrics \\
+           --rounds 6 --warm-up 1 --seconds 2",
+    )?;
+    note(&printed);
+    let gain = printed
+        .split_whitespace()
+        .find_map(|word| word.strip_prefix('+')?.strip_suffix('%')?.parse().ok());
+    crate::support::expect("gain, %", gain.unwrap_or(0.0), 85.0..115.0)?;
+    ensure!(printed.contains("It does better as high"));
+    ensure!(guest.explain("trainer", 1)?["tier"] == "normal", "it kept the tier");
+    Ok(())
+}

@@ -1,0 +1,213 @@
+//! `kubectl temper`, which is this binary under the name `kubectl-temper`.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand, ValueEnum};
+
+use super::{Format, FormatArg, block_on, explain, print, render, show, top};
+use crate::{
+    api::{Observation, Status},
+    config::input::BadInput,
+    fleet::{Answer, Answers, Explanation, Fleet, Options, Report, Unanswered},
+    model::text::{count, printable, quoted},
+};
+
+/// The name by which kubectl finds its plugin.
+pub const PROGRAM: &str = "kubectl-temper";
+/// A node's summary changes only once or twice a minute.
+const REFRESH: Duration = Duration::from_secs(10);
+const WORST_NEIGHBOURS: usize = 5;
+
+/// Ask a cluster's temper plugins who is slowing whom, with your own rights.
+#[derive(Parser)]
+#[command(name = PROGRAM, bin_name = "kubectl temper", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    cluster: Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Rank the pods by the CPU time that they lose to neighbours, each with its fix
+    Report {
+        /// Only this namespace's pods [default: all that you may list]
+        #[arg(short, long)]
+        namespace: Option<String>,
+        /// How many pods the table shows
+        #[arg(long, value_name = "N", default_value_t = 20)]
+        top: usize,
+        /// html is one page with charts, which needs no other file
+        #[arg(short, long, value_enum, ignore_case = true, default_value = "table")]
+        output: ReportFormat,
+    },
+    /// Say why a pod has its tier and cores, and what is holding it back
+    Explain {
+        /// A pod, as NAME or NAMESPACE/NAME
+        pod: String,
+        /// Its namespace [default: the context's]
+        #[arg(short, long)]
+        namespace: Option<String>,
+        /// One of its containers
+        #[arg(short, long)]
+        container: Option<String>,
+        #[command(flatten)]
+        format: FormatArg,
+    },
+    /// Show what the plugin is doing on every node, or on one
+    Status {
+        node: Option<String>,
+        #[command(flatten)]
+        format: FormatArg,
+    },
+    /// Watch a node's cores and containers
+    Top {
+        node: String,
+        #[command(flatten)]
+        display: top::Display,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum ReportFormat {
+    Table,
+    Json,
+    Html,
+}
+
+/// Runs the command that the arguments name.
+pub fn run() -> Result<()> {
+    let Cli { command, cluster } = Cli::parse();
+    let connect = move || Fleet::connect(cluster.clone());
+    match command {
+        Command::Report { namespace, top, output } => {
+            let report = block_on(async { connect().await?.report(namespace.as_deref()).await })?;
+            let format = match output {
+                ReportFormat::Html => return print(&report.to_html()),
+                ReportFormat::Json => Format::Json,
+                ReportFormat::Table => Format::Table,
+            };
+            show(format, &report, |report| ranking(report, top))
+        }
+        Command::Explain { pod, namespace, container, format } => {
+            let (namespace, name) = match pod.split_once('/') {
+                Some(("pod", name)) => (namespace.as_deref(), name),
+                Some((first, name)) => (namespace.as_deref().or(Some(first)), name),
+                None => (namespace.as_deref(), pod.as_str()),
+            };
+            match block_on(async { connect().await?.explain(namespace, name).await })? {
+                Explanation::Measured(summary) => {
+                    show(format.output, &choose(*summary, name, container)?, explain::explain)
+                }
+                Explanation::Events(refusal, events) => {
+                    show_events(format.output, &refusal, events)
+                }
+            }
+        }
+        Command::Status { node: None, format } => {
+            show(format.output, &block_on(async { connect().await?.all_nodes().await })?, nodes)
+        }
+        Command::Status { node: Some(node), format } => {
+            let summary = block_on(async { connect().await?.node(&node).await })?;
+            let containers = summary.containers.into_iter().map(|it| it.report).collect();
+            let status = Status { node: summary.node, topology: summary.topology, containers };
+            show(format.output, &status, render::status)
+        }
+        Command::Top { node, display } => {
+            display.run(REFRESH, move || block_on(async { connect().await?.node(&node).await }))
+        }
+    }
+}
+
+fn choose(mut summary: Observation, pod: &str, container: Option<String>) -> Result<Observation> {
+    let names: Vec<_> = summary.containers.iter().map(|it| it.report.container.as_str()).collect();
+    let problem = match names[..] {
+        [] => "none of its containers is running".into(),
+        _ => format!("choose one of its containers with -c: {}", names.join(", ")),
+    };
+    summary
+        .containers
+        .retain(|it| container.as_ref().is_none_or(|name| it.report.container == *name));
+    match summary.containers.is_empty() {
+        true => Err(BadInput::new(format!("pod {}", quoted(pod)), problem).into()),
+        false => Ok(summary),
+    }
+}
+
+fn show_events(format: Format, refusal: &str, events: Vec<[String; 2]>) -> Result<()> {
+    let entry =
+        |[time, message]: &[String; 2]| serde_json::json!({"time": time, "message": message});
+    let json = serde_json::json!({"events": events.iter().map(entry).collect::<Vec<_>>()});
+    show(format, &json, |_| {
+        let heading = printable(&format!("Only the pod's Events can be shown, as {refusal}."));
+        match events.is_empty() {
+            true => format!("{heading}\nIt has none. They are written once, and expire."),
+            false => {
+                format!("{heading}\n\n{}", render::table(["TIME", "MESSAGE"], events.into_iter()))
+            }
+        }
+    })
+}
+
+fn paragraphs<const N: usize>(parts: [Option<String>; N]) -> String {
+    parts.into_iter().flatten().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+fn unanswered(nodes: &[Unanswered]) -> Option<String> {
+    let rows = nodes.iter().map(|node| [node.name.clone(), node.why.clone()]);
+    (!nodes.is_empty()).then(|| render::table(["NO ANSWER FROM", "WHY"], rows))
+}
+
+fn nodes(answers: &Answers) -> String {
+    let row = |Answer { name, summary: Observation { node, topology, .. } }: &Answer| {
+        let owned = topology.cpus().len().saturating_sub(node.pools.shared_cpus.len());
+        [
+            name.clone(),
+            node.version.clone(),
+            if node.safe_mode { "safe".into() } else { node.mode.to_string() },
+            node.scheduler.state.to_string(),
+            format!("{owned}/{}", topology.cpus().len()),
+            node.problems.join("; "),
+        ]
+    };
+    let header = ["NODE", "VERSION", "MODE", "SCHEDULER", "OWNED CPUS", "PROBLEMS"];
+    paragraphs([
+        Some(render::table(header, answers.nodes.iter().map(row))),
+        unanswered(&answers.unanswered),
+    ])
+}
+
+fn ranking(report: &Report, most: usize) -> String {
+    let pods = report.pods.iter().take(most).map(|victim| {
+        [
+            victim.path(),
+            victim.node.clone(),
+            if victim.has_gpu { "yes" } else { "" }.into(),
+            format!("{:.2}", victim.used_cpus),
+            format!("{:.2}", victim.lost_cpus),
+            victim.worst_neighbour(),
+            victim.gain(),
+            victim.changes().join(", "),
+        ]
+    });
+    let header = ["POD", "NODE", "GPU", "USES", "LOSES", "WORST NEIGHBOUR", "GAIN", "FIX"];
+    let more = match report.pods.len().saturating_sub(most) {
+        0 => String::new(),
+        more => format!("\nand {}; see --top", count(more, "more pod")),
+    };
+    let neighbours =
+        report.neighbours.iter().take(WORST_NEIGHBOURS).map(|it| {
+            [it.cause.to_string(), format!("{:.2}", it.lost_cpus), it.victims.to_string()]
+        });
+    let caveats: Vec<_> = report.caveats().iter().map(|line| printable(line)).collect();
+    paragraphs([
+        Some(report.headline()),
+        (!report.pods.is_empty()).then(|| render::table(header, pods) + &more),
+        (!report.neighbours.is_empty())
+            .then(|| render::table(["NEIGHBOUR", "TAKES", "VICTIMS"], neighbours)),
+        unanswered(&report.unanswered),
+        Some(caveats.join("\n")),
+    ])
+}

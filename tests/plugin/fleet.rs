@@ -1,0 +1,291 @@
+//! `kubectl temper` against a mock API server on the loopback, which stands in for its nodes too.
+
+use std::{
+    fs,
+    io::{self, BufRead, BufReader, Read, Write},
+    net::{TcpListener, TcpStream},
+    os::unix::process::CommandExt,
+    process::{Command, Output},
+    sync::Arc,
+    thread,
+    time::Instant,
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{
+    mock::{Plugin, both},
+    temper,
+};
+
+/// It is a container's name, which a runtime other than a kubelet would allow.
+const HOSTILE: &str = "<script>alert(1)</script>\x1b[2J";
+
+/// What the mock lets the caller do.
+#[derive(Clone, Copy, PartialEq)]
+enum Rights {
+    All,
+    /// It may ask the plugins, and list only the pods of `ml`.
+    Proxy,
+    /// It may read only `ml`.
+    Tenant,
+}
+
+/// Node 7 hangs, 8 refuses connections, 9 has an old plugin, 10's is pending, and 11 has none.
+struct Cluster {
+    nodes: usize,
+    /// Each node has this many calm containers, beside a victim and its neighbour.
+    calm: usize,
+    rights: Rights,
+    /// A real plugin's summary, with one container.
+    template: Value,
+}
+
+fn node_name(number: usize) -> String {
+    format!("node-{number:03}")
+}
+
+impl Cluster {
+    fn new(nodes: usize, calm: usize, rights: Rights) -> Self {
+        let mut plugin = Plugin::start();
+        let _runtime = plugin.synchronized(&both("web", "normal", 1000, ""));
+        let response = plugin.get("/summary");
+        let template = serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap();
+        Self { nodes, calm, rights, template }
+    }
+
+    fn container(&self, namespace: &str, pod: &str, lost: f64, cause: Option<Value>) -> Value {
+        let mut container = self.template["containers"][0].clone();
+        let times = |scale: f64| (lost * 15.0 * scale, lost * 37.5 * scale);
+        let charge = |cause: &Value| json!({"cause": cause, "waitSeconds": times(1.0).0, "siblingSeconds": times(1.0).1, "lostCpus": lost});
+        let finding = |cause: &Value| {
+            let name = ["namespace", "pod", "container"].map(|key| cause[key].as_str().unwrap());
+            let evidence = format!("it waits; the largest cause is {}", name.join("/"));
+            json!({"kind": "waits-for-neighbours", "evidence": evidence, "fix": "rise", "cause": cause})
+        };
+        let estimate = json!({"tier": "high", "gain": lost / 2.0, "neighboursLoseCpus": lost});
+        let changes = json!({
+            "namespace": namespace, "pod": pod, "seconds": 30.0,
+            "activity": {"cpuSeconds": 60.0, "waitSeconds": times(1.0).0},
+            "findings": Vec::from_iter(cause.iter().map(finding)),
+            "losses": {
+                "waitSeconds": times(1.0).0, "siblingSeconds": times(1.0).1, "limitSeconds": 0.0,
+                "lostCpus": lost, "assumedSiblingSpeed": 0.6,
+                "causes": Vec::from_iter(cause.iter().map(charge)), "estimate": cause.map(|_| estimate),
+            },
+        });
+        container.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        container
+    }
+
+    /// The victim on node N loses more as N rises, and only node 2's has a GPU.
+    fn summary(&self, node: usize) -> String {
+        let (pod, container) = (format!("etl-{node}"), if node == 3 { HOSTILE } else { "main" });
+        let cause =
+            json!({"kind": "container", "namespace": "secret", "pod": pod, "container": container});
+        let lost = 0.5 + node as f64 / 200.0;
+        let mut victim = self.container("ml", &format!("train-{node}"), lost, Some(cause));
+        victim["hasGpu"] = (node == 2).into();
+        let mut summary = self.template.clone();
+        summary["problems"] = json!(["cannot write the cpuset of secret/etl/main"]);
+        summary["containers"] = json!([victim, self.container("secret", &pod, 3.0, None), "calm"]);
+        let calm = self.container("ml", "calm", 0.0, None).to_string();
+        summary.to_string().replace(r#""calm""#, &vec![calm; self.calm].join(","))
+    }
+
+    fn plugin_pods(&self, query: &str) -> Value {
+        let pod = |node: usize| {
+            let probe = json!({"httpGet": {"path": "/readyz", "port": 9477}});
+            json!({
+                "metadata": {"name": format!("temper-{node}")},
+                "spec": {"nodeName": node_name(node), "containers": [{"name": "temper", "readinessProbe": probe}]},
+                "status": {"phase": if node == 10 { "Pending" } else { "Running" }},
+            })
+        };
+        let is_wanted =
+            |&node: &usize| !query.contains("nodeName") || query.contains(&node_name(node));
+        let pods = (0..self.nodes).filter(|&node| node != 11).filter(is_wanted).map(pod);
+        json!({"metadata": {}, "items": Vec::from_iter(pods)})
+    }
+
+    /// Gives no answer for the node that hangs.
+    fn answer(&self, path: &str, body: &[u8]) -> Option<(u16, String)> {
+        let failure = |code: u16, message: &str| {
+            (code, json!({"kind": "Status", "status": "Failure", "code": code, "message": message}))
+        };
+        let (path, query) = path.split_once('?').unwrap_or((path, ""));
+        let (code, reply) = match path.split('/').skip(3).collect::<Vec<_>>()[..] {
+            ["v1", "selfsubjectaccessreviews"] => {
+                let mut review: Value = serde_json::from_slice(body).unwrap();
+                let is_own = review["spec"]["resourceAttributes"]["namespace"] == "ml";
+                review["status"] = json!({"allowed": is_own || self.rights == Rights::All});
+                (201, review)
+            }
+            ["namespaces", "ml", "pods", "train-1"] => {
+                let spec = json!({"nodeName": node_name(1), "containers": []});
+                (200, json!({"metadata": {"uid": "u"}, "spec": spec}))
+            }
+            ["namespaces", "ml", "events"] => {
+                let event = json!({"metadata": {}, "involvedObject": {}, "message": "main: it waits",
+                                   "lastTimestamp": "2030-01-02T03:04:05Z"});
+                (200, json!({"metadata": {}, "items": [event]}))
+            }
+            ["namespaces", "ml", ..] => {
+                (404, json!({"kind": "Status", "code": 404, "reason": "NotFound"}))
+            }
+            _ if self.rights == Rights::Tenant => failure(403, "forbidden"),
+            ["namespaces", "kube-system", "pods"] => (200, self.plugin_pods(query)),
+            ["namespaces", "kube-system", "pods", pod, "proxy", "summary"] => {
+                match pod.trim_start_matches("temper-").trim_end_matches(":9477").parse().unwrap() {
+                    7 => return None,
+                    8 => failure(503, "connection refused"),
+                    9 => return Some((404, String::new())),
+                    node => return Some((200, self.summary(node))),
+                }
+            }
+            ["nodes"] if self.rights == Rights::All => {
+                let nodes =
+                    (0..self.nodes).map(|node| json!({"metadata": {"name": node_name(node)}}));
+                (200, json!({"metadata": {}, "items": Vec::from_iter(nodes)}))
+            }
+            _ => failure(403, "forbidden"),
+        };
+        Some((code, reply.to_string()))
+    }
+
+    fn serve(&self, mut client: &TcpStream) -> io::Result<()> {
+        let mut reader = BufReader::new(client);
+        let lines = reader.by_ref().lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let length = head.iter().find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
+        let mut body = vec![0; length.unwrap_or(0)];
+        reader.read_exact(&mut body)?;
+        let path = head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
+        match self.answer(path, &body) {
+            Some((code, reply)) => client.write_all(
+                format!("HTTP/1.1 {code} Mock\r\nconnection: close\r\n\r\n{reply}").as_bytes(),
+            ),
+            None => reader.read(&mut [0]).map(drop),
+        }
+    }
+
+    /// Gives a function that runs `kubectl temper` against this cluster.
+    fn start(self) -> impl Fn(&str) -> Output {
+        let (listener, cluster) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(self));
+        let kubeconfig = json!({
+            "current-context": "mock",
+            "clusters": [{"name": "mock", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "contexts": [{"name": "mock", "context": {"cluster": "mock", "user": "mock", "namespace": "ml"}}],
+            "users": [{"name": "mock", "user": {}}],
+        });
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                let cluster = cluster.clone();
+                thread::spawn(move || cluster.serve(&client));
+            }
+        });
+        let folder = TempDir::new().unwrap();
+        fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
+        move |arguments| {
+            let mut command = Command::new(temper().get_program());
+            command.arg0("/usr/local/bin/kubectl-temper").args(arguments.split(' ')).env_clear();
+            command.arg("--kubeconfig").arg(folder.path().join("kubeconfig")).output().unwrap()
+        }
+    }
+}
+
+fn printed(output: Output) -> String {
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn column(rows: &Value, key: &str) -> Vec<String> {
+    rows.as_array().unwrap().iter().map(|row| row[key].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn a_report_ranks_500_nodes_and_names_those_that_did_not_answer() {
+    let kubectl = Cluster::new(500, 1, Rights::All).start();
+    let report: Value = serde_json::from_str(&printed(kubectl("report -o json"))).unwrap();
+    let pods = column(&report["pods"], "pod");
+    assert_eq!(
+        (pods.len(), &pods[..3]),
+        (495, &["train-2", "train-499", "train-498"].map(String::from)[..])
+    );
+    assert_eq!(report["pods"][0]["annotation"], "tier.temper.nri.io/container.main: high");
+    assert_eq!(report["neighbours"][0]["cause"]["pod"], "etl-499");
+    assert_eq!(column(&report["unanswered"], "name"), [7, 8, 9, 10, 11].map(node_name));
+    let reasons = ["no answer in", "connection refused", "too old", "Pending", "no plugin pod"];
+    for (why, reason) in column(&report["unanswered"], "why").iter().zip(reasons) {
+        assert!(why.contains(reason), "{why}");
+    }
+
+    let mut plan = temper();
+    let config = tempfile::NamedTempFile::new().unwrap();
+    let mut rule = report["pods"][0]["rule"].clone();
+    rule["match"]["container"] = "server".into();
+    fs::write(&config, json!({"rules": [rule]}).to_string()).unwrap();
+    plan.args(["plan", "examples/onnx.yaml", "--config"]).arg(config.path());
+    assert!(printed(plan.output().unwrap()).contains("high by rule 1"));
+}
+
+#[test]
+fn names_stay_text_in_the_table_and_the_page() {
+    let kubectl = Cluster::new(5, 1, Rights::All).start();
+    let (table, page) = (printed(kubectl("report")), printed(kubectl("report -o html")));
+    assert!(table.contains("secret/etl-3/<script>") && page.contains("etl-3/&lt;script&gt;"));
+    assert!(!table.contains('\x1b') && !page.contains('\x1b') && !page.contains("<script"));
+    assert!(!page.contains("src=") && !page.contains("://"), "the page needs another file");
+    assert!(printed(kubectl("report -n secret")).starts_with("No victim"));
+}
+
+#[test]
+fn a_tenant_sees_no_name_from_another_namespace() {
+    let lines = ["explain train-1", "report", "status", "status node-001", "top node-001"];
+    let all = |rights| {
+        let kubectl = Cluster::new(3, 1, rights).start();
+        let formats =
+            |line| ["table", "json"].map(|it| printed(kubectl(&format!("{line} -o {it}"))));
+        [lines.map(formats).concat(), vec![printed(kubectl("report -o html"))]].concat()
+    };
+    assert!(all(Rights::All).iter().all(|output| output.contains("secret/")));
+    let hidden = all(Rights::Proxy);
+    for output in &hidden {
+        assert!(!output.contains("secret") && !output.contains("etl"), "{output}");
+    }
+    assert!(hidden[0].contains("the largest cause is a pod in another namespace"), "{}", hidden[0]);
+}
+
+#[test]
+fn without_the_right_to_ask_a_node_there_are_events_and_a_reason() {
+    let kubectl = Cluster::new(3, 1, Rights::Tenant).start();
+    assert!(
+        printed(kubectl("explain ml/train-1")).contains("2030-01-02T03:04:05Z  main: it waits")
+    );
+    for (line, code, message) in [
+        ("report", 1, "you may not list pods in kube-system"),
+        ("explain absent", 2, "ml has no such pod"),
+        ("explain ml/../secrets", 2, "NAMESPACE/NAME"),
+        ("status --context absent", 2, "kubeconfig"),
+    ] {
+        let output = kubectl(line);
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(code) && stderr.contains(message), "{line}: {stderr}");
+    }
+}
+
+/// `make bench-cost` runs this with the release build. It also leaves a page to look at.
+#[test]
+#[ignore = "a measurement"]
+fn cost_of_a_report() {
+    let kubectl = Cluster::new(500, 50, Rights::All).start();
+    let began = Instant::now();
+    let page = printed(kubectl("report -o html"));
+    let file = format!("{}/report.html", env!("CARGO_TARGET_TMPDIR"));
+    println!(
+        "500 mock nodes of 52 containers, one of which hangs: {:.1?}, in {file}",
+        began.elapsed()
+    );
+    fs::write(file, page).unwrap();
+}
