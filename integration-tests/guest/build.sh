@@ -108,8 +108,8 @@ build_vllm() {
   "$env/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct config.json tokenizer.json tokenizer_config.json \
     --local-dir "$env/model"
   cp "$here/../vllm/serve.py" "$env"
-  # This compiles the modules that it imports, which the guest would be slow to do.
-  "$env/bin/python" "$env/serve.py" serve --help
+  # This compiles the modules and caches what vLLM learns of the model, which a guest is slow to do.
+  (cd "$env" && VLLM_CACHE_ROOT=cache bin/python -c 'import serve, vllm.config; vllm.config.ModelConfig("model")')
   as_root mkdir "$1/tree"
   as_root debugfs -R "rdump / $1/tree" "$2/rootfs.ext4"
   as_root mv "$env" "$1/tree/usr/local"

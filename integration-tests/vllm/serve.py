@@ -33,6 +33,10 @@ class TimedPlatform(Platform):
         vllm_config.parallel_config.worker_cls = "__main__.TimedWorker"
 
     @classmethod
+    def set_device(cls, device: Any) -> None:
+        """There is no device to select."""
+
+    @classmethod
     def update_block_size_for_backend(cls, vllm_config: Any) -> None:
         """There is no attention backend to ask."""
 

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 use temper_rig::{ContainerSpec, Guest, eventually};
 
 use crate::support::{
-    BY_ITS_PROCESS, WINDOW, await_cpus, expect, expect_cpus, expect_near, expect_output,
-    expect_unloads, note, owner, pod,
+    BY_ITS_PROCESS, WINDOW, await_cpus, expect, expect_cpus, expect_finding, expect_near,
+    expect_output, expect_unloads, note, owner, pod,
 };
 
 /// Starts the plugin with this machine's topology, and a modelled GPU in each of its two packages.
@@ -69,7 +69,9 @@ pub fn a_container_that_sees_every_cpu_is_confined_by_the_scheduler(guest: &Gues
         1000.0,
     )?;
 
-    guest.sh("systemctl stop temper")?;
+    expect_finding(&guest.explain("server", 1)?, "pinned-outside")?;
+
+    guest.stop_plugin()?;
     expect_unloads(guest, &[BY_ITS_PROCESS])?;
     guest.start_plugin("off")?;
     await_cpus(guest, &[(&server, "2-3")])

@@ -18,8 +18,7 @@ const ENVIRONMENT: [(&str, &str); 6] = [
     ("VLLM_NO_USAGE_STATS", "1"),
     ("VLLM_HOST_IP", "127.0.0.1"),
     ("GLOO_SOCKET_IFNAME", "lo"),
-    // A container has only 64 MB of shared memory.
-    ("VLLM_MQ_MAX_CHUNK_BYTES_MB", "1"),
+    ("VLLM_CACHE_ROOT", "/tmp/cache"),
 ];
 
 /// Waits until the server answers, and returns what `explain` then says of its threads.
@@ -64,10 +63,13 @@ fn check_classes(guest: &Guest, cgroup: &str) -> Result<BTreeSet<String>> {
 }
 
 pub fn each_process_has_its_class_also_after_a_worker_dies(guest: &Guest) -> Result<()> {
+    guest.sh("cp -r /usr/local/vllm/cache /tmp")?;
     let env = ENVIRONMENT.map(|(name, value)| (name.into(), value.into())).into();
     let server = ContainerSpec { env, ..ContainerSpec::new(SERVE, 3000) };
     let server = guest.run_pod(&server.in_pod("llm", "critical").annotate("profile", "vllm"))?;
     let cgroup = &server.main().cgroup;
+    // A pod gets 64 MB of shared memory unless it mounts more, and vLLM's workers need more.
+    guest.sh("mount -o remount,size=2G $(findmnt -nlo TARGET -S shm)")?;
     expect_cpus(guest, &[(&server, "0-7")])?;
     let before = check_classes(guest, cgroup)?;
     note(guest.sh("temper explain llm | head -n 24")?);

@@ -49,6 +49,7 @@ words! {
         Oversubscribed = "more-threads-than-cpus",
         Throttled = "throttled",
         UnmatchedProfile = "profile-matches-nothing",
+        PinnedOutside = "pinned-outside",
         UnusedCores = "unused-cores",
         Demoted = "demoted",
         NoContention = "no-contention",
@@ -161,8 +162,13 @@ impl Evidence<'_> {
             losses.chain([self.stacked(), self.oversubscribed(), self.over_request()]).collect();
         let verdict =
             contention.iter().all(Option::is_none).then(|| self.no_contention()).flatten();
-        let others =
-            [self.unmatched_profile(), self.unused_cores(), demotion(self.usage.placed), verdict];
+        let others = [
+            self.unmatched_profile(),
+            self.pinned_outside(),
+            self.unused_cores(),
+            demotion(self.usage.placed),
+            verdict,
+        ];
         contention.into_iter().chain(others).flatten().collect()
     }
 
@@ -315,6 +321,22 @@ impl Evidence<'_> {
             evidence,
             "run `temper profile learn` on it, or remove the profile",
         )
+    }
+
+    /// The scheduler lets a thread off its container's CPUs only if its affinity has none of them.
+    fn pinned_outside(&self) -> Option<Finding> {
+        let assignment = &self.usage.placed.assignment;
+        let placed_on = Some(assignment.usable_cpus()).filter(|cpus| **cpus != assignment.cpus)?;
+        let threads = self.window.threads.iter().flatten().map(|(thread, _)| thread);
+        let outside: Vec<_> =
+            threads.filter(|it| it.ran_ns > 0 && !placed_on.contains(it.last_cpu)).collect();
+        let cpus: CpuSet = outside.iter().map(|thread| thread.last_cpu).collect();
+        let evidence = format!(
+            "it is placed on CPUs {placed_on}, but has {} pinned to {cpus}",
+            count(outside.len(), "thread")
+        );
+        let fix = "turn the program's own pinning off, or have it pin threads to those CPUs";
+        finding(FindingKind::PinnedOutside, evidence, fix).filter(|_| !outside.is_empty())
     }
 
     fn unused_cores(&self) -> Option<Finding> {

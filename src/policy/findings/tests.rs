@@ -170,6 +170,19 @@ fn idle_owners_and_idle_profiles_are_reported() {
     );
 }
 
+#[test]
+fn a_thread_off_its_containers_cpus_is_found_only_where_the_cpuset_allows_that() {
+    // These threads last ran on CPU 0, which is shared.
+    let is_found = |placement, cpuset, ran| {
+        let owner = container("a", "critical", 2000).annotated("placement", placement);
+        kinds(owner.annotated("cpuset", cpuset), threads(1, ran, 0.0))
+            .contains(&FindingKind::PinnedOutside)
+    };
+    assert!(is_found("confined", "all", 1.0));
+    assert!(!is_found("confined", "all", 0.0) && !is_found("grouped", "all", 1.0));
+    assert!(!is_found("confined", "narrowed", 1.0));
+}
+
 /// Adds a neighbour that requests 100m and uses `used` CPUs, with what the container lost to it.
 fn beside(tier: &str, used: f64, (wait_seconds, sibling_seconds): (f64, f64), load: Load) -> Load {
     Load {
