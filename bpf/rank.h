@@ -58,6 +58,19 @@ static __always_inline u64 task_vtime(const struct task_struct *p, struct task_s
 	return task->vtime;
 }
 
+/*
+ * Moves the group's clock up to a thread that is taken from its queue. Two CPUs that dispatch at
+ * once can take one a slice before its turn. At a high nice value that slice is long in virtual
+ * time, and a clock that followed it would cost the other threads their credit.
+ */
+static __always_inline void advance_task_clock(const struct task_struct *p,
+					       const struct task_state *task)
+{
+	u64 lead = p->scx.weight < 100 ? by_nice(longest_slice(), p) - longest_slice() : 0;
+
+	advance(&group_state(task->group)->task_clock, task->vtime - lead);
+}
+
 /* Returns the CPU time that the group has used lately, with older time counting for less. */
 static __always_inline u64 recent_usage(const struct group_state *state, u64 now)
 {

@@ -180,7 +180,7 @@ static __always_inline void task_starts(struct task_struct *p, struct task_state
 	u64 now = bpf_ktime_get_ns();
 
 	if (task->queue && !task->needs_rescue)
-		advance(&group_state(task->group)->task_clock, task->vtime);
+		advance_task_clock(p, task);
 	leave_queue(task);
 	count_wait(task, cpu, now);
 	note_cpu(task, cpu, now);

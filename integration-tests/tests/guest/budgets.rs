@@ -42,7 +42,9 @@ pub fn an_idle_background_pod_answers_its_probes_on_a_full_node(guest: &Guest) -
     ])?;
     // Each wake-up stands for an HTTP probe that takes 1 ms to answer. A probe may take a second.
     let late = guest.latency(pods[0].main(), WINDOW, 200_000, 1000)?.p99 / 1000.0;
-    expect("its wake-up p99, ms", late, ..500.0)
+    // The floor is 20m here. Its busy neighbour can take a slice of it on both CPUs at once, of up to
+    // 7 ms each, and the floor needs 700 ms to earn that back.
+    expect("its wake-up p99, ms", late, ..750.0)
 }
 
 pub fn limits_hold(guest: &Guest) -> Result<()> {
@@ -117,10 +119,9 @@ pub fn shares_split_the_surplus(guest: &Guest) -> Result<()> {
 pub fn nice_orders_threads_inside_a_container(guest: &Guest) -> Result<()> {
     let pod = guest.run_pod(&pod("mixed", "normal", "idle", 500))?;
     let times = guest.probe(pod.main(), "work 5 0 0 5 5")?;
-    // The kernel's weights for nice 0 and 5 are as 3.05 to 1. The scheduler forgives a thread
-    // some of its lead, which narrows that a little.
+    // The kernel's weights for nice 0 and 5 are as 3.05 to 1.
     let ratio = (times[0] + times[2]) / (times[4] + times[6]);
-    expect("nice 0 over nice 5", ratio, 2.6..3.15)
+    expect_near("nice 0 over nice 5", ratio, 3.05)
 }
 
 pub fn requests_and_floors_hold_against_high(guest: &Guest) -> Result<()> {

@@ -29,8 +29,11 @@ fn threads_once_serving(guest: &Guest, cgroup: &str) -> Result<Vec<Value>> {
              grep -q . {cgroup}/cgroup.procs && ! grep -h Traceback /var/log/pods/*.log ||
                {{ tail -n 60 /var/log/pods/*.log >&2; exit 1; }}
              sleep 2
-           done 2> >(grep -v wget >&2); sleep 3"#
+           done 2> >(grep -v wget >&2)"#
     ))?;
+    // The first request starts the tokenizers. A debug build under emulation uses up the classifier's
+    // CPU budget, so its next round can be as late as its longest pause.
+    guest.sh("sleep 31")?;
     Ok(serde_json::from_value(guest.explain("llm", 1)?["threads"].take())?)
 }
 
