@@ -1,8 +1,8 @@
 # The threads of the program that each built-in profile is for: the name, with + before a main
 # thread's, the share of a CPU that it wants, and the group that should take it.
 
-# Read from /proc under load, from vLLM 0.36 with two workers. `make test-vllm` does so again.
-# NCCL's name is from its source.
+# The names are those in /proc of vLLM 0.36 with two workers, where the server's is its command's.
+# NCCL's is from its source.
 vllm:
   - [+vllm, 0.3, api-server]
   - [ZMQbg/IO/1, 0.01, messages]

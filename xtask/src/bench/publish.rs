@@ -13,15 +13,24 @@ use super::{
     results::{Results, write_file},
     rung::Rung,
     scenario,
-    tables::{overview, where_we_trail},
+    tables::{overview, tails, where_we_trail},
 };
 
 const FOLDER: &str = "docs/results";
 const PAGES: [&str; 2] = ["README.md", "docs/benchmarks.md"];
 const README_ARMS: [Arm; 6] =
     [Arm::Default, Arm::CpuIdle, Arm::StaticCores, Arm::Layered, Arm::Tier, Arm::Profile];
-const README_SCENARIOS: [&str; 6] =
-    ["gpu-fed-training", "onnx", "llama", "cpu-training", "barrier", "wake-up"];
+const README_SCENARIOS: [&str; 9] = [
+    "gpu-fed-training",
+    "onnx",
+    "llama",
+    "cpu-training",
+    "multi-node-training",
+    "llm-serving",
+    "tensor-parallel",
+    "barrier",
+    "wake-up",
+];
 
 fn committed(name: &str) -> Result<Results> {
     Results::read(&source_file(FOLDER).join(name))
@@ -31,7 +40,7 @@ fn committed(name: &str) -> Result<Results> {
 fn pages() -> Result<Vec<(PathBuf, String)>> {
     let scenarios = scenario::all()?;
     let [results, repeated, mild] =
-        [committed("results.json")?, committed("busy-host.json")?, committed("mild-smt.json")?];
+        [committed("results.json")?, committed("repeated.json")?, committed("mild-smt.json")?];
     let (measured, all_arms) = (results.of(&scenarios), Arm::value_variants());
     let mut headlines = measured.clone();
     headlines.retain(|(scenario, _)| README_SCENARIOS.contains(&scenario.name.as_str()));
@@ -41,6 +50,7 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
         ("idle", overview(&measured, Rung::IDLE, all_arms)),
         ("loaded", overview(&measured, Rung::TOP, all_arms)),
         ("harsh", overview(&measured, Rung::HARSH, all_arms)),
+        ("tails", tails(&measured)),
         ("mild-smt", overview(&mild.of(&scenarios), Rung::TOP, all_arms)),
         ("agreement", compare::agreement(&compare::pairs(&scenarios, &results, &repeated))),
     ];

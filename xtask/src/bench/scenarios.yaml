@@ -102,8 +102,8 @@
   neighbour_millicores: 240
   figures: [rate, p50, p99]
   window_ms: 2000
-  arms: *always-busy
   best: profile
+  arms: [default, quotas, static-blind, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
 # Replays of LLM servers
@@ -120,8 +120,8 @@
   threads: 2
   figures: [rate, p50, p99, first-token-p50, first-token-p99]
   window_ms: 8000
-  arms: *always-busy
   best: profile
+  arms: [default, quotas, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
 - <<: *llm
@@ -129,6 +129,7 @@
   about: The same for 4 clients with prompts of 20 tokens
   command: llm-server 4 20 --name vllm
   window_ms: 2000
+  arms: [default, quotas, tier, profile]
   targets: [boundary]
 
 - name: tensor-parallel
@@ -141,8 +142,8 @@
   profile: vllm
   figures: [rate, p50, p99]
   window_ms: 500
-  arms: *always-busy
   best: profile
+  arms: [default, quotas, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
 # Where little or no gain is expected

@@ -96,6 +96,35 @@ pub fn where_we_trail(measured: &Measured) -> String {
     table(&header, measured.iter().filter_map(row))
 }
 
+/// The latencies of each scenario that is scored by its rate, but is held to its tails too.
+pub fn tails(measured: &Measured) -> String {
+    let mut rows = Vec::new();
+    for (scenario, series) in measured.iter().filter(|(it, _)| !it.score().is_latency()) {
+        let is_tail = |figure: &&Figure| matches!(figure, Figure::P99 | Figure::FirstTokenP99);
+        for &figure in scenario.figures.iter().filter(is_tail) {
+            let cell =
+                |cell| series.get(cell, figure).map(|it| duration(it.value)).unwrap_or_default();
+            let loaded = [Rung::TOP, Rung::HARSH].into_iter().flat_map(|rung| {
+                [Some(Arm::Default), series.best_rival(figure, rung), Some(scenario.best)]
+                    .map(|arm| arm.map(|arm| cell((arm, rung))).unwrap_or_default())
+            });
+            let name = format!("{}, {}", scenario.name, label(figure).trim_end_matches(", µs"));
+            rows.push([name, cell((Arm::Default, Rung::IDLE))].into_iter().chain(loaded).collect());
+        }
+    }
+    let header = [
+        "Scenario",
+        "Idle",
+        "16: default",
+        "Best rival",
+        "temper",
+        "Harsh: default",
+        "Best rival",
+        "temper",
+    ];
+    table(&header, rows)
+}
+
 /// Every reading of one scenario.
 pub fn readings(scenario: &Scenario, series: &Series) -> String {
     let figures = scenario.reported_figures();
