@@ -226,7 +226,7 @@ TEST(each_rank_stays_next_to_its_gpu_even_beside_idle_cpus)
 	measure(50 * MS, SECOND);
 	for (u32 i = 0; i < 5; i++) {
 		expect_at_most(ranks[i].node_changes, 0);
-		expect_between(ranks[i].cpu / 2, i < 4, i < 4);
+		expect_between(cpu_specs[ranks[i].cpu].domain, i < 4, i < 4);
 	}
 	expect_near(millicores(trainer), 3000);
 
