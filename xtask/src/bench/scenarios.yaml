@@ -103,7 +103,7 @@
   figures: [rate, p50, p99]
   window_ms: 2000
   best: profile
-  arms: [default, quotas, static-blind, tier, profile]
+  arms: [default, quotas, static-blind, static-cores, cpu-idle, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
 # Replays of LLM servers
@@ -129,7 +129,7 @@
   about: The same for 4 clients with prompts of 20 tokens
   command: llm-server 4 20 --name vllm
   window_ms: 2000
-  arms: [default, quotas, tier, profile]
+  arms: [default, quotas, static-cores, cpu-idle, layered, tier, profile]
   targets: [boundary]
 
 - name: tensor-parallel
@@ -143,7 +143,7 @@
   figures: [rate, p50, p99]
   window_ms: 500
   best: profile
-  arms: [default, quotas, tier, profile]
+  arms: [default, quotas, static-cores, cpu-idle, layered, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
 # Where little or no gain is expected
