@@ -272,11 +272,9 @@ static __always_inline void wait_in_queue(struct task_struct *p, struct task_sta
 		kick_for(task->queue - 1, target.cpu);
 		return;
 	}
-	if (waking && preempts_own_group(task)) {
-		target.cpu = find_lower_class(task, domain);
-		if (target.cpu != NO_CPU)
-			preempt(target.cpu);
-	}
+	target.cpu = victim_in_own_group(p, task, domain, waking);
+	if (target.cpu != NO_CPU)
+		preempt(target.cpu);
 	if (is_low_tier(search->tier))
 		watch_claims(domain, search->now);
 	/* An idle CPU has to set its timer for when the limit releases the task. */

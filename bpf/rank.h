@@ -145,13 +145,15 @@ global int charge_promises(u32 account, u32 domain, u32 rank, u64 used, u64 now)
 	const struct group_spec *spec = group_spec(account);
 	bool by_request = rank < RANK_NORMAL_FLOOR, by_floor = !by_request && rank < RANK_SURPLUS;
 	u32 tier = spec->tier;
+	/* `low` has the surplus before `background`, so it must leave the floor to light users. */
+	u64 surplus_reach = tier == TIER_LOW ? SAVING_TIME / 2 : 2 * SAVING_TIME;
 
 	if (spec->request)
 		spend(&group_state(account)->request_clock, time_to_earn(used, spec->request),
 		      now - used - SAVING_TIME, now + (by_request ? MAX_DEBT : SPENT_MARGIN));
 	if (tier >= TIER_NORMAL && !by_request)
 		spend(floor_clock(domain, tier), time_to_earn(used, floor_rate(domain, tier)),
-		      now - used - SAVING_TIME, now + (by_floor ? MAX_DEBT : 2 * SAVING_TIME));
+		      now - used - SAVING_TIME, now + (by_floor ? MAX_DEBT : surplus_reach));
 	return 0;
 }
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* How a profile orders the threads inside their group. Nothing here changes a group's rank. */
+/* How profiles and nice values order the threads of a group. Nothing here changes its rank. */
 #pragma once
 
 #include "rank.h"
@@ -51,8 +51,11 @@ static __always_inline bool preempts_own_group(const struct task_state *task)
 		(task->class == CLASS_PLAIN && !task->note.waker_will_sleep));
 }
 
-/* Returns a CPU of the domain where a thread of the same group runs in a lower class, or NO_CPU. */
-global s32 find_lower_class(const struct task_state *task __arg_nonnull, u32 domain)
+/*
+ * Returns a CPU of the domain where a lesser thread of the same group runs, or NO_CPU. That is one
+ * of a lower class or, if a weight is given, one of the same class that weighs less.
+ */
+global s32 find_lesser_thread(const struct task_state *task __arg_nonnull, u32 weight, u32 domain)
 {
 	u32 tier = group_spec(task->group)->tier;
 
@@ -60,11 +63,32 @@ global s32 find_lower_class(const struct task_state *task __arg_nonnull, u32 dom
 		s32 cpu = cpu_at(domain, index);
 		struct cpu_state *state = cpu_state(cpu);
 
-		if (state->group == task->group && state->class > task->class) {
-			/* This keeps the next waker from choosing the same CPU. */
+		if (state->group == task->group &&
+		    (weight ? state->class == task->class && state->weight < weight
+			    : state->class > task->class)) {
+			/* This keeps the next thread from choosing the same CPU. */
 			state->class = task->class;
+			state->weight = weight;
 			return cpu;
 		}
 	}
 	return NO_CPU;
+}
+
+/*
+ * Returns a CPU that a queued thread should take from another of its group, or NO_CPU.
+ *
+ * CPUs tick together, so one can dispatch while this thread is between another CPU and the queue,
+ * and take a nicer thread in its place. That can recur at every tick, until this one has fallen
+ * further behind than virtual time remembers.
+ */
+static __always_inline s32 victim_in_own_group(const struct task_struct *p,
+					       const struct task_state *task, u32 domain,
+					       bool waking)
+{
+	if (waking)
+		return preempts_own_group(task) ? find_lesser_thread(task, 0, domain) : NO_CPU;
+	if (task->yielded || (s64)(group_state(task->group)->task_clock - task->vtime) < (s64)SLICE)
+		return NO_CPU;
+	return find_lesser_thread(task, p->scx.weight, domain);
 }

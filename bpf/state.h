@@ -220,6 +220,7 @@ struct cpu_state {
 	u32 group;
 	s32 pid;
 	s32 class;
+	u32 weight;
 	/*
 	 * How many threads of its group that task has woken through pipes or sockets since it
 	 * started.

@@ -11,6 +11,13 @@
 #include "counters.h"
 #include "rescue.h"
 
+/*
+ * The floor of `low` and `background` is so small that a whole slice of it would take most of a
+ * second to earn back, and an idle container's probe would wait that long behind a busy one.
+ * Under a millisecond leaves room for the next turn before a tick of 4 ms.
+ */
+#define LOW_FLOOR_SLICE (750 * US)
+
 /* Closes the CPU's turn, if it has one. */
 static __always_inline void end_turn(struct cpu_state *state)
 {
@@ -72,6 +79,8 @@ global int begin_turn(struct task_struct *p __arg_trusted, struct task_state *ta
 		rank = RANK_SURPLUS + tier;
 		state->turn_length = SLICE;
 	}
+	if (rank == RANK_LOW_FLOOR)
+		state->turn_length = min(state->turn_length, LOW_FLOOR_SLICE);
 	state->has_picked = false;
 	state->in_turn = true;
 	state->group = group;
@@ -132,6 +141,7 @@ static __always_inline void start_slice(struct task_struct *p, struct task_state
 
 	state->pid = p->pid;
 	state->class = task->class;
+	state->weight = p->scx.weight;
 	state->longest_run = task->longest_run;
 	state->is_running = true;
 	state->interrupted = state->has_successor = state->awaits_task = false;

@@ -4,7 +4,8 @@
  *
  * Events that fall at the same instant on different CPUs normally happen one after another. With
  * `races` set, each CPU's events run in a coroutine, and these switch at random inside the
- * callbacks.
+ * callbacks. With `races_in_step` too, they switch in a fixed order, and only before a task is
+ * queued.
  */
 #pragma once
 
@@ -16,7 +17,7 @@
 /* More passes than this at one instant mean that CPUs are kicking each other for ever. */
 #define MAX_PASSES 200
 
-static bool races, is_racing;
+static bool races, races_in_step, is_racing;
 static ucontext_t racing_cpus[MAX_RACING_CPUS], race_control;
 /* A test's check, which is made whenever every CPU has finished what it had to do. */
 static void (*check_when_settled)(void);
@@ -41,7 +42,7 @@ static void switch_cpu(void)
 
 void let_another_cpu_run(void)
 {
-	if (is_racing && !random_below(40))
+	if (is_racing && !races_in_step && !random_below(40))
 		switch_cpu();
 }
 
@@ -86,7 +87,7 @@ static void enqueue_thread(struct thread *t, u64 flags)
 		CALL(flags & SCX_ENQ_WAKEUP, temper_enqueue(&t->task, flags));
 	if (!t->insertion.is_pending)
 		fail("enqueue put a task nowhere");
-	if (is_racing && !random_below(3))
+	if (is_racing && (races_in_step || !random_below(3)))
 		switch_cpu();
 	t->insertion.is_pending = false;
 	trace("thread %d of group %u, affinity %llx, on CPU %d joins DSQ %llx", t->task.pid,
@@ -286,8 +287,11 @@ static void race_cpus(u32 set)
 		racing_cpus[cpu].uc_link = &race_control;
 		makecontext(&racing_cpus[cpu], race, 0);
 	}
-	while (unfinished_cpus) {
-		this_cpu = (s32)next_bit(unfinished_cpus, random_below(nr_cpus));
+	for (u32 turn = 0; unfinished_cpus;) {
+		u32 from = races_in_step ? turn : random_below(nr_cpus);
+
+		this_cpu = (s32)next_bit(unfinished_cpus, from);
+		turn = this_cpu + 1;
 		is_racing = true;
 		swapcontext(&race_control, &racing_cpus[this_cpu]);
 		is_racing = false;

@@ -98,15 +98,55 @@ TEST(a_request_holds_among_more_containers_than_a_dispatch_compares)
 	expect_near(millicores(requester), 500);
 }
 
-TEST(nice_values_order_the_threads_of_a_container)
-{
-	struct thread *four;
+static const struct {
+	u32 cpus, heavy, light;
+	bool races_in_step;
+} nice_cases[] = {
+	{ 2, 100, 33, false }, { 2, 100, 33, true }, { 2, 100, 80, true },
+	{ 2, 305, 100, true }, { 2, 100, 11, true }, { 8, 100, 33, true },
+};
 
-	attach_cores(2, 1);
-	four = spawn(add_group(.tier = TIER_NORMAL, .request = 500), 4);
-	four[2].task.scx.weight = four[3].task.scx.weight = 33;
+/* CPUs tick together, so one dispatches while another has yet to queue the thread that it ran. */
+TEST_TABLE(nice_values_order_the_threads_of_a_container, nice_cases)
+{
+	const typeof(*nice_cases) *row = &nice_cases[number];
+	double millicores_of[2] = {};
+
+	races = races_in_step = row->races_in_step;
+	attach_cores(row->cpus, 1);
+	spawn(add_group(.tier = TIER_NORMAL, .request = 500), 2 * row->cpus);
+	for_each_thread(t) t->task.scx.weight = t->task.pid % 2 ? row->light : row->heavy;
 	measure(SECOND, 10 * SECOND);
-	expect_between(thread_millicores(&four[0]) / thread_millicores(&four[3]), 2.75, 3.1);
+	for_each_thread(t) millicores_of[t->task.pid % 2] += thread_millicores(t);
+	expect_near(millicores_of[0] / millicores_of[1], (double)row->heavy / row->light);
+}
+
+TEST_TABLE(an_idle_background_container_soon_gets_the_floor_from_a_busy_one, tick_rates)
+{
+	u32 probed;
+
+	tick_ns = SECOND / tick_rates[number];
+	attach_cores(2, 1);
+	spawn(add_group(.tier = TIER_HIGH, .request = 500), 4);
+	spawn(add_group(.tier = TIER_BACKGROUND), 8);
+	probed = add_group(.tier = TIER_BACKGROUND);
+	spawn(probed, 1, .run = 900 * US, .sleep = 207 * MS);
+	measure(SECOND, 60 * SECOND);
+	expect_at_most(longest_wait_ms(probed), 80);
+}
+
+TEST(an_idle_background_container_runs_on_a_node_that_low_fills)
+{
+	u32 probed;
+
+	attach_cores(4, 1);
+	spawn(add_group(.tier = TIER_LOW), 8);
+	probed = add_group(.tier = TIER_BACKGROUND);
+	spawn(probed, 1, .run = 900 * US, .sleep = 207 * MS);
+	spawn(add_group(.tier = TIER_BACKGROUND), 8);
+	measure(SECOND, 20 * SECOND);
+	expect_at_most(longest_wait_ms(probed), 80);
+	expect_at_least(millicores(FIRST_FREE_GROUP), 3960);
 }
 
 TEST(threads_that_pass_messages_get_no_more_than_their_share)

@@ -42,9 +42,9 @@ pub fn an_idle_background_pod_answers_its_probes_on_a_full_node(guest: &Guest) -
     ])?;
     // Each wake-up stands for an HTTP probe that takes 1 ms to answer. A probe may take a second.
     let late = guest.latency(pods[0].main(), WINDOW, 200_000, 1000)?.p99 / 1000.0;
-    // The floor is 20m here. Its busy neighbour can take a slice of it on both CPUs at once, of up to
-    // 7 ms each, and the floor needs 700 ms to earn that back.
-    expect("its wake-up p99, ms", late, ..750.0)
+    // The floor is 20m here. Its busy neighbour can take a slice of it on both CPUs at once, which
+    // takes 75 ms to earn back, and this container's own two slices take as long.
+    expect("its wake-up p99, ms", late, ..200.0)
 }
 
 pub fn limits_hold(guest: &Guest) -> Result<()> {
