@@ -234,8 +234,14 @@ impl Daemon {
         let folder = (takes_over || run_dir.is_some()).then_some(options.run_dir.as_path());
 
         let (takeover, signals) = takes_over.then(Takeover::channel).unzip();
-        let (scheduler, health) =
-            Scheduler::start(options.scheduler, topology.clone(), folder, handle.clone(), signals)?;
+        let (scheduler, health) = Scheduler::start(
+            options.scheduler,
+            config.mode,
+            topology.clone(),
+            folder,
+            handle.clone(),
+            signals,
+        )?;
         let counters = scheduler.counters();
         let (monitor, summary) =
             Monitor::start(options.monitor, topology.clone(), counters.clone(), handle.clone())?;

@@ -34,9 +34,10 @@ use crate::{
     state::{NodeHandle, Snapshot},
 };
 
-/// The default for [`Options::sibling_percent`], at which a core's two threads do a fifth more than
-/// one. It is an assumption: the true figure depends on both programs, and only a trial finds it.
-pub const SIBLING_PERCENT: u8 = 60;
+/// The default for [`Options::sibling_percent`], which is an assumption. Inference threads were
+/// published to keep 53% of their speed, and at the 60% often quoted for mixed work, a core's two
+/// threads do a fifth more than one. From between them, an estimated gain is within a fifth of either.
+pub const SIBLING_PERCENT: u8 = 56;
 
 /// How to measure.
 #[derive(Clone, Copy)]

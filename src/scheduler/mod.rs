@@ -30,6 +30,7 @@ use tokio::{
 pub use self::{classifier::ThreadClassifier, takeover::Takeover};
 use self::{fallback::Fallback, maps::SharedMaps, supervisor::Supervisor, takeover::Signals};
 use crate::{
+    config::Mode,
     model::{
         counters::{ContainerCounters, CounterSource, Counters},
         thread::Tid,
@@ -69,9 +70,11 @@ pub struct Scheduler {
 
 impl Scheduler {
     /// Starts loading the scheduler, and returns its first state. Later ones are sent to `node`.
-    /// `takeover` is given while an earlier process still has the run folder.
+    /// `takeover` is given while an earlier process still has the run folder. A plugin that is
+    /// `configured` only to observe gives the kernel no scheduler until that changes.
     pub fn start(
         mode: SchedulerMode,
+        configured: Mode,
         topology: Arc<Topology>,
         run_dir: Option<&Path>,
         node: NodeHandle,
@@ -93,8 +96,9 @@ impl Scheduler {
         let fallback = Fallback::new(Path::new(cgroup::ROOT), run_dir.map(Path::to_owned));
         let supervisor =
             Supervisor::new(topology, received, fallback, health.clone(), node, publish_maps);
-        let thread =
-            thread::Builder::new().name("scheduler".into()).spawn(|| supervisor.run(takeover))?;
+        let defers_load = configured == Mode::Observe && mode == SchedulerMode::Auto;
+        let run = move || supervisor.run(takeover, defers_load);
+        let thread = thread::Builder::new().name("scheduler".into()).spawn(run)?;
         Ok((Self { thread: Some((updates, thread)), maps }, health))
     }
 

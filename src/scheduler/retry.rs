@@ -44,6 +44,11 @@ impl Outage {
     pub fn brief(reason: String, delay: Duration) -> Self {
         Self { state: SchedulerState::Recovering, reason, retry: Retry::After(delay) }
     }
+
+    /// Describes a pause in which nothing is wrong, after which the scheduler is loaded at once.
+    pub fn before_next_load() -> Self {
+        Self { state: SchedulerState::Starting, ..Self::brief(String::new(), Duration::ZERO) }
+    }
 }
 
 /// The recent failures, which decide how long to wait after the next.

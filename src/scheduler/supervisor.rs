@@ -1,7 +1,7 @@
 //! The scheduler's thread: load it, keep its maps current, fall back when it goes, load it again.
 
 use std::{
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     panic::{AssertUnwindSafe, catch_unwind},
     path::Path,
     sync::{
@@ -51,6 +51,8 @@ pub struct Supervisor {
     /// The latest update, unless it asks for nothing to be enforced.
     enforcement: Option<Enforcement>,
     only_observes: bool,
+    /// The scheduler is not even loaded until there is something to enforce.
+    defers_load: bool,
     /// Dropping these tells their receivers that the latest update is in force.
     waiters: Vec<oneshot::Sender<()>>,
     fallback: Fallback,
@@ -78,6 +80,7 @@ impl Supervisor {
             updates,
             enforcement: None,
             only_observes: false,
+            defers_load: false,
             waiters: Vec::new(),
             fallback,
             takeover: None,
@@ -90,8 +93,8 @@ impl Supervisor {
     }
 
     /// Runs until the sender of updates is dropped, and then leaves nothing in force.
-    pub fn run(mut self, takeover: Option<Signals>) {
-        self.takeover = takeover;
+    pub fn run(mut self, takeover: Option<Signals>, defers_load: bool) {
+        (self.takeover, self.defers_load) = (takeover, defers_load);
         if self.takeover.is_none() {
             self.fallback.undo_inherited();
         }
@@ -121,9 +124,30 @@ impl Supervisor {
         if let Some(outage) = self.obstacle() {
             return Ok(outage);
         }
+        // A running scheduler is replaced only by one that has been shown to load.
+        if mem::take(&mut self.defers_load) && kernel::holder().is_none() {
+            return self.await_something_to_enforce();
+        }
         // Unwinding detaches the scheduler, so a bug here counts as one more ejection.
         catch_unwind(AssertUnwindSafe(|| self.schedule()))
             .unwrap_or_else(|_| Ok(self.after_ejection("an internal error".into(), false)))
+    }
+
+    fn await_something_to_enforce(&mut self) -> Result<Outage, Stopped> {
+        self.takeover = None;
+        while self.enforcement.is_none() {
+            self.receive()?;
+            self.report_idleness();
+        }
+        Ok(Outage::before_next_load())
+    }
+
+    /// Says why a scheduler that could run is not attached.
+    fn report_idleness(&mut self) {
+        match self.only_observes {
+            true => self.report(SchedulerState::Off, "the mode is observe"),
+            false => self.report(SchedulerState::Starting, "waiting for the runtime"),
+        }
     }
 
     fn report(&mut self, state: SchedulerState, reason: &str) {
@@ -228,14 +252,10 @@ impl Supervisor {
             let Some(enforcement) = &self.enforcement else {
                 if loaded.is_attached() {
                     // Returning detaches it. The next load then waits here, ready to attach.
-                    let outage = Outage::brief(String::new(), Duration::ZERO);
-                    return Ok(Outage { state: SchedulerState::Starting, ..outage });
-                } else if self.only_observes {
-                    self.takeover = None;
-                    self.report(SchedulerState::Off, "the mode is observe");
-                } else {
-                    self.report(SchedulerState::Starting, "waiting for the runtime");
+                    return Ok(Outage::before_next_load());
                 }
+                self.takeover.take_if(|_| self.only_observes);
+                self.report_idleness();
                 continue;
             };
             if scanner.walk_if_due(&enforcement.containers) || changed {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use temper_rig::{CALIBRATED_SMT_PERCENT, ContainerSpec, Guest, Pod, eventually};
+use temper_rig::{ContainerSpec, Guest, Pod, eventually};
 
 use crate::support::{expect, expect_output, note, number, pod};
 
@@ -80,16 +80,14 @@ impl Planted<'_> {
     }
 }
 
-/// The plugin is told the emulator's SMT figure, as an operator might tell it one from a trial.
 fn start_observing(guest: &Guest) -> Result<()> {
     guest.write("/etc/temper/config.yaml", "mode: observe")?;
-    guest.launch_plugin(&format!("auto --sibling-speed {CALIBRATED_SMT_PERCENT}"))?;
+    guest.launch_plugin("auto")?;
     eventually(|| expect_output(guest, "temper status", "containerd"))
 }
 
 /// Each has a namespace of its own, for a rule to match.
 fn run_victim(guest: &Guest, name: &'static str, container: ContainerSpec) -> Result<Pod> {
-    // Loading the scheduler keeps a CPU busy, and would be a cause of its own.
     guest.await_scheduler(if guest.machine.kernel == "plain" { "fallback" } else { "off" })?;
     let victim = guest.run_pod(&temper_rig::PodSpec {
         namespace: Some(name),
@@ -108,6 +106,8 @@ fn spin_in(pod: &Pod, threads: usize) -> String {
 
 fn check(guest: &Guest, all: &[Planted]) -> Result<()> {
     let observed = all.iter().map(|it| it.observe(guest)).collect::<Result<Vec<_>>>()?;
+    let programs = guest.sh("bpftool prog list")?;
+    ensure!(!programs.contains("struct_ops"), "observing has loaded a scheduler: {programs}");
     all.iter().zip(observed).try_for_each(|(planted, observed)| planted.enforce(guest, observed))
 }
 
