@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand, ValueEnum};
 
 use super::{Format, FormatArg, block_on, explain, print, render, show, top};
@@ -84,12 +84,14 @@ pub fn run() -> Result<()> {
     match command {
         Command::Report { namespace, top, output } => {
             let report = block_on(async { connect().await?.report(namespace.as_deref()).await })?;
-            let format = match output {
-                ReportFormat::Html => return print(&report.to_html()),
-                ReportFormat::Json => Format::Json,
-                ReportFormat::Table => Format::Table,
-            };
-            show(format, &report, |report| ranking(report, top))
+            match output {
+                ReportFormat::Html => print(&report.to_html()),
+                ReportFormat::Json => show(Format::Json, &report, |_| String::new()),
+                ReportFormat::Table => print(&ranking(&report, top)),
+            }?;
+            // A script must not take a report with no victims in it for good news.
+            ensure!(!report.nodes.is_empty(), "no node answered");
+            Ok(())
         }
         Command::Explain { pod, namespace, container, format } => {
             let (namespace, name) = match pod.split_once('/') {

@@ -38,6 +38,8 @@ struct Cluster {
     /// Each node has this many calm containers, beside a victim and its neighbour.
     calm: usize,
     rights: Rights,
+    /// Every node refuses connections, as behind a firewall.
+    is_cut_off: bool,
     /// A real plugin's summary, with one container.
     template: Value,
 }
@@ -52,7 +54,7 @@ impl Cluster {
         let _runtime = plugin.synchronized(&both("web", "normal", 1000, ""));
         let response = plugin.get("/summary");
         let template = serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap();
-        Self { nodes, calm, rights, template }
+        Self { nodes, calm, rights, is_cut_off: false, template }
     }
 
     fn container(&self, namespace: &str, pod: &str, lost: f64, cause: Option<Value>) -> Value {
@@ -138,6 +140,7 @@ impl Cluster {
             ["namespaces", "kube-system", "pods"] => (200, self.plugin_pods(query)),
             ["namespaces", "kube-system", "pods", pod, "proxy", "summary"] => {
                 match pod.trim_start_matches("temper-").trim_end_matches(":9477").parse().unwrap() {
+                    _ if self.is_cut_off => failure(503, "connection refused"),
                     7 => return None,
                     8 => failure(503, "connection refused"),
                     9 => return Some((404, String::new())),
@@ -228,6 +231,16 @@ fn a_report_ranks_500_nodes_and_names_those_that_did_not_answer() {
     fs::write(&config, json!({"rules": [rule]}).to_string()).unwrap();
     plan.args(["plan", "examples/onnx.yaml", "--config"]).arg(config.path());
     assert!(printed(plan.output().unwrap()).contains("high by rule 1"));
+}
+
+#[test]
+fn a_report_that_no_node_answered_is_printed_and_fails() {
+    let kubectl = Cluster { is_cut_off: true, ..Cluster::new(2, 1, Rights::All) }.start();
+    for format in ["table", "json", "html"] {
+        let output = kubectl(&format!("report -o {format}"));
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8(output.stdout).unwrap().contains("node-001"));
+    }
 }
 
 #[test]
