@@ -3,7 +3,7 @@
 //! Labels are containers' names and words from closed sets. A thread's name is never one, because a
 //! container could then create any number of series.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use prometheus_client::{
     collector::Collector,
@@ -32,8 +32,10 @@ use crate::{
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// Each of the histogram's buckets is this many of the scheduler's.
 const MERGED_BUCKETS: usize = 3;
+const USUAL_BYTES_PER_CONTAINER: usize = 3000;
 
-type Labels = Vec<(&'static str, String)>;
+/// A container's labels are repeated in a dozen series, so their text is shared.
+type Labels = Vec<(&'static str, Arc<String>)>;
 type Samples = Vec<(Labels, f64)>;
 
 #[derive(Debug)]
@@ -79,10 +81,11 @@ pub fn render(snapshot: &Snapshot, sources: &Sources) -> Result<String, fmt::Err
             lost: summary.totals.get(placed.id()).copied(),
             causes: losses.map(|losses| losses.causes.clone()).unwrap_or_default(),
         };
-        (names.map(|(label, name)| (label, printable(name))).into(), row)
+        (names.map(|(label, name)| (label, printable(name).into())).into(), row)
     };
     let rows = snapshot.containers.iter().map(row).collect();
-    let (mut registry, mut page) = (Registry::default(), String::new());
+    let mut page = String::with_capacity(snapshot.containers.len() * USUAL_BYTES_PER_CONTAINER);
+    let mut registry = Registry::default();
     registry.register_collector(Box::new(Scrape {
         node: snapshot.node.clone(),
         is_tracing: summary.is_tracing,
@@ -113,7 +116,7 @@ fn family(
 fn one_of<T: Word + PartialEq>(label: &'static str, actual: T) -> Samples {
     T::ALL
         .iter()
-        .map(move |&item| (vec![(label, item.word().into())], f64::from(item == actual)))
+        .map(move |&item| (vec![(label, Arc::new(item.word().into()))], f64::from(item == actual)))
         .collect()
 }
 
@@ -126,7 +129,8 @@ fn causes(rows: &BTreeMap<Labels, Row>) -> Samples {
                 Cause::System { .. } => "system".into(),
                 other => printable(&other.to_string()),
             };
-            *samples.entry([&labels[..], &[("cause", name)]].concat()).or_default() += lost_cpus;
+            *samples.entry([&labels[..], &[("cause", Arc::new(name))]].concat()).or_default() +=
+                lost_cpus;
         }
     }
     samples.into_iter().collect()
@@ -144,9 +148,9 @@ impl Scrape {
         self.rows
             .iter()
             .flat_map(move |(labels, row)| {
-                words(row)
-                    .into_iter()
-                    .map(move |word| ([&labels[..], &[(label, word.into())]].concat(), 1.0))
+                words(row).into_iter().map(move |word| {
+                    ([&labels[..], &[(label, Arc::new(word.into()))]].concat(), 1.0)
+                })
             })
             .collect()
     }
@@ -252,7 +256,7 @@ mod tests {
         };
         assert_eq!(
             causes(&[(Labels::new(), row)].into()),
-            [(vec![("cause", "system".into())], 1.5)]
+            [(vec![("cause", Arc::new("system".into()))], 1.5)]
         );
     }
 }

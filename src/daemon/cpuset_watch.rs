@@ -1,4 +1,4 @@
-//! Noticing at once that something has written a container's cpuset, as `systemctl daemon-reload`
+//! Noticing promptly that something has written a container's cpuset, as `systemctl daemon-reload`
 //! does. Whatever inotify misses is left to the periodic audit.
 
 use std::{
@@ -14,7 +14,7 @@ use std::{
 
 use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
-    io::Errno,
+    io::{Errno, ioctl_fionread},
 };
 
 use crate::{
@@ -23,8 +23,9 @@ use crate::{
     sys::cgroup,
 };
 
-/// The least time between two reports, which bounds the cost of a program that keeps writing.
-const GAP: Duration = Duration::from_millis(100);
+/// Writes are gathered for this long. The plugin's own are among them, and reading those back at once
+/// would slow the start of the owner that they make room for.
+const GATHERING: Duration = Duration::from_millis(300);
 const FIRST_SWEEP: usize = 256;
 
 /// The watched cgroups. Any thread can add one.
@@ -51,7 +52,6 @@ impl CpusetWatch {
         thread::Builder::new().name("cpuset-watch".into()).spawn(move || {
             while let Some(touched) = shared.next_batch() {
                 node.send(Event::CpusetsTouched(touched));
-                thread::sleep(GAP);
             }
         })?;
         Ok(watch)
@@ -78,16 +78,31 @@ impl CpusetWatch {
 
     /// Waits for writes, and returns the containers that they were to.
     fn next_batch(&self) -> Option<Vec<ContainerId>> {
+        let mut watches = Vec::new();
+        while watches.is_empty() {
+            watches = self.read_events()?;
+        }
+        thread::sleep(GATHERING);
+        if ioctl_fionread(&self.inotify).is_ok_and(|bytes| bytes > 0) {
+            watches.extend(self.read_events()?);
+        }
+        let files = self.files.lock().ok()?;
+        Some(watches.iter().filter_map(|it| Some(files.by_watch.get(it)?.0.clone())).collect())
+    }
+
+    /// Waits for events, and returns the watches of those that are writes.
+    fn read_events(&self) -> Option<Vec<i32>> {
         let mut buffer = [MaybeUninit::uninit(); 1 << 16];
         let (mut events, mut watches) = (inotify::Reader::new(&self.inotify, &mut buffer), vec![]);
-        while watches.is_empty() || !events.is_buffer_empty() {
+        loop {
             match events.next() {
                 Ok(event) if event.events().contains(ReadFlags::MODIFY) => watches.push(event.wd()),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(_) => return None,
             }
+            if events.is_buffer_empty() {
+                return Some(watches);
+            }
         }
-        let files = self.files.lock().ok()?;
-        Some(watches.iter().filter_map(|it| Some(files.by_watch.get(it)?.0.clone())).collect())
     }
 }

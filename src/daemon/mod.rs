@@ -11,6 +11,7 @@ mod run_dir;
 mod watcher;
 
 use std::{
+    mem::replace,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
     pin::pin,
@@ -104,6 +105,8 @@ struct Daemon {
     /// This is `None` with `--scheduler off`, or with no run folder to record moves in.
     interrupts: Option<InterruptMover>,
     server: Server,
+    /// The node has been told that the metrics port cannot be opened.
+    has_port_problem: bool,
     cluster: Option<Cluster>,
     device_plugin: Option<DevicePlugin>,
     run_dir: Option<RunDir>,
@@ -292,6 +295,7 @@ impl Daemon {
             handle,
             scheduler,
             server,
+            has_port_problem: false,
             cluster,
             run_dir,
             cpuset_watch,
@@ -405,7 +409,10 @@ impl Daemon {
                 Effect::OfferCores(ids) => self.device_plugin.iter().for_each(|it| it.offer(&ids)),
                 Effect::ServeMetrics(address) => {
                     let result = self.server.serve_metrics_on(address);
-                    self.handle.send(Event::MetricsPort(result.err().map(|it| format!("{it:#}"))));
+                    let problem = result.err().map(|it| format!("{it:#}"));
+                    if replace(&mut self.has_port_problem, problem.is_some()) || problem.is_some() {
+                        self.handle.send(Event::MetricsPort(problem));
+                    }
                 }
                 Effect::Exit(result) => return Some(result),
             }

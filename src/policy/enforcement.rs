@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// The tiers, requests, limits and owned cores of the whole node. Each replaces the one before.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Enforcement {
     pub topology: Arc<Topology>,
     /// The runtime has listed its containers. Until then, enforcing would treat them all alike.
@@ -33,7 +33,7 @@ pub struct Enforcement {
 }
 
 /// What the scheduler needs to know about one container.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct EnforcedContainer {
     pub id: ContainerId,
     /// The path of its cgroup, below the cgroup root.
@@ -61,7 +61,8 @@ impl EnforcedContainer {
     /// `system.slice`, which must not be treated as a pod.
     pub fn pod_cgroup(&self) -> Option<&Path> {
         let parent = self.cgroup.as_ref()?.parent()?;
-        parent.file_name()?.to_str()?.replace("kubepods", "").contains("pod").then_some(parent)
+        let name = parent.file_name()?.to_str()?;
+        name.split("kubepods").any(|part| part.contains("pod")).then_some(parent)
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ffi::OsStr,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -120,19 +121,23 @@ impl Group {
 
 /// Makes a group for each container and each limit that needs enforcing, and assigns the cgroups to
 /// them.
-pub fn build(enforcement: &Enforcement, scan: &CgroupScan) -> Groups {
+pub fn build<'a>(enforcement: &Enforcement, scan: &'a CgroupScan) -> Groups {
     let mut pods = HashMap::<&Path, Vec<&EnforcedContainer>>::new();
     for container in &enforcement.containers {
         if let Some(pod) = container.pod_cgroup() {
             pods.entry(pod).or_default().push(container);
         }
     }
-    let binding_limit = |path: &Path| {
-        let cgroup = scan.others.get(path)?;
+    let binds = |(path, cgroup): (&'a PathBuf, &ScannedCgroup)| {
         let implied = |limit: &Limit| {
-            pods.get(path).is_some_and(|containers| limits_imply(containers, *limit, scan))
+            pods.get(path.as_path()).is_some_and(|pod| limits_imply(pod, *limit, scan))
         };
-        Some((GroupKey::Limited(cgroup.id), cgroup.limit.filter(|limit| !implied(limit))?))
+        Some((path.as_os_str(), (cgroup.id, cgroup.limit.filter(|limit| !implied(limit))?)))
+    };
+    // Comparing paths by their components would be most of the time that a container's start waits.
+    let binding: BTreeMap<&OsStr, _> = scan.others.iter().filter_map(binds).collect();
+    let binding_limit = |path: &Path| {
+        binding.get(path.as_os_str()).map(|&(id, limit)| (GroupKey::Limited(id), limit))
     };
     let parent_of =
         |path: &Path| path.ancestors().skip(1).find_map(binding_limit).map(|(key, _)| key);

@@ -53,6 +53,11 @@ impl<'a> CgroupScanner<'a> {
         &self.scan
     }
 
+    /// Whether the cgroup of a container that has started has not been found.
+    pub fn lacks_any(&self, containers: &[EnforcedContainer]) -> bool {
+        containers.iter().any(|it| it.has_started && !self.scan.containers.contains_key(&it.id))
+    }
+
     /// Walks the tree if it may have changed, and returns whether it did. The walk does not enter
     /// known pods, inside which a container could make the tree as large as it liked.
     pub fn walk_if_due(&mut self, containers: &[EnforcedContainer]) -> bool {

@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How often the thread looks for an ejection when nothing else wakes it.
-const TICK: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(500);
 /// How soon the fallback notices that the kubelet has written a weight again.
 const FALLBACK_PERIOD: Duration = Duration::from_secs(2);
 /// Another scheduler may only be restarting, and must then find the kernel free.
@@ -157,7 +157,8 @@ impl Supervisor {
         }
     }
 
-    /// Waits for an update, for a tick at most, and returns whether one came.
+    /// Waits for an update, for a tick at most, and returns whether it asks for anything new. Most
+    /// of the runtime's events change nothing here.
     fn receive(&mut self) -> Result<bool, Stopped> {
         self.waiters.clear();
         let first = match self.updates.recv_timeout(TICK) {
@@ -167,13 +168,16 @@ impl Supervisor {
         };
         // An update shows that the run folder is this process's, which in a takeover comes late.
         self.fallback.undo_inherited();
+        let mut is_new = false;
         for (next, waiter) in [first].into_iter().chain(self.updates.try_iter()) {
             self.topology = next.topology.clone();
             self.only_observes = next.only_observes;
-            self.enforcement = (next.has_container_list && !next.only_observes).then_some(next);
+            let next = (next.has_container_list && !next.only_observes).then_some(next);
+            is_new |= next != self.enforcement;
+            self.enforcement = next;
             self.waiters.push(waiter);
         }
-        Ok(true)
+        Ok(is_new)
     }
 
     /// Returns why it is no use loading the scheduler now, if there is a reason.
@@ -258,7 +262,10 @@ impl Supervisor {
                 self.report_idleness();
                 continue;
             };
-            if scanner.walk_if_due(&enforcement.containers) || changed {
+            // A runtime can report a start before it has made the cgroup.
+            let may_find_more =
+                !self.waiters.is_empty() && scanner.lacks_any(&enforcement.containers);
+            if scanner.walk_if_due(&enforcement.containers) || changed || may_find_more {
                 let scan = scanner.find_containers(&enforcement.containers);
                 let applied = loaded.apply(groups::build(enforcement, scan));
                 let result = applied.and_then(|()| self.attach(&mut loaded));

@@ -31,7 +31,7 @@ pub enum Effect {
     ReportToCluster,
     /// Offer cores with these IDs to the kubelet.
     OfferCores(CpuSet),
-    /// Listen on this address, or on none, then send `Event::MetricsPort`.
+    /// Listen on this address, or on none, and send `Event::MetricsPort` if that fails or is mended.
     ServeMetrics(Option<SocketAddr>),
     /// End the process.
     Exit(anyhow::Result<()>),

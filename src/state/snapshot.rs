@@ -209,7 +209,12 @@ impl Node {
                 request: if takes_a_share { Millicores::ZERO } else { container.request },
                 pod_request: container.pod.request,
                 limit: container.limit,
-                owned: assignment.owned.clone(),
+                // Until it starts, the runtime can use its cores to set it up.
+                owned: if tracked.has_started {
+                    assignment.owned.clone()
+                } else {
+                    CpuSet::default()
+                },
                 near: CpuSet::union(near),
                 sandboxed: settings.sandboxed,
                 has_profile: settings.profile.is_some(),

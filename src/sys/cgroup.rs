@@ -5,7 +5,7 @@
 use std::{
     fmt::Display,
     fs,
-    io::{self, Write},
+    io::{self, Read, Write},
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
     sync::Mutex,
@@ -32,6 +32,7 @@ pub const ROOT: &str = "/sys/fs/cgroup";
 pub const CPUSET: &str = "cpuset.cpus";
 /// The child cgroup in which crun runs a container's process, and sets its cpuset too.
 const CRUN_CHILD: &str = "container";
+const USUAL_FILE_BYTES: usize = 512;
 
 /// A cgroup's file exists, but cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -73,7 +74,8 @@ pub fn relative_path(oci: &str) -> Option<PathBuf> {
         _ => oci.trim_start_matches('/').into(),
     };
     let stays_below = path.components().all(|part| matches!(part, Component::Normal(_)));
-    (stays_below && path.file_name().is_some()).then_some(path)
+    // This drops doubled slashes, so that equal paths have equal bytes.
+    (stays_below && path.file_name().is_some()).then(|| path.components().collect())
 }
 
 /// Returns the path of a systemd slice, in which `a-b.slice` is a child of `a.slice`.
@@ -113,7 +115,10 @@ pub fn children(folder: &Path) -> Access<impl Iterator<Item = PathBuf> + use<>> 
 /// Reads one of the cgroup's files. Text that `parse` rejects is an error.
 pub fn read<T>(folder: &Path, file: &'static str, parse: impl Fn(&str) -> Option<T>) -> Access<T> {
     access("read", folder, file, |path| {
-        parse(fs::read_to_string(path)?.trim()).ok_or(io::ErrorKind::InvalidData.into())
+        // These files have no size to ask for, which `fs::read_to_string` would spend a call on.
+        let mut text = String::with_capacity(USUAL_FILE_BYTES);
+        fs::File::open(path)?.take(u64::MAX).read_to_string(&mut text)?;
+        parse(text.trim()).ok_or(io::ErrorKind::InvalidData.into())
     })
 }
 

@@ -10,7 +10,9 @@ use temper_rig::{
 use crate::terminal::{step, table};
 
 /// Each figure is the median of this many, because containerd's garbage collection can move one.
-const SAMPLES: usize = 3;
+const SAMPLES: usize = 9;
+/// The pods of the saved guest are numbered from here, and those that are measured from 0.
+const FIRST_UID: u32 = 0xf000;
 
 /// In milliseconds: how long a container takes to start, and the CPU time that the whole node spends
 /// on starting it and on killing and removing it.
@@ -80,27 +82,24 @@ fn steady_cost(guest: &Guest) -> Result<(f64, f64)> {
 }
 
 fn measure(guest: &Guest) -> Result<String> {
-    let pod = |number| PodSpec {
-        name: format!("pod-{number}"),
-        containers: vec![ContainerSpec::new("idle", 10); 5],
-        ..PodSpec::default()
-    };
-    step("starting 100 containers", || guest.run_pods(&(0..20).map(pod).collect::<Vec<_>>()))?;
     let without = median(|| cost_of_a_container(guest, "normal"))?;
     guest.write("/etc/temper/config.yaml", "metricsAddress: 127.0.0.1:9477")?;
     step("starting the plugin", || guest.start_plugin("required"))?;
     let (millicores, megabytes) = step("watching it for a minute", || steady_cost(guest))?;
     let plain = median(|| cost_of_a_container(guest, "normal"))?;
     let owner = step("starting owners", || median(|| cost_of_a_container(guest, "critical")))?;
-    let delayed = step("starting them beside a neighbour that ignores SIGTERM", || {
-        median(|| cost_beside_a_stopping_neighbour(guest, "critical"))
-    })?;
+    let beside_one_stopping = |tier| {
+        step("starting beside a neighbour that ignores SIGTERM", || {
+            median(|| cost_beside_a_stopping_neighbour(guest, tier))
+        })
+    };
 
     let costs = [
         ("Any, without the plugin", without),
         ("One that owns no core", plain),
         ("An owner", owner),
-        ("An owner, while a neighbour ignores SIGTERM", delayed),
+        ("No core, while a neighbour ignores SIGTERM", beside_one_stopping("normal")?),
+        ("An owner, while a neighbour ignores SIGTERM", beside_one_stopping("critical")?),
     ];
     let rows = costs.map(|(what, cost)| {
         [what.into()].into_iter().chain(cost.map(|it| format!("{it:.0}"))).collect::<Vec<_>>()
@@ -123,5 +122,15 @@ fn measure(guest: &Guest) -> Result<String> {
 pub fn run() -> Result<()> {
     let payload = Payload::new(&source_file("dist/temper"), Vec::new())?;
     let booted = Snapshot::booted(&Machine::lockstep("newest", 2, 1), &payload)?;
-    booted.run("cost", measure).map(|report| println!("{report}"))
+    let pod = |number| PodSpec {
+        name: format!("pod-{number}"),
+        uid: Some(FIRST_UID + number),
+        containers: vec![ContainerSpec::new("idle", 10); 5],
+        ..PodSpec::default()
+    };
+    let pods: Vec<_> = (0..20).map(pod).collect();
+    let crowded = booted.after("a-hundred-containers", &pods, |guest| {
+        step("starting 100 containers", || guest.run_pods(&pods)).map(drop)
+    })?;
+    crowded.run("cost", measure).map(|report| println!("{report}"))
 }
