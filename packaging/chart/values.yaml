@@ -42,6 +42,7 @@ maxUnavailable: 10%
 updateStrategy: {}
 
 # The scheduler counts the plugin as part of the system whatever it requests, so a CPU limit has no effect.
+# While the scheduler is off, this request is its share of a full node. Raise it if it starts slowly there.
 resources:
   requests: {cpu: 10m, memory: 64Mi}
 

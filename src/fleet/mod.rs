@@ -21,8 +21,9 @@ use crate::{
 
 /// With this many at once, 500 nodes take 25 s even if none answers.
 const AT_ONCE: usize = 100;
-/// A plugin has its first figures this long after it is ready.
+/// A plugin has its first figures this long after it is ready, unless its node is full.
 const FIRST_ROUND: Duration = Duration::from_secs(10);
+const WAITS_FOR_FIRST_ROUND: usize = 6;
 
 /// Where the cluster and its plugins are.
 #[derive(Clone, clap::Args)]
@@ -152,15 +153,15 @@ impl Fleet {
     /// Ranks the pods of one namespace, or of all. Just after an install, it waits for the first
     /// figures.
     pub async fn report(&self, namespace: Option<&str>) -> Result<Report> {
-        let report = Report::new(&self.all_nodes().await?, namespace);
-        if report.measured_containers > 0 || report.unmeasured.is_empty() {
-            return Ok(report);
+        for _ in 0..WAITS_FOR_FIRST_ROUND {
+            let report = Report::new(&self.all_nodes().await?, namespace);
+            if report.measured_containers > 0 || report.unmeasured.is_empty() {
+                return Ok(report);
+            }
+            let seconds = FIRST_ROUND.as_secs();
+            warn(&format!("nothing has been measured yet; asking again in {seconds} s"));
+            sleep(FIRST_ROUND).await;
         }
-        warn(&format!(
-            "nothing has been measured yet; asking again in {} s",
-            FIRST_ROUND.as_secs()
-        ));
-        sleep(FIRST_ROUND).await;
         Ok(Report::new(&self.all_nodes().await?, namespace))
     }
 

@@ -25,7 +25,8 @@ const BUDGET: CpuBudget = CpuBudget {
 };
 /// The threads of a container that wants less than this many CPUs are not worth reading.
 const BUSY: f64 = 0.3;
-/// The first round waits in steps of this length, until the runtime has listed its containers.
+/// The first round waits in steps of this length, until the runtime has listed its containers and
+/// the tracer has loaded. Figures without causes would show no victim on the very node that has one.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
 /// The second round has the first results, which someone who has just installed is waiting for.
 const SECOND_PAUSE: Duration = Duration::from_secs(6);
@@ -38,7 +39,7 @@ pub fn start(monitor: Arc<Monitor>, node: NodeHandle) -> io::Result<watch::Recei
         let (mut last, mut early_pause) = (HashMap::new(), Some(SECOND_PAUSE));
         let mut interval = Interval::begin(&monitor, Coverage::Samples);
         while let Ok(snapshot) = node.request(Message::Snapshot).blocking_recv() {
-            if early_pause.is_some() && !snapshot.node.ready {
+            if early_pause.is_some() && (!snapshot.node.ready || monitor.sampler.is_loading()) {
                 thread::sleep(FIRST_PAUSE);
                 continue;
             }

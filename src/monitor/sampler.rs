@@ -33,6 +33,7 @@ pub struct Sampler(Arc<Mutex<State>>);
 struct State {
     /// The tracer, or why there is none.
     tracer: Result<Tracer, String>,
+    is_loading: bool,
     watches: Watches,
     next_watch: u64,
 }
@@ -55,17 +56,20 @@ pub struct Watch {
 impl Sampler {
     /// Returns a sampler that traces nothing, for this reason.
     pub fn off(why: &str) -> Self {
-        let state = State { tracer: Err(why.into()), watches: HashMap::new(), next_watch: 0 };
+        let (tracer, watches) = (Err(why.into()), HashMap::new());
+        let state = State { tracer, is_loading: false, watches, next_watch: 0 };
         Self(Arc::new(Mutex::new(state)))
     }
 
     /// Starts a thread that loads the tracer, and then keeps its cost within bounds.
     pub fn start(topology: Arc<Topology>) -> io::Result<Self> {
         let sampler = Self::off("the tracer is still loading");
+        sampler.lock().is_loading = true;
         let shared = sampler.clone();
         let run = move || {
             let loaded = Tracer::load();
             let mut state = shared.lock();
+            state.is_loading = false;
             match loaded {
                 Ok(mut tracer) => {
                     tracer.set_topology(&topology);
@@ -122,6 +126,11 @@ impl Sampler {
     /// Unloads the tracer for good.
     pub fn stop(&self) {
         self.lock().tracer = Err("the plugin is stopping".into());
+    }
+
+    /// Whether it is not yet known if there will be a tracer.
+    pub fn is_loading(&self) -> bool {
+        self.lock().is_loading
     }
 
     /// Whether the tracer is loaded and working.

@@ -37,8 +37,10 @@ pub fn the_worst_neighbour_is_named_to_those_who_may_know(guest: &Guest) -> Resu
     cluster.kubectl("wait --for condition=Ready pods --all -A --timeout 4m")?;
     guest.start_spinners()?;
 
+    // The emulator is far slower than a node, so the plugin needs a larger share of this full one.
     cluster.helm(
-        "install temper packaging/chart -n kube-system --set config.mode=observe,hostNetwork=true --wait --timeout 8m",
+        "install temper packaging/chart -n kube-system --set config.mode=observe --wait --timeout 8m
+         --set hostNetwork=true,resources.requests.cpu=500m",
     )?;
     let report = cluster.kubectl("temper report")?;
     note(&report);
