@@ -279,6 +279,17 @@ global int go_idle(s32 cpu, u64 now)
 	return 0;
 }
 
+/*
+ * When an idle CPU takes a task from a queue, Linux 7.3 skips the clock update at which that task
+ * would stop. Its time since the last tick would go to whatever runs next, in cpu.stat and in our
+ * charges, so it could exceed its limit unseen. This kick uses up the skip, and the task runs on.
+ */
+static __always_inline void keep_clock_running(s32 cpu)
+{
+	if (will_skip_clock_update())
+		scx_bpf_kick_cpu(cpu, 0);
+}
+
 /* Decides what the CPU runs next. `prev` is the task that it has been running, if any. */
 static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 {
@@ -341,5 +352,7 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 		}
 		prev->scx.slice = SLICE;
 	}
+	if (!prev)
+		keep_clock_running(cpu);
 	pass_on_kick(state);
 }

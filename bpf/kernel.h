@@ -22,6 +22,7 @@ enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_TASK_STORAGE 
 #define TASK_UNINTERRUPTIBLE 0x2
 #define TASK_NOLOAD 0x400
 #define SIGKILL_BIT (1 << 8)
+#define RQCF_REQ_SKIP 1
 
 /* These are literals, because some vendors' BTF cuts 64-bit enumerators to 32 bits. */
 #define SCX_DSQ_GLOBAL ((1ULL << 63) | 1)
@@ -91,6 +92,10 @@ struct task_struct {
 	struct sigpending pending;
 	struct css_set *cgroups;
 	void *journal_info;
+};
+
+struct rq {
+	unsigned int clock_update_flags;
 };
 
 enum scx_exit_kind { SCX_EXIT_NONE };
@@ -211,6 +216,16 @@ static __always_inline bool dsq_move(struct bpf_iter_scx_dsq *it, struct task_st
 	if (bpf_ksym_exists(scx_bpf_dsq_move))
 		return scx_bpf_dsq_move(it, p, dsq, 0);
 	return scx_bpf_dispatch_from_dsq(it, p, dsq, 0);
+}
+
+struct rq *scx_bpf_locked_rq(void) optional;
+
+/* Returns whether the dispatching CPU will not update its clock the next time that it schedules. */
+static __always_inline bool will_skip_clock_update(void)
+{
+	const struct rq *rq = bpf_ksym_exists(scx_bpf_locked_rq) ? scx_bpf_locked_rq() : NULL;
+
+	return rq && (rq->clock_update_flags & RQCF_REQ_SKIP);
 }
 
 /* Visits the tasks of a queue in order. */

@@ -112,6 +112,12 @@ s32 scx_bpf_task_cpu(const struct task_struct *p)
 	return ((const struct thread *)p)->cpu;
 }
 
+/* The model has one clock, which is always right. */
+struct rq *scx_bpf_locked_rq(void)
+{
+	return NULL;
+}
+
 /* An iterator holds its DSQ, and the last task that it returned and that is still there. */
 int bpf_iter_scx_dsq_new(struct bpf_iter_scx_dsq *it, u64 id, u64 flags)
 {

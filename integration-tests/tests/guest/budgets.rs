@@ -69,6 +69,19 @@ pub fn limits_hold(guest: &Guest) -> Result<()> {
     expect("throttled, s", throttled, 1.0..)
 }
 
+/// The kernel can leave time out of cpu.stat, so this judges by the work that gets done.
+pub fn a_limit_holds_by_work_done(guest: &Guest) -> Result<()> {
+    let limited = ContainerSpec::new("idle", 100).limit(100).in_pod("limited", "normal");
+    let pods = guest.run_pods(&[pod("free", "normal", "idle", 100), limited])?;
+    let work = |container, load: &str| -> Result<f64> {
+        Ok(guest.probe(container, load)?.iter().skip(1).step_by(2).sum())
+    };
+    let of_one_cpu = work(pods[0].main(), "work 1 0")?;
+    let done = work(pods[1].main(), &format!("work 10{}", " 0".repeat(16)))? / 10.0;
+    // Starting the threads and switching between them come out of the limit too.
+    expect("16 threads, limit 100m, do the work of, m", 1000.0 * done / of_one_cpu, 90.0..103.0)
+}
+
 pub fn pod_and_unit_limits_hold(guest: &Guest) -> Result<()> {
     let containers = vec![ContainerSpec::new("spin 2", 100), ContainerSpec::new("spin 8", 100)];
     let pod = guest.run_pod(&PodSpec {

@@ -73,6 +73,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 budgets::high_preempts_as_it_wakes,
                 budgets::an_idle_background_pod_answers_its_probes_on_a_full_node,
                 budgets::limits_hold,
+                budgets::a_limit_holds_by_work_done,
                 budgets::a_burst_is_saved_up_beside_the_quota,
                 budgets::pod_and_unit_limits_hold,
                 budgets::an_owner_leaves_its_sidecar_its_limit,
