@@ -122,6 +122,7 @@ class TimedWorker(WorkerBase):
 if __name__ == "__main__":
     # Forking spares each process the imports, which take the emulator minutes.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
-    while "RESTART" in os.environ and os.fork():
-        os.wait()
+    # A container's first process also inherits the server's orphans, so it names whom it awaits.
+    while "RESTART" in os.environ and (server := os.fork()):
+        os.waitpid(server, 0)
     main()

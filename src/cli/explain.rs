@@ -1,12 +1,14 @@
 //! `temper explain`, and the views of a container that `top` shares.
 
+use std::collections::{BTreeSet, HashSet};
+
 use super::{
     FormatArg, RunDirArg, render, show,
     target::{Target, parse_window},
 };
 use crate::{
     api::{ContainerObservation, Observation, ThreadObservation},
-    config::Mode,
+    config::{Mode, profile::Class},
     model::{millicores::Millicores, text::printable},
     policy::findings::{Activity, Charge, Losses},
     state::SchedulerState,
@@ -166,7 +168,19 @@ pub fn figures(activity: &Activity, seconds: f64) -> [String; 4] {
     ]
 }
 
-/// Formats a table of the busiest threads, with `most` rows at most.
+/// Picks `most` of the threads, which are in order of CPU time and stay so. Those that show how a
+/// profile applies go first, since an idle server's busiest threads are seldom the ones that matter.
+fn worth_showing(threads: &[ThreadObservation], most: usize) -> Vec<&ThreadObservation> {
+    let mut groups = HashSet::new();
+    let (telling, others): (Vec<_>, Vec<_>) = (0..threads.len()).partition(|&index| {
+        let ThreadObservation { group, class, .. } = &threads[index];
+        group.as_ref().is_some_and(|group| groups.insert(group)) || *class == Some(Class::Exclusive)
+    });
+    let shown: BTreeSet<_> = telling.into_iter().chain(others).take(most).collect();
+    shown.into_iter().map(|index| &threads[index]).collect()
+}
+
+/// Formats a table of threads, with `most` rows at most.
 pub fn threads(observed: &ContainerObservation, most: usize) -> String {
     if observed.threads.is_empty() {
         return String::new();
@@ -199,9 +213,37 @@ pub fn threads(observed: &ContainerObservation, most: usize) -> String {
     };
     let [cpu, wait, throttled, sibling] = FIGURES;
     let header = ["TID", "NAME", "GROUP", "ON", cpu, wait, throttled, sibling, "MOVED/PREEMPTED"];
-    let table = render::table(header, observed.threads.iter().take(most).map(row));
+    let table = render::table(header, worth_showing(&observed.threads, most).into_iter().map(row));
     match observed.threads.len().saturating_sub(most) {
         0 => table,
-        more => format!("{table}\nand {more} more, less busy"),
+        more => format!("{table}\nand {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exclusive_threads_and_each_group_are_shown_however_idle() {
+        let (plain, engine) = (None, Some(("engine", Class::Exclusive)));
+        let pool = Some(("tokenizers", Class::Yield));
+        let thread = |(tid, role): (i32, Option<(&str, Class)>)| ThreadObservation {
+            tid,
+            name: String::new(),
+            parent_pid: 1,
+            last_cpu: 0,
+            runs: 0,
+            group: role.map(|(group, _)| group.into()),
+            class: role.map(|(_, class)| class),
+            seat: None,
+            gpu: None,
+            near_cpus: None,
+            activity: Activity::new(0, 0, None),
+        };
+        let roles = [plain, plain, pool, pool, engine, plain, engine];
+        let threads: Vec<_> = (0..).zip(roles).map(thread).collect();
+        let shown: Vec<_> = worth_showing(&threads, 4).iter().map(|it| it.tid).collect();
+        assert_eq!(shown, [0, 2, 4, 6]);
     }
 }

@@ -75,7 +75,7 @@ pub fn each_process_has_its_class_also_after_a_worker_dies(guest: &Guest) -> Res
     guest.sh("mount -o remount,size=2G $(findmnt -nlo TARGET -S shm)")?;
     expect_cpus(guest, &[(&server, "0-7")])?;
     let before = check_classes(guest, cgroup)?;
-    note(guest.sh("temper explain llm | head -n 24")?);
+    note(guest.sh("temper explain llm")?);
 
     let engine = guest.sh("pgrep -x VLLM::EngineCor")?;
     guest.sh(&format!(
@@ -84,5 +84,16 @@ pub fn each_process_has_its_class_also_after_a_worker_dies(guest: &Guest) -> Res
         before.first().map_or("", String::as_str)
     ))?;
     ensure!(check_classes(guest, cgroup)?.is_disjoint(&before), "the workers did not restart");
+    the_benchmarks_clients_log_each_token(guest)
+}
+
+/// The benchmark runs these clients only beside a GPU, so this is where they are tried.
+fn the_benchmarks_clients_log_each_token(guest: &Guest) -> Result<()> {
+    let first_tokens = guest.sh(
+        "/usr/local/vllm/bin/python /usr/local/share/workloads/llm_client.py 1 20 >&2 & client=$!
+         until [ $(cat /run/load/progress 2>/dev/null | wc -l) -ge 70 ]; do kill -0 $client; sleep 0.5; done
+         kill $client; head -n 70 /run/load/progress | awk 'NF == 5 { print NR }' | xargs",
+    )?;
+    ensure!(first_tokens == "1 33 65", "answers of 32 tokens start at lines {first_tokens}");
     Ok(())
 }
