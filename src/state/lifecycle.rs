@@ -172,10 +172,17 @@ impl Node {
         Reply { cpus, mems, env, ..self.reply(None) }
     }
 
-    /// Adds the newest container to the plan, and returns false if that takes a whole new plan.
+    /// Adds the newest container to the plan, and returns false if the reply needs a whole new plan.
     fn plan_only_the_newest(&mut self) -> bool {
         let (mut plan, newest) = (mem::take(&mut self.plan), self.containers.len() - 1);
-        let is_added = plan.try_add(self.placement_context(), &self.containers[newest].resolved);
+        let context = self.placement_context();
+        let mut is_added = plan.try_add(context, &self.containers[newest].resolved);
+        if !is_added && self.reconciler.needs_no_updates(&self.containers[..newest]) {
+            let all: Vec<_> = self.containers.iter().map(|tracked| &tracked.resolved).collect();
+            let part = placement::plan_from(newest, context, &all, &plan.grants);
+            plan.assignments.extend(part.assignments);
+            (self.plan_is_partial, is_added) = (true, true);
+        }
         self.plan = plan;
         if is_added {
             let (tracked, assigned) =

@@ -112,6 +112,8 @@ pub struct Node {
     /// The containers that stopped most recently. A late event about one of them means nothing.
     stopped: VecDeque<ContainerId>,
     plan: Plan,
+    /// Only the newest container's assignment is current. The others are made after the reply.
+    plan_is_partial: bool,
     reconciler: Reconciler,
     /// The checkpoint of an earlier process, until the first Synchronize has used it.
     inherited: Option<Checkpoint>,
@@ -151,6 +153,7 @@ impl Node {
             containers: Vec::new(),
             stopped: VecDeque::new(),
             plan: Plan::default(),
+            plan_is_partial: false,
             reconciler: Reconciler::new(options.writes_cgroups, now),
             inherited: Some(checkpoint),
             runtime: String::new(),
@@ -171,6 +174,9 @@ impl Node {
 
     /// Applies one event, and returns what must be done about it, in order.
     pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Effect> {
+        if mem::take(&mut self.plan_is_partial) {
+            self.replan();
+        }
         let mut effects = Vec::new();
         match event {
             Event::Runtime(event) => return self.answer_runtime(event, now),

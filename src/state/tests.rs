@@ -72,6 +72,23 @@ fn only_a_start_waits_for_the_scheduler_and_no_reply_waits_for_the_rest() {
 }
 
 #[test]
+fn two_owners_get_different_cores_before_the_rest_of_the_plan_is_made() {
+    let mut runtime = web_and_owner();
+    let mut create = |name| {
+        let container = container(name, "critical", 1000).guaranteed();
+        let new = RuntimeContainer { container, cgroup: Some(name.into()), ..Default::default() };
+        match runtime.handle(Event::Runtime(RuntimeEvent::Create(new))) {
+            Some(Answer::Runtime(reply)) => (reply.cpus, reply.updates),
+            _ => panic!("the runtime got no reply"),
+        }
+    };
+    assert_eq!(create("second"), (Some(cpus("4-5")), vec![]));
+    assert_eq!(create("third"), (Some(cpus("6-7")), vec![]));
+    runtime.handle(Event::ReplySent);
+    assert_eq!(runtime.cpusets(), ["0-1", "2-3"]);
+}
+
+#[test]
 fn a_creation_that_never_comes_about_gives_its_cores_back() {
     let mut runtime = web_and_owner();
     for attempt in ["first", "retry"] {

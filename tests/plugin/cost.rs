@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     FOUR_BY_TWO,
-    mock::{Connection, Plugin, both, container, field, pod},
+    mock::{Connection, Plugin, both, container, field, pod, resources},
 };
 
 const SAMPLES: usize = 1000;
@@ -51,7 +51,19 @@ fn event(name: &str, tier: &str, threads: &str) -> Vec<u8> {
     if !threads.is_empty() {
         pod.extend([annotation("profile", "onnx"), annotation("threads", threads)].concat());
     }
-    [field(1, pod), field(2, container(name, 2000, ""))].concat()
+    with_cgroups(name, pod, 2000)
+}
+
+fn cgroup_of(name: &str) -> String {
+    format!("/kubepods/burstable/pod{name}/{name}")
+}
+
+/// The fields of an event, for a pod of one container. Of two fields with one number, the later counts.
+fn with_cgroups(name: &str, pod: Vec<u8>, request: u64) -> Vec<u8> {
+    let pod = [pod, field(8, field(3, format!("/kubepods/burstable/pod{name}")))];
+    let linux = [field(3, resources(request, "")), field(5, cgroup_of(name))].concat();
+    let container = [container(name, request, ""), field(11, linux)];
+    [field(1, pod.concat()), field(2, container.concat())].concat()
 }
 
 /// The median and p99 of each of `CALLS`, in milliseconds.
@@ -74,22 +86,31 @@ fn reply_times(runtime: &mut Connection) -> [[f64; 2]; 4] {
     })
 }
 
-fn print_row(cpus: usize, containers: usize) {
+fn print_row(cpus: usize, containers: usize, writes_cgroups: bool) {
     let large = "synthetic:package:2 numa:1 l3:12 core:8 pu:2";
     let (topology, owners, request) =
         if cpus == 8 { (FOUR_BY_TWO, 1, 2000) } else { (large, 24, 8000) };
-    let mut plugin = Plugin::start_on(topology);
-    let resident = |number: usize| match number < owners {
-        true => both(&format!("{number:064}"), "critical", request, ""),
-        false => both(&format!("{number:064}"), ["normal", "low"][number % 2], 0, ""),
+    let start = if writes_cgroups { Plugin::start_with_cgroups } else { Plugin::start_on };
+    let mut plugin = start(topology);
+    let resident = |number: usize| {
+        let name = format!("{number:064}");
+        if writes_cgroups {
+            plugin.add_cgroup(&cgroup_of(&name));
+        }
+        match number < owners {
+            true => with_cgroups(&name, pod(&name, "critical"), request),
+            false => with_cgroups(&name, pod(&name, ["normal", "low"][number % 2]), 0),
+        }
     };
     let listed: Vec<u8> = (0..containers).flat_map(resident).collect();
-    let (mut runtime, _) = plugin.synchronized(&listed);
+    let (mut runtime, updates) = plugin.synchronized(&listed);
+    assert_eq!(updates.len(), if writes_cgroups { 0 } else { containers });
     let [[median, p99], others @ ..] = reply_times(&mut runtime);
     let ratios = others.map(|times| format!("{:.1}, {:.1}", times[0] / median, times[1] / p99));
     let memory = plugin.resident_kib() as f64 * 1024e-6;
+    let route = if writes_cgroups { "Cgroups" } else { "The reply" };
     println!(
-        "| {cpus} | {containers} | {median:.2}, {p99:.2} | {} | {memory:.0} |",
+        "| {cpus} | {containers} | {route} | {median:.2}, {p99:.2} | {} | {memory:.0} |",
         ratios.join(" | ")
     );
 }
@@ -99,9 +120,9 @@ fn print_row(cpus: usize, containers: usize) {
 fn replies_on_nodes_of_every_size() {
     println!("\nEach cell has the median and p99. Replies are in multiples of the empty call.");
     println!(
-        "| CPUs | Containers | An empty call, ms | No cores | An owner | `threads: 190` | Memory, MB |"
+        "| CPUs | Containers | Neighbours change by | An empty call, ms | No cores | An owner | `threads: 190` | Memory, MB |"
     );
-    for (cpus, containers) in [(8, 50), (384, 500), (384, 5000)] {
-        print_row(cpus, containers);
-    }
+    print_row(8, 50, true);
+    print_row(384, 500, true);
+    print_row(384, 500, false);
 }

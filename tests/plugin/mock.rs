@@ -3,6 +3,7 @@
 use std::{
     fs::{self, File},
     io::{Read, Write},
+    mem::replace,
     net::{TcpListener, TcpStream},
     os::unix::net::{UnixListener, UnixStream},
     path::PathBuf,
@@ -129,7 +130,24 @@ impl Plugin {
     }
 
     pub fn start_on(topology: &'static str) -> Self {
-        let folder = TempDir::new().unwrap();
+        Self::start_in(TempDir::new().unwrap(), topology)
+    }
+
+    /// A plugin that writes cpusets as it does on a node, but to the plain files of `add_cgroup`.
+    pub fn start_with_cgroups(topology: &'static str) -> Self {
+        let folder = TempDir::new_in("/dev/shm").unwrap();
+        fs::create_dir(folder.path().join("cgroup")).unwrap();
+        fs::write(folder.path().join("cgroup/cgroup.controllers"), "cpuset cpu").unwrap();
+        Self::start_in(folder, topology)
+    }
+
+    pub fn add_cgroup(&self, path: &str) {
+        let folder = self.path("cgroup").join(path.trim_start_matches('/'));
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("cpuset.cpus"), "").unwrap();
+    }
+
+    fn start_in(folder: TempDir, topology: &'static str) -> Self {
         fs::write(folder.path().join("config"), "").unwrap();
         let process = Self::command(&folder, topology).spawn().unwrap();
         Self {
@@ -142,8 +160,18 @@ impl Plugin {
     }
 
     fn command(folder: &TempDir, topology: &str) -> Command {
-        let mut command = temper();
-        command.args(["run", "--scheduler", "off", "--topology", topology]);
+        let (mut command, cgroups) = (temper(), folder.path().join("cgroup"));
+        if cgroups.exists() {
+            // In these namespaces it has no privilege, and sees neither sched_ext nor a real cgroup.
+            let script = r#"mount --bind "$0" /sys/fs/cgroup && mount -t tmpfs none /sys/kernel &&
+                exec "$@""#;
+            let binary = replace(&mut command, Command::new("unshare")).get_program().to_owned();
+            command.args(["--map-root-user", "--mount", "sh", "-c", script]).arg(cgroups);
+            command.arg(binary).args(["run", "--no-tracing"]);
+        } else {
+            command.args(["run", "--scheduler", "off"]);
+        }
+        command.args(["--topology", topology]);
         for (flag, name) in
             [("--nri-socket", "nri.sock"), ("--run-dir", "run"), ("--config", "config")]
         {
@@ -267,9 +295,10 @@ impl Connection {
             self.0.read_exact(&mut header).unwrap();
             let length = u64::from_be_bytes(header) & 0xffff_ffff;
             assert!(header[..4] == channel.to_be_bytes() && length <= 4096);
-            let read = message.len();
-            message.resize(read + length as usize, 0);
-            self.0.read_exact(&mut message[read..]).unwrap();
+            // A debug build would grow a `Vec` byte by byte, and a reply's time would be the mock's.
+            let frame = &mut [0; 4096][..length as usize];
+            self.0.read_exact(frame).unwrap();
+            message.extend_from_slice(frame);
         }
         message.split_off(10)
     }

@@ -203,6 +203,16 @@ pub fn plan(
     containers: &[&ResolvedContainer],
     previous: &[Grant],
 ) -> Plan {
+    plan_from(0, context, containers, previous)
+}
+
+/// Is [`plan`], with assignments only for the container at `first` and those after it.
+pub fn plan_from(
+    first: usize,
+    context: PlacementContext,
+    containers: &[&ResolvedContainer],
+    previous: &[Grant],
+) -> Plan {
     let PlacementContext { topology, config, scheduler_runs, .. } = context;
     let allocator = settle(context, containers, previous);
     let claims: HashMap<&str, &Claim> =
@@ -232,7 +242,7 @@ pub fn plan(
         };
         assign(context, &plan, &borrowable, resolved, claim.map(|claim| (&allocator, claim)))
     };
-    plan.assignments = containers.iter().map(assign).collect();
+    plan.assignments = containers.iter().skip(first).map(assign).collect();
     plan
 }
 

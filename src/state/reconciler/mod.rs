@@ -136,6 +136,11 @@ impl Reconciler {
             .collect()
     }
 
+    /// Whether any new plan could reach these containers without an update in a reply.
+    pub fn needs_no_updates(&self, containers: &[TrackedContainer]) -> bool {
+        containers.iter().all(|it| !it.cpuset.is_managed || self.writable_cgroup(it).is_some())
+    }
+
     /// Asks for the cgroups that lack their cpusets to be written, unless a batch is under way.
     pub fn start_writes(&mut self, containers: &[TrackedContainer]) -> Option<Effect> {
         if self.is_busy {
