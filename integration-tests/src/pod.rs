@@ -27,6 +27,8 @@ pub struct ContainerSpec {
     pub env: Vec<(String, String)>,
     /// These device nodes of the guest appear at the same paths in the container.
     pub devices: Vec<String>,
+    /// It requests this many of `temper.nri.io/cores`.
+    pub cores: usize,
 }
 
 /// The parts of a Kubernetes pod that tests vary, and the runtime that it uses.
@@ -298,6 +300,11 @@ impl Guest {
                     permissions: "rw".into(),
                 })
                 .collect(),
+            // A kubelet passes this on from the plugin's answer to Allocate.
+            annotations: HashMap::from_iter(
+                (spec.cores.checked_sub(1))
+                    .map(|last| ("temper.nri.io/cores".into(), format!("0-{last}"))),
+            ),
             log_path: format!("{}-{}.log", &pod.id[..12], pod.containers.len()),
             mounts: vec![
                 mount("/usr", true),

@@ -9,6 +9,7 @@ use serde_json::json;
 use temper_rig::{Guest, eventually};
 
 use super::{
+    results::Settings,
     scenario::{NEIGHBOURS_NAMESPACE, WORKLOAD_NAMESPACE},
     shape::{Cores, cpu_list},
     stage::{BURSTABLE, Stage},
@@ -84,7 +85,13 @@ impl Arm {
     }
 
     /// `layers` is the config for scx_layered.
-    pub fn put_on(self, guest: &Guest, stage: &Stage, layers: &str) -> Result<()> {
+    pub fn put_on(
+        self,
+        guest: &Guest,
+        stage: &Stage,
+        layers: &str,
+        settings: &Settings,
+    ) -> Result<()> {
         match self {
             Self::Default => Ok(()),
             Self::Quotas => {
@@ -102,7 +109,7 @@ impl Arm {
             }
             Self::CpuIdle => stage.set_on_neighbours(guest, "cpu.idle", 1),
             Self::Layered => start_layered(guest, stage, layers),
-            _ => self.start_plugin(guest, stage),
+            _ => self.start_plugin(guest, stage, settings),
         }
     }
 
@@ -125,7 +132,7 @@ impl Arm {
         Ok(())
     }
 
-    fn start_plugin(self, guest: &Guest, stage: &Stage) -> Result<()> {
+    fn start_plugin(self, guest: &Guest, stage: &Stage, settings: &Settings) -> Result<()> {
         let (scenario, lends) = (stage.scenario, self == Self::LendIdle);
         let profile = scenario.profile.as_deref().filter(|_| self != Self::Tier);
         let mut set = json!({"tier": scenario.tier, "lendIdle": lends});
@@ -144,7 +151,7 @@ impl Arm {
             guest.write(HIDE_SCHED_EXT, "[Service]\nTemporaryFileSystem=/sys/kernel")?;
             guest.sh("systemctl daemon-reload")?;
         }
-        guest.launch_plugin("auto")?;
+        guest.launch_plugin(if settings.no_tracing { "auto --no-tracing" } else { "auto" })?;
         let state = if self == Self::Fallback { "fallback" } else { "running" };
         eventually(|| {
             let status = guest.status()?;

@@ -122,8 +122,11 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let header = ["Scenario", "Arm", "Neighbours", "Before", "After", "Speed", "Verdict", work];
     println!("{}\n\n{}", table(&header, rows), agreement(&pairs));
 
-    let conditions =
-        |it: &Results| Settings { binary_sha256: String::new(), ..it.settings.clone() };
+    let conditions = |it: &Results| Settings {
+        binary_sha256: String::new(),
+        no_tracing: false,
+        ..it.settings.clone()
+    };
     if conditions(&before) != conditions(&after) {
         println!("\nMore than the build differs:\n{:?}\n{:?}", before.settings, after.settings);
     }

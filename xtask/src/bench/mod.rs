@@ -76,6 +76,9 @@ pub struct Arguments {
     /// What each neighbour of the headline ladder wants, on 8 CPUs [default: each scenario's own]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1000))]
     neighbour_millicores: Option<u32>,
+    /// Run the plugin with this flag, to compare with a run that lacks it
+    #[arg(long)]
+    no_tracing: bool,
     /// Your own config for scx_layered, in the form of layered.json
     #[arg(long, value_name = "FILE")]
     layers: Option<PathBuf>,
@@ -138,6 +141,7 @@ impl Arguments {
             doublings: self.doublings,
             shape: self.shape,
             neighbour_millicores: self.neighbour_millicores,
+            no_tracing: self.no_tracing,
         };
         fs::create_dir_all(&self.out)
             .with_context(|| format!("cannot make {}", self.out.display()))?;

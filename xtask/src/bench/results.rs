@@ -32,6 +32,9 @@ pub struct Settings {
     /// This and the next stand in for each scenario's own.
     pub shape: Option<Shape>,
     pub neighbour_millicores: Option<u32>,
+    /// The plugin ran without its attribution.
+    #[serde(default)]
+    pub no_tracing: bool,
 }
 
 /// One scenario's readings.

@@ -96,6 +96,7 @@ impl Run {
                 eprintln!("{} is skipped: it needs a guest, to stand for two nodes", scenario.name);
                 continue;
             }
+            let scenario = if gpus.is_empty() { scenario } else { &scenario.with_a_gpu() };
             let stage = Stage::new(scenario, Cores::of(&node)?, &gpus);
             stage.set_up(&node)?;
             for &arm in arms {
@@ -109,7 +110,7 @@ impl Run {
 
     fn measure(&self, guest: &Guest, stage: &Stage, arm: Arm) -> Result<()> {
         let (began, Scenario { name, .. }) = (Instant::now(), stage.scenario);
-        arm.put_on(guest, stage, &self.layers)?;
+        arm.put_on(guest, stage, &self.layers, &self.settings)?;
         let readings = stage.climb(guest, arm, &self.settings)?;
         arm.check_it_held(guest)?;
         // The workload leaves this file where its accelerator is a timed wait.

@@ -19,6 +19,7 @@ pub const NEIGHBOURS_NAMESPACE: &str = "noisy";
 const NEIGHBOURS_PERCENT: i64 = 90;
 /// The workload's pod has this uid, and the others follow it.
 const FIRST_UID: u32 = 0xf000;
+const VLLM: &str = "/usr/local/vllm";
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -39,9 +40,14 @@ pub struct Scenario {
     pub meanwhile: Option<String>,
     /// A script from guest/payload/workloads, arguments of `load`, or a program with its path.
     command: String,
+    /// What runs in place of a replay, on a node that has a GPU.
+    real_model: Option<RealModel>,
     #[serde(default)]
     devices: Vec<String>,
     request: Request,
+    /// The workload also requests a core for each hot thread, as `temper.nri.io/cores`.
+    #[serde(default)]
+    requests_cores: bool,
     /// Whether the workload has a limit, which is then its request.
     #[serde(default)]
     pub guaranteed: bool,
@@ -81,6 +87,14 @@ fn one_second() -> u64 {
     1000
 }
 
+/// Real vLLM, from the Python environment and the model in `VLLM`.
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RealModel {
+    clients: u32,
+    prompt_tokens: u32,
+}
+
 /// A pod with no tier that runs whenever the workload does. Amounts are in millicores.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -117,6 +131,25 @@ fn pod(name: &str, namespace: &'static str, number: usize, container: ContainerS
 }
 
 impl Scenario {
+    /// Returns the scenario as it runs on a node that has a GPU.
+    pub fn with_a_gpu(&self) -> Self {
+        let Some(RealModel { clients, prompt_tokens }) = self.real_model else {
+            return self.clone();
+        };
+        // The clients stand for other machines, so they are real-time tasks that no arm can delay.
+        let setup = format!(
+            "[ -d {VLLM}/model ] || {{ echo 'put vLLM in {VLLM}, and a model in its folder model' >&2; exit 1; }}
+             systemctl stop llm-clients 2>/dev/null || true
+             systemd-run -q --collect -u llm-clients chrt -r 1 {}",
+            temper_rig::python(&format!("llm_client.py {clients} {prompt_tokens}"))
+        );
+        let command = format!(
+            "/usr/bin/env HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 {VLLM}/bin/vllm serve {VLLM}/model \
+             --host 127.0.0.1 --enforce-eager"
+        );
+        Self { setup, command, ..self.clone() }
+    }
+
     /// Returns the cores of a guest of that shape that count as the node.
     pub fn cores_of(&self, shape: Shape) -> Cores {
         Shape { sockets: if self.first_socket_only { 1 } else { shape.sockets }, ..shape }.into()
@@ -157,6 +190,7 @@ impl Scenario {
         let container = ContainerSpec {
             limit: self.guaranteed.then_some(request),
             devices: [&self.devices, gpus].concat(),
+            cores: if self.requests_cores { cores.hot() } else { 0 },
             ..ContainerSpec::new(&self.on_node(command, cores), request)
         };
         pod("workload", WORKLOAD_NAMESPACE, 0, container)
@@ -226,6 +260,14 @@ mod tests {
             let requests: i64 = pods.iter().map(|pod| pod.containers[0].request).sum();
             assert!((900..=1000).contains(&(requests / cores.cpus() as i64)), "{}", scenario.name);
         }
+    }
+
+    #[test]
+    fn a_gpu_replaces_the_replay_and_nothing_else() {
+        let load = |it: &Scenario| it.workload(&it.shape.into(), &[]).containers.remove(0).load;
+        let real = named("llm-serving-short").with_a_gpu();
+        assert!(load(&real).contains("/vllm serve ") && real.setup.ends_with("llm_client.py 4 20"));
+        assert_eq!(load(&named("onnx").with_a_gpu()), load(&named("onnx")));
     }
 
     #[test]

@@ -54,6 +54,14 @@
   quick: false
 
 - <<: *hot-threads
+  name: onnx-requested-cores
+  about: The same again, but it requests its cores as `temper.nri.io/cores`
+  requests_cores: true
+  neighbour_tier: normal
+  arms: [default, static-cores, tier, profile]
+  quick: false
+
+- <<: *hot-threads
   name: llama
   about: llama.cpp on a small model; a unit is a token
   setup: python3 /usr/local/share/workloads/tiny_llama.py /usr/local/share/tiny.gguf
@@ -103,15 +111,16 @@
   figures: [rate, p50, p99]
   window_ms: 2000
   best: profile
-  arms: [default, quotas, static-blind, static-cores, cpu-idle, tier, profile]
+  arms: &every-rival [default, quotas, static-blind, static-cores, cpu-idle, layered, tier, profile]
   targets: [idle, loaded, rivals, tail]
 
-# Replays of LLM servers
+# LLM servers
 
 - &llm
   name: llm-serving
-  about: A replay of vLLM's recorded threads, for 32 clients with prompts of 4,000 tokens; a unit is a token
+  about: vLLM for 32 clients with prompts of 4,000 tokens, as a replay of its recorded threads unless there is a GPU; a unit is a token
   command: llm-server 32 4000 --name vllm
+  real_model: {clients: 32, prompt_tokens: 4000}
   request: half
   guaranteed: true
   tier: critical
@@ -121,15 +130,15 @@
   figures: [rate, p50, p99, first-token-p50, first-token-p99]
   window_ms: 8000
   best: profile
-  arms: [default, quotas, tier, profile]
+  arms: *every-rival
   targets: [idle, loaded, rivals, tail]
 
 - <<: *llm
   name: llm-serving-short
   about: The same for 4 clients with prompts of 20 tokens
   command: llm-server 4 20 --name vllm
+  real_model: {clients: 4, prompt_tokens: 20}
   window_ms: 2000
-  arms: [default, quotas, static-cores, cpu-idle, layered, tier, profile]
   targets: [boundary]
 
 - name: tensor-parallel
@@ -143,7 +152,7 @@
   figures: [rate, p50, p99]
   window_ms: 500
   best: profile
-  arms: [default, quotas, static-cores, cpu-idle, layered, tier, profile]
+  arms: *every-rival
   targets: [idle, loaded, rivals, tail]
 
 # Where little or no gain is expected
