@@ -169,6 +169,7 @@ spec:
               add:
               - BPF
               - PERFMON
+              - SYS_NICE
               drop:
               - ALL
             readOnlyRootFilesystem: true

@@ -15,6 +15,7 @@ use libbpf_rs::{
     skel::{OpenSkel, SkelBuilder},
 };
 use rustix::time::{ClockId, clock_getres};
+use tracing::warn;
 
 pub use self::skeleton::types;
 use self::skeleton::{TemperSkel, TemperSkelBuilder, types::constant};
@@ -22,6 +23,7 @@ use super::{
     kernel,
     layout::{self, Domain},
     maps::{Handles, SharedMaps},
+    rcu,
 };
 use crate::{
     model::{counters::Counters, cpuset::CpuSet, topology::Topology},
@@ -139,6 +141,12 @@ impl<'a> Loaded<'a> {
 
     /// Takes over scheduling. Call it after [`Self::apply`], so that no task runs without its group.
     pub fn attach(&mut self) -> anyhow::Result<()> {
+        if let Err(error) = rcu::protect_grace_periods() {
+            warn!(
+                "unloading the scheduler could hang this kernel: {error:#}; \
+                 boot it with rcutree.kthread_prio=1"
+            );
+        }
         let link = self.skeleton.maps.temper.attach_struct_ops();
         if link.is_err() && kernel::isolates_cpus() {
             bail!(

@@ -9,6 +9,7 @@ mod fallback;
 mod kernel;
 mod layout;
 mod maps;
+mod rcu;
 mod retry;
 mod supervisor;
 mod takeover;

@@ -199,7 +199,10 @@ fn a_security_setting_replaces_only_its_own_key() {
     let context = |values| Objects::render(values).unwrap().container()["securityContext"].clone();
     let mut expected = context("");
     assert_eq!(expected["seLinuxOptions"], json!({"type": "spc_t"}));
-    assert_eq!(expected["capabilities"], json!({"drop": ["ALL"], "add": ["BPF", "PERFMON"]}));
+    assert_eq!(
+        expected["capabilities"],
+        json!({"drop": ["ALL"], "add": ["BPF", "PERFMON", "SYS_NICE"]})
+    );
     expected["seccompProfile"] = json!({"type": "Unconfined"});
     expected["seLinuxOptions"] = json!({});
     expected["readOnlyRootFilesystem"] = false.into();

@@ -36,6 +36,23 @@ pub fn an_ejection_heals(guest: &Guest) -> Result<()> {
     expect_unloads(guest, &[BY_SYSRQ])
 }
 
+/// Threads that are born during an unload belong to the default scheduler before the others do.
+pub fn busy_threads_that_start_during_an_unload_hang_nothing(guest: &Guest) -> Result<()> {
+    // The shell is real-time, so that it forks promptly, and so that it can end a hang.
+    guest.sh(&format!(
+        "chrt -f 1 bash -c '{EJECT}; sleep 0.002
+           for n in 1 2 3 4; do chrt -o 0 load spin 1 & done
+           for second in {{1..15}}; do
+             sleep 1; read -r state </sys/kernel/sched_ext/state; [ $state = disabling ] || break
+           done
+           kill $(jobs -p); echo $state >/run/state'"
+    ))?;
+    let state = guest.sh("cat /run/state")?;
+    ensure!(state != "disabling", "the unload had not ended after 15 s");
+    guest.await_scheduler("running")?;
+    expect_unloads(guest, &[BY_SYSRQ])
+}
+
 pub fn a_failed_load_is_tried_again(guest: &Guest) -> Result<()> {
     // The plugin can then open a file or two at a time, but not all of the scheduler's maps.
     let limit = |files| {

@@ -88,6 +88,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 workloads::a_trial_finds_what_a_tier_gives,
                 healing::a_changed_cpuset_is_repaired,
                 healing::an_ejection_heals,
+                healing::busy_threads_that_start_during_an_unload_hang_nothing,
                 healing::a_failed_load_is_tried_again,
                 healing::repeated_ejections_end_in_the_fallback,
                 faults::a_real_time_hog_strands_no_thread_that_can_move,

@@ -48,7 +48,7 @@ runAsUser: 0
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 seccompProfile: {type: RuntimeDefault}
-capabilities: {drop: [ALL], add: [BPF, PERFMON]}
+capabilities: {drop: [ALL], add: [BPF, PERFMON, SYS_NICE]}
 # SELinux keeps an ordinary container away from the host's folders. A node without it ignores this.
 seLinuxOptions: {type: spc_t}
 {{- end }}
