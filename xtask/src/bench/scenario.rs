@@ -66,6 +66,9 @@ pub struct Scenario {
     /// The shortest window. It is less than a second for loads that are slow to emulate.
     #[serde(default = "one_second")]
     pub window_ms: u64,
+    /// The least time between a change of neighbours and the window, for a workload that works ahead.
+    #[serde(default)]
+    pub settling_ms: u64,
     pub arms: Vec<Arm>,
     /// Our arm that the targets hold to, chosen before the run.
     pub best: Arm,

@@ -24,6 +24,8 @@
   same_pods_as: gpu-fed-training
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbour_tier: normal
+  # The batches that were loaded ahead hide a loss of a fifth for this long.
+  settling_ms: 3000
   # cpu.idle and our layers for scx_layered would ignore those requests.
   arms: [default, quotas, fallback, tier, profile]
   targets: [rivals]

@@ -108,7 +108,7 @@ impl<'a> Stage<'a> {
                 .collect(),
             demand: if rung.is_harsh { Demand::Unbounded } else { Demand::Millicores(millicores) },
             // The kernel's load tracking needs about 200 ms to follow a change.
-            settling_ms: (window_ms / 4).max(200),
+            settling_ms: (window_ms / 4).max(200).max(self.scenario.settling_ms),
             shortest_ms: window_ms,
             longest_ms: window_ms << settings.doublings,
             score: self.scenario.score(),
