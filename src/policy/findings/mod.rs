@@ -264,7 +264,13 @@ impl Evidence<'_> {
     }
 
     fn throttled(&self) -> Option<Finding> {
-        let share = self.window.container.throttled_seconds? / self.window.seconds;
+        let Activity { throttled_seconds, cpu_seconds, .. } = self.window.container;
+        let counted = throttled_seconds? / self.window.seconds;
+        // On a full node a container can use up its quota just as each period ends. The kernel then
+        // counts hardly any throttled time, though the limit is all that bounds its work.
+        let held_back = self.losses.limit_seconds;
+        let runnable = held_back + cpu_seconds + self.losses.times().wait_seconds;
+        let share = counted.max(held_back / runnable.max(self.window.seconds));
         let limit = self.usage.placed.resolved.container.limit;
         let limit =
             limit.map_or("its pod's limit".into(), |limit| format!("its limit of {}", limit.rate));

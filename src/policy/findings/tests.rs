@@ -22,6 +22,7 @@ struct Load {
     beside_own: Option<f64>,
     stacking: Stacking,
     throttled: f64,
+    throttled_periods: f64,
     affinity: &'static str,
     mappings: &'static str,
     /// Each has the CPUs that it used and wanted.
@@ -60,7 +61,7 @@ fn measure(container: Container, load: Load) -> (Vec<Finding>, Losses) {
         container,
         threads: Some(load.threads.iter().map(thread).collect()),
         throttled_thread_seconds: load.throttled * load.threads.len() as f64,
-        throttled_periods: 0.0,
+        throttled_periods: load.throttled_periods,
     };
     let neighbours: Vec<_> = load.neighbours.iter().map(|it| placed_alone(it.0.clone())).collect();
     let others = neighbours.iter().zip(&load.neighbours);
@@ -270,6 +271,18 @@ fn time_held_back_by_a_limit_is_not_blamed_on_whoever_ran_meanwhile() {
         (losses.wait_seconds, losses.limit_seconds, losses.estimate),
         (Some(0.0), 1.5, None)
     );
+}
+
+#[test]
+fn a_quota_that_runs_out_as_each_period_ends_is_still_the_cause() {
+    let limited = || Container { limit: Limit::new(30_000, 0), ..container("a", "", 290) };
+    for is_untraced in [false, true] {
+        let load = Load { throttled: 0.025, throttled_periods: 1.0, ..threads(2, 0.15, 0.85) };
+        let found = examine(limited(), beside("", 7.7, (1.7, 0.0), Load { is_untraced, ..load }));
+        assert_eq!(found[0].evidence, "its limit of 300m held it back 85% of the time");
+    }
+    let seldom = Load { throttled: 0.001, throttled_periods: 0.1, ..threads(2, 0.01, 0.01) };
+    assert_eq!(kinds(limited(), seldom), [FindingKind::NoContention]);
 }
 
 #[test]
