@@ -143,6 +143,10 @@ impl Guest {
             ensure!(began.elapsed() < BOOT_TIMEOUT, "the guest did not boot in {BOOT_TIMEOUT:?}");
             sleep(Duration::from_millis(200));
         }
+        // A packet for a guest that does not run yet is lost, and sent again only six seconds later.
+        if let Host::Qemu { qemu, .. } = &self.host {
+            eventually(|| self.check_alive().and_then(|()| locked(qemu).check_running()))?;
+        }
         let forward = format!(
             "{}:/run/containerd/containerd.sock",
             self.scratch.path().join("cri.sock").display()

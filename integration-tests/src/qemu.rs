@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::{
@@ -128,28 +128,22 @@ impl Qemu {
         Ok(Self { process, ssh_port, scratch: scratch.into() })
     }
 
+    /// Fails until a saved guest has been read in and runs.
+    pub fn check_running(&self) -> Result<()> {
+        let state = Monitor::connect(&self.scratch)?.execute("query-status", json!({}))?;
+        ensure!(state["running"] == true, "the guest does not run: {state}");
+        Ok(())
+    }
+
     /// Pauses the guest for good, and writes its memory and disk to the folder.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let mut socket = UnixStream::connect(self.scratch.join("qmp"))?;
-        let mut lines = BufReader::new(socket.try_clone()?).lines();
-        let mut execute = |command: &str, arguments: Value| {
-            writeln!(socket, "{}", json!({"execute": command, "arguments": arguments}))?;
-            // The greeting and events come on the same socket as replies.
-            loop {
-                let mut message: Value =
-                    serde_json::from_str(&lines.next().context("QEMU has ended")??)?;
-                ensure!(message["error"].is_null(), "QEMU refused {command}: {message}");
-                if let Some(reply) = message.get_mut("return") {
-                    return Ok(reply.take());
-                }
-            }
-        };
-        execute("qmp_capabilities", json!({}))?;
-        execute("stop", json!({}))?;
-        execute("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40}))?;
-        execute("migrate", json!({"uri": format!("file:{}", folder.join(MEMORY).display())}))?;
+        let mut monitor = Monitor::connect(&self.scratch)?;
+        monitor.execute("stop", json!({}))?;
+        monitor.execute("migrate-set-parameters", json!({"max-bandwidth": 1_u64 << 40}))?;
+        let uri = format!("file:{}", folder.join(MEMORY).display());
+        monitor.execute("migrate", json!({"uri": uri}))?;
         loop {
-            let progress = execute("query-migrate", json!({}))?;
+            let progress = monitor.execute("query-migrate", json!({}))?;
             match progress["status"].as_str() {
                 Some("completed") => break,
                 Some("failed") => bail!("QEMU cannot save the guest: {}", progress["error-desc"]),
@@ -158,5 +152,29 @@ impl Qemu {
         }
         fs::copy(self.scratch.join(DISK), folder.join(DISK))?;
         Ok(())
+    }
+}
+
+/// A connection to QEMU's machine protocol, QMP.
+struct Monitor(BufReader<UnixStream>);
+
+impl Monitor {
+    fn connect(scratch: &Path) -> Result<Self> {
+        let mut monitor = Self(BufReader::new(UnixStream::connect(scratch.join("qmp"))?));
+        monitor.execute("qmp_capabilities", json!({}))?;
+        Ok(monitor)
+    }
+
+    fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        writeln!(self.0.get_mut(), "{}", json!({"execute": command, "arguments": arguments}))?;
+        // The greeting and events come on the same socket as replies.
+        for line in (&mut self.0).lines() {
+            let mut message: Value = serde_json::from_str(&line?)?;
+            ensure!(message["error"].is_null(), "QEMU refused {command}: {message}");
+            if let Some(reply) = message.get_mut("return") {
+                return Ok(reply.take());
+            }
+        }
+        bail!("QEMU has ended")
     }
 }
