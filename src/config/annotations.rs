@@ -23,12 +23,14 @@ pub fn is_our_annotation(key: &str) -> bool {
 
 /// Finds the most specific annotation for `setting`: by container, then `/pod`, then bare.
 pub fn find<'a>(container: &'a Container, setting: &str) -> Option<Annotation<'a>> {
-    let scopes = [&format!("/container.{}", container.name), "/pod", ""];
-    scopes.iter().enumerate().find_map(|(rank, scope)| {
-        let key = format!("{setting}{DOMAIN}{scope}");
-        let (key, value) = container.pod.annotations.get_key_value(&key)?;
-        Some(Annotation { key, value, names_container: rank == 0 })
-    })
+    let applying = container.pod.annotations.iter().filter_map(|(key, value)| {
+        let scope = key.strip_prefix(setting)?.strip_prefix(DOMAIN)?;
+        let names_container = scope.strip_prefix("/container.") == Some(&container.name);
+        let applies = names_container || ["/pod", ""].contains(&scope);
+        applies.then_some(Annotation { key, value, names_container })
+    });
+    // The more specific a scope is, the longer it is.
+    applying.max_by_key(|annotation| annotation.key.len())
 }
 
 /// Returns a complaint for each key in our domain that does nothing, mostly by a typing mistake.

@@ -21,20 +21,21 @@ pub const MAX_CPU: usize = 65_535;
 #[serde(into = "String", try_from = "String")]
 pub struct CpuSet {
     bits: Arc<BitSet>,
-    /// Placement asks for the size of every core many times in each reply.
+    /// Placement asks for these two of every core many times in each reply.
     len: usize,
+    first: Option<usize>,
 }
 
 impl From<BitSet> for CpuSet {
     fn from(bits: BitSet) -> Self {
-        Self { len: bits.count(), bits: bits.into() }
+        Self { len: bits.count(), first: bits.iter().next(), bits: bits.into() }
     }
 }
 
 impl Default for CpuSet {
     fn default() -> Self {
         static EMPTY: LazyLock<Arc<BitSet>> = LazyLock::new(Arc::default);
-        Self { bits: EMPTY.clone(), len: 0 }
+        Self { bits: EMPTY.clone(), len: 0, first: None }
     }
 }
 
@@ -47,6 +48,11 @@ impl CpuSet {
     /// Returns the CPUs in rising order.
     pub fn iter(&self) -> impl Iterator<Item = usize> + '_ {
         self.bits.iter()
+    }
+
+    /// Returns the lowest CPU.
+    pub fn first(&self) -> Option<usize> {
+        self.first
     }
 
     /// Returns the number of CPUs.

@@ -66,7 +66,7 @@ pub type CoreIndex = usize;
 impl Topology {
     /// Builds a machine with no devices. The cores may come in any order.
     pub fn new(mut cores: Vec<Core>, numa_nodes: CpuSet) -> Self {
-        cores.sort_by_key(|core| core.cpus.iter().next());
+        cores.sort_by_key(|core| core.cpus.first());
         Self {
             cpus: CpuSet::union(cores.iter().map(|core| &core.cpus)),
             numa_nodes,
@@ -103,8 +103,7 @@ impl Topology {
     /// Finds a core that has any of `cpus`. It is quick for a core's own CPUs, because each plan
     /// looks up every granted core.
     pub fn core_overlapping(&self, cpus: &CpuSet) -> Option<CoreIndex> {
-        let first = cpus.iter().next();
-        let same_start = self.cores.binary_search_by_key(&first, |core| core.cpus.iter().next());
+        let same_start = self.cores.binary_search_by_key(&cpus.first(), |core| core.cpus.first());
         same_start.ok().or_else(|| self.cores.iter().position(|core| core.cpus.overlaps(cpus)))
     }
 

@@ -69,7 +69,7 @@ pub fn domains(topology: &Topology) -> Result<Vec<Domain>, String> {
         };
         Domain {
             cpus: cores.iter().flat_map(|core| core.cpus.iter()).collect(),
-            first_of_core: cores.iter().filter_map(|core| core.cpus.iter().next()).collect(),
+            first_of_core: cores.iter().filter_map(|core| core.cpus.first()).collect(),
             same_node: sharing(|core| core.numa_node),
             same_package: sharing(|core| core.package),
         }

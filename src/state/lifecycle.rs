@@ -179,8 +179,7 @@ impl Node {
         let mut is_added = plan.try_add(context, &self.containers[newest].resolved);
         if !is_added && self.reconciler.needs_no_updates(&self.containers[..newest]) {
             let all: Vec<_> = self.containers.iter().map(|tracked| &tracked.resolved).collect();
-            let part = placement::plan_from(newest, context, &all, &plan.grants);
-            plan.assignments.extend(part.assignments);
+            plan.assignments.extend(placement::assignment_of_newest(context, &all, &plan.grants));
             (self.plan_is_partial, is_added) = (true, true);
         }
         self.plan = plan;

@@ -4,7 +4,9 @@
 //! resource, and is then held for certain. Any further core is soft, and is held only while the
 //! shared pool has room for everyone's requests and the config allows that many.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
+
+use bit_set::BitSet;
 
 use super::{
     Grant, PlacementContext, ResolvedContainer,
@@ -57,7 +59,8 @@ impl<'a> Claim<'a> {
 /// The machine's cores while one plan is being made.
 pub struct Allocator<'a> {
     topology: &'a Topology,
-    free: BTreeSet<CoreIndex>,
+    /// The cores that could be owned and are not, by their indices.
+    free: BitSet,
     /// The requests of the `normal` and higher containers that may not own cores.
     shared_requests: Millicores,
     max_soft_cores: Option<usize>,
@@ -74,7 +77,7 @@ impl<'a> Allocator<'a> {
         previous: &[Grant],
     ) -> Self {
         let (cores, reserved) = (topology.cores(), &config.reserved_on(topology));
-        let mut free: BTreeSet<_> =
+        let mut free: BitSet =
             (0..cores.len()).filter(|&core| !cores[core].cpus.overlaps(reserved)).collect();
         let ages: HashMap<&str, usize> = previous
             .iter()
@@ -83,14 +86,14 @@ impl<'a> Allocator<'a> {
             .collect();
         let age = |resolved: &ResolvedContainer| ages.get(resolved.container.id.as_str()).copied();
 
-        let mut claimants = claimants.to_vec();
-        claimants.sort_by_key(|resolved| age(resolved).unwrap_or(usize::MAX));
-        let mut claims = Vec::new();
-        for resolved in claimants {
-            let held = age(resolved).map(|age| previous[age].cores.as_slice()).unwrap_or_default();
+        let mut claimants: Vec<_> = claimants.iter().map(|&it| (age(it), it)).collect();
+        claimants.sort_by_key(|(age, _)| age.unwrap_or(usize::MAX));
+        let mut claims = Vec::with_capacity(claimants.len());
+        for (age, resolved) in claimants {
+            let held = age.map(|age| previous[age].cores.as_slice()).unwrap_or_default();
             // Matching by overlap lets a core outlive one of its CPUs going offline.
             let held = held.iter().filter_map(|cpus| topology.core_overlapping(cpus));
-            let held: Vec<_> = held.filter(|core| free.remove(core)).collect();
+            let held: Vec<_> = held.filter(|&core| free.remove(core)).collect();
             claims.push(Claim {
                 resolved,
                 width: held.iter().map(|&core| cores[core].cpus.len()).sum(),
@@ -140,11 +143,11 @@ impl<'a> Allocator<'a> {
         let not_firm_otherwise = |claim: &Claim| {
             claim.cores.len() - self.firm_count(claim).saturating_sub(claim.resolved.settings.cores)
         };
-        self.free.len() + self.claims.iter().map(not_firm_otherwise).sum::<usize>()
+        self.free.count() + self.claims.iter().map(not_firm_otherwise).sum::<usize>()
     }
 
     fn wanted(&self, claim: &Claim) -> Vec<CoreIndex> {
-        choose(self.topology, &self.free, claim.resolved, &claim.cores)
+        choose(self.topology, self.free.iter().collect(), claim.resolved, &claim.cores)
     }
 
     /// Returns what the claim still lacks.
@@ -193,7 +196,7 @@ impl<'a> Allocator<'a> {
     /// another. Planning again from the result therefore changes nothing.
     pub fn settle(&mut self) {
         for _ in 0..=self.topology.cores().len() {
-            let before: Vec<_> = self.claims.iter().map(|claim| claim.cores.clone()).collect();
+            let before = self.holders();
             // A round must depend on the grants alone, as the first of the next plan will.
             self.claims.iter_mut().for_each(|claim| claim.yielded.clear());
             let oldest_first = 0..self.claims.len();
@@ -201,14 +204,20 @@ impl<'a> Allocator<'a> {
             oldest_first.clone().for_each(|claim| self.take_firm(claim));
             oldest_first.clone().rev().for_each(|claim| self.yield_soft(claim));
             oldest_first.for_each(|claim| self.take_soft(claim));
-            if self.claims.iter().map(|claim| &claim.cores).eq(&before) {
+            if self.holders() == before {
                 break;
             }
         }
     }
 
+    /// Lists each held core with the index of its claim, in the order that they are held.
+    fn holders(&self) -> Vec<(usize, CoreIndex)> {
+        let claims = self.claims.iter().enumerate();
+        claims.flat_map(|(index, it)| it.cores.iter().map(move |&core| (index, core))).collect()
+    }
+
     fn take(&mut self, claim: usize, core: CoreIndex) {
-        self.free.remove(&core);
+        self.free.remove(core);
         self.claims[claim].width += self.width(&[core]);
         self.claims[claim].cores.push(core);
     }
@@ -276,7 +285,7 @@ impl<'a> Allocator<'a> {
         // Choosing is slow on a large machine, so one choice serves for as long as it can.
         let mut chosen = Vec::new().into_iter();
         while !self.need(&self.claims[claim]).is_met() {
-            let is_free = |core: &CoreIndex| self.free.contains(core);
+            let is_free = |core: &CoreIndex| self.free.contains(*core);
             let own = self.claims[claim].yielded.iter().copied().rfind(is_free);
             let next = own.or_else(|| chosen.find(is_free)).or_else(|| {
                 chosen = self.wanted(&self.claims[claim]).into_iter();
@@ -290,8 +299,8 @@ impl<'a> Allocator<'a> {
             }
             self.give_up_last(claim);
             // A narrower core, such as an efficiency core, can still be firm.
-            match self.free.iter().find(|&&core| self.is_firm_for(claim, core)) {
-                Some(&narrower) => self.take(claim, narrower),
+            match self.free.iter().find(|&core| self.is_firm_for(claim, core)) {
+                Some(narrower) => self.take(claim, narrower),
                 None => return,
             }
         }

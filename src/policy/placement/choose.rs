@@ -1,6 +1,6 @@
 //! Choosing which of the free cores a container takes: near its devices, and close together.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::cmp::Reverse;
 
 use super::ResolvedContainer;
 use crate::model::{
@@ -47,11 +47,11 @@ impl Need {
 /// returns all of them.
 pub fn choose(
     topology: &Topology,
-    free: &BTreeSet<CoreIndex>,
+    mut free: Vec<CoreIndex>,
     resolved: &ResolvedContainer,
     held: &[CoreIndex],
 ) -> Vec<CoreIndex> {
-    let (mut free, mut all): (Vec<_>, _) = (free.iter().copied().collect(), held.to_vec());
+    let mut all = held.to_vec();
     while let Some(core) = next_near_devices(topology, &free, resolved, &all) {
         free.retain(|&other| other != core);
         all.push(core);
@@ -86,7 +86,7 @@ fn nearest_together(
     held: &[CoreIndex],
     need: Need,
 ) -> Vec<CoreIndex> {
-    if need.is_met() {
+    if need.is_met() || free.is_empty() {
         return Vec::new();
     }
     let cores = topology.cores();
@@ -102,8 +102,14 @@ fn nearest_together(
         .flat_map(|(level, sorted)| sorted.chunk_by(|&a, &b| level(&cores[a]) == level(&cores[b])));
     // A scope that falls short can never beat the whole machine.
     let is_enough = |scope: &[CoreIndex]| need.less(chooser.width(scope), scope.len()).is_met();
-    let scopes = scopes.filter(|scope| scope.len() == free.len() || is_enough(scope));
-    let options = scopes.map(|scope| (chooser.fill_from(scope), scope.len()));
+    // A package is often one NUMA node or the whole machine, and need not be tried twice.
+    let mut distinct = Vec::new();
+    for scope in scopes.filter(|scope| scope.len() == free.len() || is_enough(scope)) {
+        if !distinct.contains(&scope) {
+            distinct.push(scope);
+        }
+    }
+    let options = distinct.into_iter().map(|scope| (chooser.fill_from(scope), scope.len()));
     // Among equals the tightest scope wins, which keeps the large ones whole for large claims.
     options
         .min_by_key(|(picked, room)| (chooser.cost(picked), *room))

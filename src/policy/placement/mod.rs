@@ -11,7 +11,7 @@ mod shortcut;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, path::PathBuf};
+use std::{path::PathBuf, ptr};
 
 pub use reason::{Demotion, probe_caution};
 pub use recover::{could_assign, recover};
@@ -203,46 +203,53 @@ pub fn plan(
     containers: &[&ResolvedContainer],
     previous: &[Grant],
 ) -> Plan {
-    plan_from(0, context, containers, previous)
+    let allocator = settle(context, containers, previous);
+    Plan {
+        offered_cores: if context.mode == Mode::Full { allocator.offered_cores() } else { 0 },
+        grants: allocator.grants(),
+        ..assign_all(context, &allocator, containers)
+    }
 }
 
-/// Is [`plan`], with assignments only for the container at `first` and those after it.
-pub fn plan_from(
-    first: usize,
+/// Returns only the assignment that [`plan`] would give the last container, which is quicker.
+pub fn assignment_of_newest(
     context: PlacementContext,
     containers: &[&ResolvedContainer],
     previous: &[Grant],
+) -> Option<Assignment> {
+    let allocator = settle(context, containers, previous);
+    assign_all(context, &allocator, containers.last_chunk::<1>()?).assignments.pop()
+}
+
+/// Returns a plan with the pools and the assignments of these containers, and nothing else.
+fn assign_all(
+    context: PlacementContext,
+    allocator: &Allocator,
+    containers: &[&ResolvedContainer],
 ) -> Plan {
     let PlacementContext { topology, config, scheduler_runs, .. } = context;
-    let allocator = settle(context, containers, previous);
-    let claims: HashMap<&str, &Claim> =
-        allocator.claims.iter().map(|claim| (claim.id(), claim)).collect();
     let cpus_held = |lenders_only: bool| {
-        let claims = allocator
-            .claims
-            .iter()
-            .filter(|claim| !lenders_only || claim.resolved.settings.lend_idle);
-        topology.cpus_of(&claims.flat_map(|claim| claim.cores.clone()).collect::<Vec<_>>())
+        let claims = allocator.claims.iter();
+        let claims = claims.filter(|claim| !lenders_only || claim.resolved.settings.lend_idle);
+        let cores = claims.flat_map(|claim| &claim.cores);
+        CpuSet::union(cores.map(|&core| &topology.cores()[core].cpus))
     };
     let mut plan = Plan {
         reserved: config.reserved_on(topology),
         shared: topology.cpus() - &cpus_held(false),
         lent: if scheduler_runs { cpus_held(true) } else { CpuSet::default() },
         pool_requests: allocator.pool_requests(),
-        offered_cores: if context.mode == Mode::Full { allocator.offered_cores() } else { 0 },
-        grants: allocator.grants(),
-        assignments: Vec::new(),
+        ..Plan::default()
     };
     let borrowable = &plan.shared | &plan.lent;
-    let assign = |resolved: &&ResolvedContainer| {
-        // Hashing every id would be a large part of a reply's time.
+    let assign = |&resolved: &&ResolvedContainer| {
         let claim = match resolved.ineligibility(context.mode) {
-            None => claims.get(resolved.container.id.as_str()).copied(),
+            None => allocator.claims.iter().find(|claim| ptr::eq(claim.resolved, resolved)),
             Some(_) => None,
         };
-        assign(context, &plan, &borrowable, resolved, claim.map(|claim| (&allocator, claim)))
+        assign(context, &plan, &borrowable, resolved, claim.map(|claim| (allocator, claim)))
     };
-    plan.assignments = containers.iter().skip(first).map(assign).collect();
+    plan.assignments = containers.iter().map(assign).collect();
     plan
 }
 

@@ -61,7 +61,7 @@ pub fn recover(
         let alone = cpus - &taken;
         let candidates =
             (0..cores.len()).filter(|&core| cores[core].cpus.is_subset(&alone)).collect();
-        let held = choose(topology, &candidates, owner, &[]);
+        let held = choose(topology, candidates, owner, &[]);
         grants.push(Grant {
             container: id.clone(),
             cores: held.iter().map(|&core| cores[core].cpus.clone()).collect(),
