@@ -79,9 +79,10 @@ global int report_counters(struct task_state *task __arg_nonnull)
 }
 
 /* Charges and counts the task's time on the CPU since the last call. */
-static __always_inline void account(const struct task_struct *p, struct task_state *task, s32 cpu)
+static __always_inline void account(const struct task_struct *p, struct task_state *task, s32 cpu,
+				    bool turn_is_over)
 {
-	u64 used = charge(p, task, cpu), now;
+	u64 used = charge(p, task, cpu, turn_is_over), now;
 
 	if (!used)
 		return;

@@ -313,7 +313,7 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 	state->arrivals_seen = READ_ONCE(domain_state(cpu_spec(cpu)->domain)->arrivals);
 	if (prev && task) {
 		if (!is_per_cpu_kthread(prev))
-			account(prev, task, cpu);
+			account(prev, task, cpu, true);
 		refresh_task(prev, task);
 		/* Such a task needs no rank. It takes every other turn, or every turn if alone. */
 		if (skips_queues(prev))

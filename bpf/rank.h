@@ -11,7 +11,8 @@
  */
 #define MIN_CHARGE (200 * US)
 /*
- * Threads that meet at barriers are charged less often, since each one's delay holds up the rest.
+ * Threads that meet at barriers are charged less often as they stop, since each one's delay holds
+ * up the rest.
  */
 #define MIN_CRITICAL_CHARGE (2 * MS)
 /* A group can fall this far behind its tier, in virtual time. */
@@ -171,15 +172,18 @@ global int charge_shares(u32 account, u64 used, u64 now)
 
 /*
  * Charges the task's CPU time since the last call, and returns it. This is the time that the kernel
- * counts in cpu.stat, so a yield or an interrupt costs the group nothing extra.
+ * counts in cpu.stat, so a yield or an interrupt costs the group nothing extra. A task whose turn
+ * is over is about to be compared with others, and uncharged time would win it extra turns.
  */
-static __always_inline u64 charge(const struct task_struct *p, struct task_state *task, s32 cpu)
+static __always_inline u64 charge(const struct task_struct *p, struct task_state *task, s32 cpu,
+				  bool turn_is_over)
 {
 	const struct group_spec *spec = group_spec(task->group);
 	u64 used = p->se.sum_exec_runtime - task->charged_runtime, now;
+	u64 least = spec->spread && !turn_is_over ? MIN_CRITICAL_CHARGE : MIN_CHARGE;
 	bool on_own_core;
 
-	if (used < (spec->spread ? MIN_CRITICAL_CHARGE : MIN_CHARGE) && !(p->flags & PF_EXITING))
+	if (used < least && !(p->flags & PF_EXITING))
 		return 0;
 	now = bpf_ktime_get_ns();
 	on_own_core = owns(task->group, cpu);

@@ -217,7 +217,7 @@ static __always_inline void task_stops(struct task_struct *p, struct task_state 
 	struct cpu_state *state = cpu_state(cpu);
 
 	state->is_running = false;
-	account(p, task, cpu);
+	account(p, task, cpu, false);
 	if (!runnable) {
 		note_sleep(p, task);
 		/* Reading the clock is a noticeable part of a switch between two brief threads. */

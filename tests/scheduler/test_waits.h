@@ -31,7 +31,7 @@ TEST(a_latency_thread_preempts_the_others_of_its_container)
 	expect_at_most(quick->longest_wait, 0);
 }
 
-static const u64 kernel_thread_sleeps[] = { 30 * US, 490 * US, 3990 * US };
+static const u64 kernel_thread_sleeps[] = { 30 * US, 170 * US, 490 * US, 1310 * US, 3990 * US };
 
 TEST_TABLE(a_per_cpu_kernel_thread_gains_no_turn_for_the_task_it_interrupts, kernel_thread_sleeps)
 {
@@ -45,13 +45,15 @@ TEST_TABLE(a_per_cpu_kernel_thread_gains_no_turn_for_the_task_it_interrupts, ker
 	for (s32 i = 0; i < 4; i++)
 		pin(&four[i], 2, 3);
 	for (s32 cpu = 2; cpu <= 3; cpu++) {
-		worker = spawn(SYSTEM_GROUP, 1, .run = 10 * US,
+		worker = spawn(SYSTEM_GROUP, 1, .run = (10 + 13 * (cpu - 2)) * US,
 			       .sleep = kernel_thread_sleeps[number]);
 		worker->task.flags = PF_KTHREAD;
 		pin(worker, cpu, cpu);
 	}
 	measure(100 * MS, SECOND);
-	expect_at_most(longest_wait_ms(owner), 9);
+	/* The CPUs lose different amounts, so a thread may have to sit out two turns, but not
+	 * three. */
+	expect_at_most(longest_wait_ms(owner), 8.1);
 	expect_at_most(longest_wait_ms(SYSTEM_GROUP), 0);
 }
 
