@@ -2,7 +2,8 @@
 /*
  * Claims on whole cores. A `critical` thread that runs beside a busy sibling loses up to half its
  * speed, so it claims its core, and `low` and `background` leave the other CPUs of that core idle.
- * A claim outlasts a short sleep, so that threads that meet at a barrier each keep their core.
+ * Its claim outlasts a short sleep, so that threads that meet at a barrier each keep their core.
+ * An unbound kernel thread claims its core too, but only while it runs.
  */
 #pragma once
 
@@ -12,6 +13,9 @@
 #define BRIEF_SLEEP (500 * US)
 /* If it sleeps for longer after all, this is the most that its core stays idle for. */
 #define CLAIM_AFTER_SLEEP (2 * MS)
+/* A kernel thread that runs for less than this would be gone before its sibling had been cleared.
+ */
+#define RUN_WORTH_A_CLAIM (50 * US)
 
 /* Returns whether this CPU's thread has claimed the core. */
 static __always_inline bool has_claim(s32 cpu)
@@ -46,6 +50,17 @@ static __always_inline bool may_claim(u32 group, u32 rank, bool is_hot)
 
 	return spec->spread && (is_hot ? state->nr_hot : state->nr_runnable) <= spec->spread &&
 	       (spec->owned_domains || rank == RANK_REQUEST + TIER_CRITICAL);
+}
+
+/*
+ * Returns whether an unbound kernel thread should claim the core that it has been given. A pod may
+ * be waiting for what it encrypts or journals, and the fence leaves it fewer idle cores than the
+ * default scheduler would. Its group's request bounds what `low` and `background` lose by this.
+ */
+static __always_inline bool claims_as_kernel_thread(const struct task_state *task, u32 rank)
+{
+	return task->group == KERNEL_GROUP && rank < RANK_NORMAL_FLOOR &&
+	       task->longest_run >= RUN_WORTH_A_CLAIM;
 }
 
 /*

@@ -55,6 +55,55 @@ TEST(a_claimed_core_goes_back_to_the_neighbours_when_its_thread_stays_asleep)
 	expect_near(millicores(neighbours), 4000);
 }
 
+/* Starts an unbound kernel thread beside neighbours that fill a node of two cores. */
+static struct thread *kernel_thread_among(u32 *neighbours, struct behaviour does)
+{
+	struct thread *worker;
+
+	attach_cores(2, 2);
+	*neighbours = add_group(.tier = TIER_BACKGROUND);
+	spawn(*neighbours, 8);
+	worker = spawn_with(SYSTEM_GROUP, 1, does);
+	worker->task.flags = PF_KTHREAD;
+	measure(SECOND, SECOND);
+	return worker;
+}
+
+TEST(a_kernel_thread_has_its_core_to_itself_only_while_it_runs)
+{
+	u32 neighbours;
+	struct thread *worker = kernel_thread_among(
+		&neighbours, (struct behaviour){ .run = 100 * US, .sleep = 300 * US });
+
+	expect_at_least(percent_alone_on_core(worker), 95);
+	expect_near(millicores(neighbours), 3500);
+}
+
+TEST(a_brief_kernel_thread_clears_no_sibling)
+{
+	u32 neighbours;
+	struct thread *worker = kernel_thread_among(
+		&neighbours, (struct behaviour){ .run = 20 * US, .sleep = 380 * US });
+
+	expect_at_most(percent_alone_on_core(worker), 1);
+}
+
+TEST(kernel_threads_clear_siblings_only_within_their_request)
+{
+	struct thread *workers;
+	u32 neighbours;
+
+	attach_cores(4, 2);
+	neighbours = add_group(.tier = TIER_BACKGROUND);
+	spawn(neighbours, 16);
+	workers = spawn(SYSTEM_GROUP, 4);
+	for (u32 i = 0; i < 4; i++)
+		workers[i].task.flags = PF_KTHREAD;
+	measure(SECOND, 3 * SECOND);
+	/* They run on four CPUs, and their request of two lets them clear no more than that. */
+	expect_at_least(millicores(neighbours), 1950);
+}
+
 TEST(hot_threads_return_to_their_own_cores_after_real_time_work)
 {
 	u32 neighbours, owner = owner_of_two_cores(&neighbours);
