@@ -13,8 +13,7 @@
 #define BRIEF_SLEEP (500 * US)
 /* If it sleeps for longer after all, this is the most that its core stays idle for. */
 #define CLAIM_AFTER_SLEEP (2 * MS)
-/* A kernel thread that runs for less than this would be gone before its sibling had been cleared.
- */
+/* A kernel thread with shorter runs would be gone before its sibling had been cleared. */
 #define RUN_WORTH_A_CLAIM (50 * US)
 
 /* Returns whether this CPU's thread has claimed the core. */

@@ -51,8 +51,7 @@ TEST_TABLE(a_per_cpu_kernel_thread_gains_no_turn_for_the_task_it_interrupts, ker
 		pin(worker, cpu, cpu);
 	}
 	measure(100 * MS, SECOND);
-	/* The CPUs lose different amounts, so a thread may have to sit out two turns, but not
-	 * three. */
+	/* The CPUs lose different amounts, so a thread may wait two turns, but never three. */
 	expect_at_most(longest_wait_ms(owner), 8.1);
 	expect_at_most(longest_wait_ms(SYSTEM_GROUP), 0);
 }

@@ -105,7 +105,7 @@ fn measure(guest: &Guest) -> Result<String> {
         [what.into()].into_iter().chain(cost.map(|it| format!("{it:.0}"))).collect::<Vec<_>>()
     });
     Ok(format!(
-        "Beside 100 idle containers, the plugin uses {millicores:.1}m of CPU and {megabytes:.0} MB.\n\n{}\n\nMeasured on: {}.",
+        "Beside 100 idle containers, the plugin uses {millicores:.2}m of CPU and {megabytes:.0} MB.\n\n{}\n\nMeasured on: {}.",
         table(
             &[
                 "Container",
