@@ -118,6 +118,12 @@ impl Guest {
         locked(qemu).save(folder)
     }
 
+    /// Writes QEMU's log of the next instructions to the file, until that has `bytes` bytes.
+    pub fn log_instructions(&self, file: &Path, bytes: u64) -> Result<()> {
+        let Host::Qemu { qemu, .. } = &self.host else { bail!("only an emulator can do that") };
+        locked(qemu).log_instructions(file, bytes)
+    }
+
     /// Is false only for a machine from [`Self::adopt`].
     pub fn is_virtual(&self) -> bool {
         matches!(self.host, Host::Qemu { .. })

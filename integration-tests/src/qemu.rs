@@ -135,6 +135,27 @@ impl Qemu {
         Ok(())
     }
 
+    /// Has QEMU log each instruction that any vCPU runs, until the file has that many bytes.
+    pub fn log_instructions(&self, file: &Path, bytes: u64) -> Result<()> {
+        let mut monitor = Monitor::connect(&self.scratch)?;
+        let mut run = |command: &str| {
+            let arguments = json!({"command-line": command});
+            let complaint = monitor.execute("human-monitor-command", arguments)?;
+            ensure!(complaint == "", "QEMU refused `{command}`: {complaint}");
+            Ok(())
+        };
+        run(&format!("logfile {}", file.display()))?;
+        run("one-insn-per-tb on")?;
+        run("log exec,nochain")?;
+        while fs::metadata(file)?.len() < bytes {
+            // This does nothing, but fails if QEMU has ended.
+            run("")?;
+            sleep(Duration::from_millis(50));
+        }
+        run("log none")?;
+        run("one-insn-per-tb off")
+    }
+
     /// Pauses the guest for good, and writes its memory and disk to the folder.
     pub fn save(&self, folder: &Path) -> Result<()> {
         let mut monitor = Monitor::connect(&self.scratch)?;

@@ -3,6 +3,7 @@
 
 mod arm;
 pub mod compare;
+mod instructions;
 mod plot;
 pub mod publish;
 mod report;
@@ -60,6 +61,9 @@ pub struct Arguments {
     /// In place of readings, record a trace of each rung for Perfetto, and show where the time went
     #[arg(long, conflicts_with = "node", requires_all = ["names", "arms"])]
     trace: bool,
+    /// In place of readings, count the instructions that each kernel and BPF function runs
+    #[arg(long, conflicts_with_all = ["node", "trace"], requires_all = ["names", "arms"])]
+    instructions: bool,
     /// Measure on this spare machine, which ssh must reach as root, in place of guests
     #[arg(long, value_name = "root@HOST")]
     node: Option<String>,
@@ -146,7 +150,7 @@ impl Arguments {
         fs::create_dir_all(&self.out)
             .with_context(|| format!("cannot make {}", self.out.display()))?;
         let file = self.out.join("results.json");
-        let results = if self.trace {
+        let results = if self.trace || self.instructions {
             Results::new(settings.clone())
         } else {
             Results::resume(&file, settings.clone())?
@@ -161,6 +165,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut run = arguments.prepare(plan.iter().any(|(_, arms)| arms.contains(&Arm::Layered)))?;
     if arguments.trace {
         return trace::record(&run, &plan, &arguments.out);
+    }
+    if arguments.instructions {
+        return instructions::count(&run, &plan, &arguments.out);
     }
 
     let earlier = run.results.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);

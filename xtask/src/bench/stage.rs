@@ -122,17 +122,19 @@ impl<'a> Stage<'a> {
         Ok(format!("chrt -f 1 taskset -c {} load measure '{request}'", self.cores.0[0][0]))
     }
 
+    /// A script that lets the workload run, and returns once the arm is ready to be measured.
+    pub fn start_script(&self, arm: Arm) -> String {
+        let meanwhile = self.scenario.meanwhile.as_ref();
+        let meanwhile = meanwhile.map(|it| format!("({it}) >/dev/null 2>&1 & meanwhile=$!"));
+        let (thaw, warm_up) = (self.freeze_script(false), arm.warm_up().as_secs_f64());
+        format!("{thaw}\n{}\nsleep {warm_up}", meanwhile.unwrap_or_default())
+    }
+
     /// Runs the script while the workload does. The host takes no part, so its speed cannot matter.
     pub fn with_workload_running(&self, guest: &Guest, arm: Arm, script: &str) -> Result<String> {
-        let (start, stop) = match &self.scenario.meanwhile {
-            Some(meanwhile) => {
-                (format!("({meanwhile}) >/dev/null 2>&1 & meanwhile=$!"), "kill $meanwhile")
-            }
-            None => Default::default(),
-        };
-        let (thaw, freeze) = (self.freeze_script(false), self.freeze_script(true));
-        let warm_up = arm.warm_up().as_secs_f64();
-        guest.sh(&format!("{thaw}\n{start}\nsleep {warm_up}\n{script}\n{stop}\n{freeze}"))
+        let stop = if self.scenario.meanwhile.is_some() { "kill $meanwhile" } else { "" };
+        let (start, freeze) = (self.start_script(arm), self.freeze_script(true));
+        guest.sh(&format!("{start}\n{script}\n{stop}\n{freeze}"))
     }
 
     /// A reading for each rung of the settings.
