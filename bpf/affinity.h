@@ -28,7 +28,7 @@ static __always_inline bool affinity_has(const struct task_state *task, s32 cpu)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return allowed_in(task, spec->domain) & BIT(spec->index);
+	return allowed_in(task, spec->domain) & spec->bit;
 }
 
 /* Returns whether both the task's affinity and the fence let it run on the CPU. */

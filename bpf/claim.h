@@ -21,13 +21,19 @@ static __always_inline bool has_claim(s32 cpu)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return domain_state(spec->domain)->claimed & BIT(spec->index);
+	return domain_state(spec->domain)->claimed & spec->bit;
 }
 
 /* Returns whether the core is claimed for a thread that slept on this CPU a moment ago. */
 static __always_inline bool awaits_sleeper(s32 cpu, u64 now)
 {
 	return now < cpu_state(cpu)->claimed_until;
+}
+
+/* Returns whether the CPU keeps its core claimed for this very thread. */
+static __always_inline bool is_claimed_for(const struct task_struct *p, s32 cpu, u64 now)
+{
+	return cpu_state(cpu)->pid == p->pid && awaits_sleeper(cpu, now);
 }
 
 /* Returns whether `low` and `background` must stay off this CPU. */
@@ -71,7 +77,7 @@ global int claim_core(s32 cpu)
 	struct domain_state *domain = domain_state(spec->domain);
 	u64 unwanted;
 
-	set_bits(&domain->claimed, BIT(spec->index));
+	set_bits(&domain->claimed, spec->bit);
 	unwanted = siblings_of(cpu) & running_low_tiers(domain);
 	if (is_shared(cpu))
 		unwanted &= ~domain->running[RANK_LOW_FLOOR];
@@ -84,7 +90,7 @@ global int release_claim(s32 cpu)
 	const struct cpu_spec *spec = cpu_spec(cpu);
 	struct domain_state *domain = domain_state(spec->domain);
 
-	if (!clear_bits(&domain->claimed, BIT(spec->index)) || !hinted(HAS_LOW_TIERS_WAITING) ||
+	if (!clear_bits(&domain->claimed, spec->bit) || !hinted(HAS_LOW_TIERS_WAITING) ||
 	    !(is_shared(cpu) || is_lent(cpu)))
 		return 0;
 	for_each_bit(index, core_of(cpu) & READ_ONCE(domain->running[RANK_IDLE]))

@@ -34,11 +34,11 @@ static __always_inline void publish_rank(s32 cpu, u32 rank)
 	struct cpu_state *state = cpu_state(cpu);
 
 	if (published_rank(state) != rank) {
-		clear_bits(&running_at(domain, published_rank(state)), BIT(spec->index));
+		clear_bits(&running_at(domain, published_rank(state)), spec->bit);
 		state->published = RANK_NONE - rank;
 	}
 	if (rank != RANK_NONE)
-		set_bits(&running_at(domain, rank), BIT(spec->index));
+		set_bits(&running_at(domain, rank), spec->bit);
 }
 
 /*
@@ -48,7 +48,7 @@ static __always_inline bool reserve_cpu(s32 cpu, u32 rank)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return clear_bits(&running_at(domain_state(spec->domain), rank), BIT(spec->index));
+	return clear_bits(&running_at(domain_state(spec->domain), rank), spec->bit);
 }
 
 /* Returns whether the CPU is idle, but hidden from wakers. */
@@ -57,7 +57,7 @@ static __always_inline bool is_idle_and_reserved(s32 cpu)
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
 	return published_rank(cpu_state(cpu)) == RANK_IDLE &&
-	       !(domain_state(spec->domain)->running[RANK_IDLE] & BIT(spec->index));
+	       !(domain_state(spec->domain)->running[RANK_IDLE] & spec->bit);
 }
 
 /* Ends the CPU's turn and makes it dispatch, whether it is busy or idle. */

@@ -36,15 +36,13 @@ static __always_inline u64 cores_inside(const struct domain_spec *spec, u64 mask
 /* Returns the CPUs of the core that this one is on. */
 static __always_inline u64 core_of(s32 cpu)
 {
-	const struct cpu_spec *spec = cpu_spec(cpu);
-
-	return cores_touching(domain_spec(spec->domain), BIT(spec->index));
+	return cpu_spec(cpu)->core;
 }
 
 /* Returns the other CPUs of the core that this one is on. */
 static __always_inline u64 siblings_of(s32 cpu)
 {
-	return core_of(cpu) & ~BIT(cpu_spec(cpu)->index);
+	return core_of(cpu) & ~cpu_spec(cpu)->bit;
 }
 
 /* Returns the domain's CPUs that run `low` or `background`. */

@@ -80,12 +80,6 @@ static __always_inline bool follow_waker(struct task_struct *p, s32 cpu, u64 now
 	return true;
 }
 
-/* Returns whether the CPU keeps its core claimed for this very thread. */
-static __always_inline bool is_claimed_for(const struct task_struct *p, s32 cpu, u64 now)
-{
-	return cpu_state(cpu)->pid == p->pid && awaits_sleeper(cpu, now);
-}
-
 /* Returns whether the task's previous CPU is so plainly its best that it needs no search. */
 static __always_inline bool may_skip_search(const struct task_state *task, s32 cpu, bool is_claimed,
 					    u64 now)

@@ -30,11 +30,14 @@ enum thread_class { CLASS_LATENCY = -1, CLASS_PLAIN, CLASS_YIELD };
 
 /* Where a CPU is, and who owns it. */
 struct cpu_spec {
+	/* Its own bit in its domain's masks, and the bits of its whole core. */
+	u64 bit;
+	u64 core;
 	u32 domain;
-	/* Its bit in the domain's masks. */
-	u32 index;
 	u32 owner;
 	u32 online;
+	/* A size that is a power of two makes each lookup a shift. */
+	u32 padding;
 };
 
 /* Up to 64 CPUs that share a cache. In its masks, the CPUs of a core have adjacent bits. */

@@ -143,6 +143,7 @@ global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 	const struct queue *queue = queue_at(number);
 	struct candidate candidate = { .group = group, .domain = domain };
 	bool was_kicked_for_it = state->kicked_for == number + 1;
+	u64 throttled_until;
 
 	if (!queue)
 		return false;
@@ -172,9 +173,10 @@ global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 	candidate.has_waited_long = state->now > queue->served_at + MAX_REQUEST_WAIT;
 	if (consider(cpu, &candidate))
 		return true;
-	if (list == tier && is_throttled_for_long(group, domain, state->now)) {
+	throttled_until = list == tier ? relisting_time(group, domain, state->now) : 0;
+	if (throttled_until > state->now) {
 		state->has_hidden_work |= unlist_queue(group, domain, list);
-		list_as_throttled(group, domain, state->now);
+		list_as_throttled(group, domain, throttled_until, state->now);
 	} else {
 		retry_at_release(cpu, group);
 	}

@@ -52,7 +52,7 @@ static __always_inline bool queue_reaches(const struct queue *queue, u32 domain,
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return queue_affinity(queue, domain, spec->domain) & BIT(spec->index);
+	return queue_affinity(queue, domain, spec->domain) & spec->bit;
 }
 
 static __always_inline u64 *list_word(u32 domain, u32 list, u32 word)
@@ -85,9 +85,12 @@ global u32 next_listed(u32 domain, u32 list, u32 from)
 	return NO_GROUP;
 }
 
+/* Visits the groups of a list. `break` would leave only the innermost of these loops. */
 #define for_each_listed(group, domain, list)                                                       \
-	for (u32 group = next_listed(domain, list, 0); group < NO_GROUP && may_loop();             \
-	     group = next_listed(domain, list, group + 1))
+	for_range(word, (nr_groups + 63) / 64)                                                     \
+		for (u64 left = READ_ONCE(*list_word(domain, list, word)), group;                  \
+		     left && may_loop() && (group = word * 64 + lowest_bit(left), true);           \
+		     left &= left - 1)
 
 /* Marks the group's part of the list as not empty, in the summary and in the hints. */
 static __always_inline void summarise(u32 group, u32 domain, u32 list)
@@ -129,17 +132,10 @@ global u64 relisting_time(u32 group, u32 domain, u64 now)
 	return release + (nr_domains > 1 ? look_ahead((s32)domain, now) : 0);
 }
 
-/* Returns whether the group is so far over its limit that no CPU need look at its queue. */
-static __always_inline bool is_throttled_for_long(u32 group, u32 domain, u64 now)
+/* Lists the queue where no dispatch looks, and sets the domain's timer to bring it back then. */
+global int list_as_throttled(u32 group, u32 domain, u64 until, u64 now)
 {
-	return is_limited(group_spec(group)) && release_time(group, true) > now &&
-	       relisting_time(group, domain, now) > now;
-}
-
-/* Lists the queue where no dispatch looks, and sets the domain's timer to bring it back. */
-global int list_as_throttled(u32 group, u32 domain, u64 now)
-{
-	u64 time = min(relisting_time(group, domain, now), now + THROTTLED_RECHECK);
+	u64 time = min(until, now + THROTTLED_RECHECK);
 	struct queue *queue = queue_at(queue_number(group, domain));
 
 	time = (time | (RELISTING_STEP - 1)) + 1;
@@ -193,7 +189,7 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 	u32 affinity = fold_cpus(allowed_in(task, domain));
 	const struct group_spec *spec = group_spec(group);
 	struct queue *queue = queue_at(number);
-	u64 before;
+	u64 before, throttled_until = 0;
 
 	if (!queue) {
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
@@ -215,8 +211,10 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 		queue->filled_at = queue->served_at = now;
 	if (spec->spread)
 		set_bits(&group_state(group)->queued_domains, BIT(domain));
-	if (is_throttled_for_long(group, domain, now)) {
-		list_as_throttled(group, domain, now);
+	if (is_limited(spec) && release_time(group, true) > now)
+		throttled_until = relisting_time(group, domain, now);
+	if (throttled_until > now) {
+		list_as_throttled(group, domain, throttled_until, now);
 		return false;
 	}
 	list_queue(group, domain, spec->tier);

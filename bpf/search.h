@@ -83,7 +83,7 @@ static __always_inline u64 previous_in(const struct search *search, u32 domain)
 {
 	const struct cpu_spec *previous = cpu_spec(search->previous);
 
-	return previous->online && previous->domain == domain ? BIT(previous->index) : 0;
+	return previous->online && previous->domain == domain ? previous->bit : 0;
 }
 
 /*

@@ -383,7 +383,7 @@ static __always_inline bool is_lent(s32 cpu)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return domain_spec(spec->domain)->lent & BIT(spec->index);
+	return domain_spec(spec->domain)->lent & spec->bit;
 }
 
 /* Returns whether the group may run on the CPU: it is shared, the group's own, or lent to it. */

@@ -17,11 +17,13 @@ static int on_cpu_timer(void *map, const u32 *key, struct timer *entry)
 global int release_if_due(u32 group, u32 domain, u64 now)
 {
 	const struct queue *queue = queue_at(queue_number(group, domain));
+	u64 throttled_until;
 
 	if (!queue)
 		return 0;
-	if (queue_length(queue) && relisting_time(group, domain, now) > now)
-		return list_as_throttled(group, domain, now);
+	throttled_until = queue_length(queue) ? relisting_time(group, domain, now) : 0;
+	if (throttled_until > now)
+		return list_as_throttled(group, domain, throttled_until, now);
 	unlist_queue(group, domain, THROTTLED_LIST);
 	if (!queue_length(queue))
 		return 0;

@@ -22,6 +22,9 @@
 static __always_inline void end_turn(struct cpu_state *state)
 {
 	state->in_turn = false;
+	/* A turn that gives back the quota that it had reserved cannot be resumed. */
+	if (state->reserved_limit != SYSTEM_GROUP)
+		state->turn_end = 0;
 	release_quota(state);
 }
 
@@ -134,12 +137,29 @@ global int begin_rescue(struct task_struct *p __arg_trusted, struct task_state *
 	return 0;
 }
 
+/*
+ * Reopens the turn of a thread that is back on the CPU that it kept claimed. Nothing else has run
+ * there, so its rank and its claim stand until the turn would have ended anyway.
+ */
+static __always_inline void resume_turn(const struct task_struct *p, s32 cpu, u64 now)
+{
+	struct cpu_state *state = cpu_state(cpu);
+
+	if (state->in_turn || !is_claimed_for(p, cpu, now) || now >= state->turn_end ||
+	    state->has_picked || state->kicked_for)
+		return;
+	state->in_turn = true;
+	publish_rank(cpu, state->turn_rank);
+}
+
 /* Starts the task's slice: a rescue, the rest of its group's turn, or a new turn. */
 static __always_inline void start_slice(struct task_struct *p, struct task_state *task, s32 cpu,
 					u64 now)
 {
 	struct cpu_state *state = cpu_state(cpu);
 
+	if (!task->needs_rescue)
+		resume_turn(p, cpu, now);
 	state->pid = p->pid;
 	state->class = task->class;
 	state->weight = p->scx.weight;

@@ -127,8 +127,15 @@ impl<'a> Loaded<'a> {
             (spec.same_node, spec.same_package) = (domain.same_node, domain.same_package);
             for ((index, &cpu), place) in (0..).zip(&domain.cpus).zip(&mut spec.cpus) {
                 *place = cpu as u16;
-                shared.cpu_specs[cpu] =
-                    types::cpu_spec { domain: number, index, owner: SYSTEM_SLOT, online: 1 };
+                let core = topology.cores().iter().find(|core| core.cpus.contains(cpu));
+                shared.cpu_specs[cpu] = types::cpu_spec {
+                    bit: 1 << index,
+                    core: core.map_or(0, |core| domain.mask(&core.cpus)),
+                    domain: number,
+                    owner: SYSTEM_SLOT,
+                    online: 1,
+                    padding: 0,
+                };
             }
         }
         Ok(())

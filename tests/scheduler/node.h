@@ -37,7 +37,11 @@ static void attach(struct machine machine)
 		u32 domain = cpu / width, index = cpu % width;
 		struct domain_spec *spec = &domain_specs[domain];
 
-		cpu_specs[cpu] = (struct cpu_spec){ .domain = domain, .index = index, .online = 1 };
+		cpu_specs[cpu] = (struct cpu_spec){ .bit = BIT(index),
+						    .core = (BIT(smt_width) - 1)
+							    << (index - index % smt_width),
+						    .domain = domain,
+						    .online = 1 };
 		spec->cpus[index] = cpu;
 		spec->shared = spec->all |= BIT(index);
 		spec->nr_shared++;
@@ -85,8 +89,8 @@ static void give_cpus(u32 group, s32 first, s32 last, bool lent)
 
 		cpu_specs[cpu].owner = group;
 		group_specs[group].owned_domains |= BIT(cpu_specs[cpu].domain);
-		domain->shared &= ~BIT(cpu_specs[cpu].index);
-		domain->lent |= lent ? BIT(cpu_specs[cpu].index) : 0;
+		domain->shared &= ~cpu_specs[cpu].bit;
+		domain->lent |= lent ? cpu_specs[cpu].bit : 0;
 		domain->nr_shared--;
 	}
 	generation++;
