@@ -184,7 +184,7 @@ static __always_inline bool continue_turn(s32 cpu, u64 now)
 	struct queue *queue;
 
 	if (!state->in_turn || now >= state->turn_end || state->cpu_queue_length ||
-	    state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
+	    state->blocked_at || state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
 		return false;
 	queue = queue_at(number);
 	if (!queue || !queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
@@ -329,7 +329,8 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 	charge_rescue(state, now);
 	if (sweep_due.value && is_shared(cpu) && clear_bits(&sweep_due.value, 1))
 		sweep(cpu, now);
-	if (rescue_is_due(state, now) && take_rescue(cpu, now))
+	if ((rescue_is_due(state, now) && take_rescue(cpu, now)) ||
+	    (state->blocked_at && take_suspect(cpu, now)))
 		outcome = TOOK_ANOTHER;
 	else if (task || state->cpu_queue_length || may_have_work(cpu))
 		outcome = choose(cpu, task);

@@ -260,6 +260,8 @@ static __always_inline void wait_in_queue(struct task_struct *p, struct task_sta
 	u32 domain = cpu_spec(search->previous)->domain;
 	struct target target = {};
 
+	if (!waking)
+		note_suspect(task, search->rank, domain, search->now);
 	if (!join_queue(p, task, domain, waking, search->now))
 		return;
 	if (reserve_best_cpu(task, search, &target)) {

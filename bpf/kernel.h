@@ -8,6 +8,7 @@
 
 #include "types.h"
 
+#include <bpf/bpf_core_read.h>
 #include <bpf/bpf_helpers.h>
 #include <bpf/bpf_tracing.h>
 
@@ -89,6 +90,7 @@ struct task_struct {
 	unsigned short migration_disabled;
 	int pid;
 	int tgid;
+	unsigned in_iowait : 1;
 	struct sigpending pending;
 	struct css_set *cgroups;
 	void *journal_info;
@@ -216,6 +218,12 @@ static __always_inline bool dsq_move(struct bpf_iter_scx_dsq *it, struct task_st
 	if (bpf_ksym_exists(scx_bpf_dsq_move))
 		return scx_bpf_dsq_move(it, p, dsq, 0);
 	return scx_bpf_dispatch_from_dsq(it, p, dsq, 0);
+}
+
+/* Returns whether the sleeping task waits for a device. */
+static __always_inline bool waits_for_io(const struct task_struct *sleeper)
+{
+	return BPF_CORE_READ_BITFIELD(sleeper, in_iowait);
 }
 
 struct rq *scx_bpf_locked_rq(void) optional;

@@ -1,46 +1,26 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
 /*
  * A rescue is a very short slice for a task that the rules would keep waiting. It is charged like
- * any other, so the group pays for it later. Two kinds of task get one.
+ * any other, so the group pays for it later. locks.h gives some, and so does the sweep.
  *
  * The kernel ejects a scheduler that lets any task wait 30 s, even a throttled one. So a sweep
  * finds the tasks that have waited OVERDUE, and spreads their rescues over the time until the next
  * sweep.
- *
- * A task that is held back inside the kernel keeps its locks, and other containers wait for those.
- * So it gets rescues until it seems to have released them.
  */
 #pragma once
 
-#include "queue.h"
+#include "locks.h"
 
 #define OVERDUE (4 * SECOND)
 #define SWEEP_PERIOD (400 * MS)
 #define MAX_RESCUE_SLICE (800 * US)
 /* The sweep's rescues take at most these millicores of a busy CPU, so the system still runs. */
 #define RESCUE_RATE 667
-/* Between two ordinary slices, a task gets at most this many rescues for each sign of a lock. */
-#define RESCUES_IN_TRANSACTION 64
-#define RESCUES_AFTER_SLEEP 4
 
 /* Returns whether the task has waited so long that it must run, whatever its rank. */
 static __always_inline bool is_overdue(const struct task_state *task, u64 now)
 {
 	return now > task->queued_at + OVERDUE;
-}
-
-/*
- * Returns whether a task that found no CPU may be holding up others inside the kernel. One sign is
- * an open file system transaction, which stops every fsync there. The other is waking from an
- * uninterruptible sleep, which is how a task is given a mutex or a page that others wait for too.
- */
-static __always_inline bool may_hold_locks(const struct task_struct *p,
-					   const struct task_state *task, u32 rank, bool waking)
-{
-	if (p->journal_info)
-		return task->lock_rescues < RESCUES_IN_TRANSACTION;
-	return waking && task->slept_uninterruptibly && task->lock_rescues < RESCUES_AFTER_SLEEP &&
-	       (rank == RANK_NONE || is_low_tier(group_spec(task->group)->tier));
 }
 
 /* Returns the length of a rescue. On a slow machine, the shortest would end inside the switch. */

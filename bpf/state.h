@@ -80,6 +80,7 @@ struct task_state {
 	u64 slept_at;
 	u64 searched_at;
 	u64 changed_node_at;
+	u64 transaction_seen_at;
 
 	/* These describe its recent behaviour; task.h says how. */
 	u64 runtime_at_wakeup;
@@ -100,6 +101,8 @@ struct task_state {
 	u8 lock_rescues;
 	/* Its next slice is a rescue. */
 	bool needs_rescue;
+	/* While it waits in a group queue, it may hold a transaction that does not show. */
+	bool is_suspect;
 	bool yielded;
 	/* It was sent straight to a busy CPU, where it starts a turn of its own. */
 	bool preempts;
@@ -206,6 +209,8 @@ struct cpu_state {
 	/* When the running rescue was dispatched, and the budget that rescues draw on. */
 	u64 rescue_began;
 	u64 rescue_clock;
+	/* When a kernel thread blocked here, until the suspects have had their rescues. */
+	u64 blocked_at;
 
 	/* Other CPUs read or write the fields below. */
 
@@ -249,6 +254,8 @@ struct cpu_state {
 /* A domain lists its non-empty queues by tier. Those that a limit holds back are in this list. */
 #define THROTTLED_LIST NR_TIERS
 #define NR_LISTS (NR_TIERS + 1)
+/* A queue can be in this list besides one of the others. locks.h keeps it. */
+#define SUSPECTS_LIST (NR_LISTS + 1)
 
 struct domain_state {
 	/* Which CPUs run at each rank. A waker reserves a CPU by clearing its bit. */

@@ -167,7 +167,7 @@ static __always_inline void start_slice(struct task_struct *p, struct task_state
 	state->is_running = true;
 	state->interrupted = state->has_successor = state->awaits_task = false;
 	state->claimed_until = state->sync_wakeups = 0;
-	task->yielded = false;
+	task->yielded = task->is_suspect = false;
 	if (task->preempts)
 		state->preemptor_until = 0;
 	if (task->needs_rescue) {
@@ -239,6 +239,8 @@ static __always_inline void task_stops(struct task_struct *p, struct task_state 
 
 	state->is_running = false;
 	account(p, task, cpu, false);
+	if (p->journal_info)
+		task->transaction_seen_at = task->running_since;
 	if (!runnable) {
 		note_sleep(p, task);
 		/* Reading the clock is a noticeable part of a switch between two brief threads. */
@@ -247,6 +249,8 @@ static __always_inline void task_stops(struct task_struct *p, struct task_state 
 		task->slept_at = bpf_ktime_get_ns();
 		if (task->sleeps_briefly && has_claim(cpu) && task->group != KERNEL_GROUP)
 			state->claimed_until = task->slept_at + CLAIM_AFTER_SLEEP;
+		if (has_blocked(p, task))
+			state->blocked_at = task->slept_at;
 		return;
 	}
 	if (!task->yielded)

@@ -359,6 +359,13 @@ static bool is_alone_on_core(s32 cpu)
 	return true;
 }
 
+static bool is_in_transaction(const struct thread *t)
+{
+	u64 done = t->does.run - t->run_left;
+
+	return t->run_left && done && done < t->does.transaction;
+}
+
 static void pass_time(u64 time)
 {
 	now += time;
@@ -376,7 +383,8 @@ static void pass_time(u64 time)
 		t->run_left -= min(t->run_left, time);
 		t->time_alone_on_core += is_alone_on_core(cpu) ? time : 0;
 		t->task.journal_info =
-			t->run_left && t->does.run - t->run_left < t->does.transaction ? t : NULL;
+			is_in_transaction(t) && t->does.run - t->run_left >= t->does.opening ? t
+											     : NULL;
 		if (now % tick_ns == 0 && !t->task.scx.slice)
 			model_cpus[cpu].must_reschedule = true;
 	}

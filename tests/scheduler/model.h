@@ -58,6 +58,9 @@ struct behaviour {
 	u32 barrier;
 	/* It has a file system transaction open for the first part of each run. */
 	u64 transaction;
+	/* The transaction does not show in `journal_info` for this long after it has been opened.
+	 */
+	u64 opening;
 	/* It holds no lock and does not sleep between runs, but calls sched_yield(). */
 	bool yields;
 };

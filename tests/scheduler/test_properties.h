@@ -57,6 +57,7 @@ static void build_random_node(bool is_plain)
 			t->role.gpu_domains = random_below(BIT(nr_domains));
 			if (!is_plain && has_kernel_tasks && !random_below(4))
 				t->task.flags = random_below(2) ? PF_EXITING : PF_KTHREAD;
+			t->task.__state = t->task.flags == PF_KTHREAD ? TASK_UNINTERRUPTIBLE : 0;
 			if (!is_plain && has_kernel_tasks && !random_below(4))
 				t->does.transaction = t->does.run / 2;
 		}

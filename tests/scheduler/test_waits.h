@@ -64,7 +64,7 @@ static void note_transactions(void)
 
 	for_each_thread(t)
 	{
-		if (!t->task.journal_info || !opened_at[t - threads])
+		if (!is_in_transaction(t) || !opened_at[t - threads])
 			opened_at[t - threads] = now;
 		longest_transaction = max(longest_transaction, now - opened_at[t - threads]);
 	}
@@ -87,6 +87,29 @@ TEST_TABLE(a_task_that_is_held_back_first_closes_its_transaction, held_back)
 	measure(SECOND, 8 * SECOND);
 	expect_at_most((double)longest_transaction / MS, 9);
 	expect_at_most(millicores(churner), 102);
+}
+
+/* The journal's thread also sleeps on its disk, which no task can be the cause of. */
+TEST_CASES(a_transaction_that_does_not_show_is_closed_once_a_kernel_thread_blocks, 2)
+{
+	struct thread *journal;
+	u32 churner;
+
+	attach_cores(4, 1);
+	churner = add_group_with(held_back[0]);
+	spawn(churner, 2, .run = 330 * US, .transaction = 170 * US, .opening = 20 * US);
+	journal = spawn(SYSTEM_GROUP, 1, .run = 50 * US, .sleep = 10 * MS);
+	journal->task.flags = PF_KTHREAD;
+	journal->task.__state = TASK_UNINTERRUPTIBLE;
+	journal->task.in_iowait = number;
+	run_for(SECOND);
+	check_when_settled = note_transactions;
+	measure(0, 8 * SECOND);
+	if (journal->task.in_iowait)
+		expect_at_least((double)longest_transaction / MS, 30);
+	else
+		expect_at_most((double)longest_transaction / MS, 21);
+	expect_near(millicores(churner), 100);
 }
 
 TEST(an_endless_transaction_is_no_way_round_a_limit_or_a_tier)
