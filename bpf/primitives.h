@@ -26,7 +26,7 @@ static __always_inline u64 max(u64 a, u64 b)
 }
 
 /* Returns the index in a form that the verifier can see is in range. `size` is a power of two. */
-static __always_inline u64 within(u64 index, u64 size)
+static __always_inline u64 within(u32 index, u32 size)
 {
 #ifdef __bpf__
 	/* Unlike barrier_var(), this is not volatile, so clang works out each address only once. */
