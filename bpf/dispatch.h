@@ -8,7 +8,6 @@
 
 /* A queue may hold nothing that this CPU can run. A dispatch gives up after this many of those. */
 #define MAX_MISSES 16
-#define NEVER (-1ULL)
 
 /*
  * Takes a task from the CPU's own queue, and returns whether there was one. That queue holds

@@ -9,6 +9,7 @@
 #define SLICE (3 * MS)
 /* A shorter slice needs a timer, and below this the timer would cost more than the task gets. */
 #define MIN_SLICE (100 * US)
+#define NEVER (-1ULL)
 #define NO_CPU (-1)
 #define NO_GROUP MAX_GROUPS
 

@@ -35,7 +35,7 @@ global int release_if_due(u32 group, u32 domain, u64 now)
 /* Ends the claims and the throttling whose time is up, and sets the domain's timer for the rest. */
 global int review_domain(u32 domain)
 {
-	u64 now = bpf_ktime_get_ns();
+	u64 now = bpf_ktime_get_ns(), next = NEVER;
 
 	ordered(__sync_lock_test_and_set(&domain_state(domain)->timer_at, 0));
 	expire_claims(domain, now);
@@ -46,10 +46,10 @@ global int review_domain(u32 domain)
 
 		if (review_at <= now)
 			release_if_due(group, domain, now);
-		else if (review_at < (READ_ONCE(domain_state(domain)->timer_at) ?: -1ULL))
-			wake_domain_by(domain, review_at, now);
+		else
+			next = min(next, review_at);
 	}
-	return 0;
+	return next == NEVER ? 0 : wake_domain_by(domain, next, now);
 }
 
 /* Fires when a claim or a throttled queue of the domain needs another look. */
