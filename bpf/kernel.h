@@ -126,11 +126,11 @@ struct sched_ext_ops {
 	void (*dispatch)(s32, struct task_struct *);
 	void (*running)(struct task_struct *);
 	void (*stopping)(struct task_struct *, bool);
-	void (*quiescent)(struct task_struct *, u64);
 	bool (*yield)(struct task_struct *, struct task_struct *);
 	void (*set_cpumask)(struct task_struct *, const struct cpumask *);
 	void (*update_idle)(s32, bool);
 	s32 (*init_task)(struct task_struct *, void *);
+	void (*disable)(struct task_struct *);
 	s32 (*init)(void);
 	void (*exit)(struct scx_exit_info *);
 	u64 flags;

@@ -92,6 +92,13 @@ static __always_inline void count_runnable(const struct task_state *task, s32 ch
 		__sync_fetch_and_add(&state->nr_hot, change);
 }
 
+/* Takes a task that is no longer runnable off its group's counts. */
+static __always_inline void uncount_runnable(struct task_state *task)
+{
+	count_runnable(task, -1);
+	task->runnable_in = 0;
+}
+
 /* Reads what user space has decided for the thread, if its group has roles. */
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
 {

@@ -68,20 +68,27 @@ void OP(temper_stopping, struct task_struct *p, bool runnable)
 {
 	struct task_state *task = task_state(p);
 
-	if (task && !is_per_cpu_kthread(p))
+	if (!task)
+		return;
+	if (!is_per_cpu_kthread(p))
 		task_stops(p, task, scx_bpf_task_cpu(p), runnable);
+	if (!runnable)
+		uncount_runnable(task);
 }
 
-/* The task is no longer runnable. It may have been waiting, as when its affinity changes. */
-void OP(temper_quiescent, struct task_struct *p, u64 flags)
+/*
+ * The task exits or moves to another scheduling class, perhaps while it waits. Any other task that
+ * the kernel takes out of a queue comes back through enqueue or running, which put the counts
+ * right. So no callback is needed at each sleep.
+ */
+void OP(temper_disable, struct task_struct *p)
 {
 	struct task_state *task = task_state(p);
 
 	if (!task)
 		return;
 	leave_queue(task);
-	count_runnable(task, -1);
-	task->runnable_in = 0;
+	uncount_runnable(task);
 }
 
 /* The task calls sched_yield(). Yielding to one particular task is not supported. */
@@ -231,11 +238,11 @@ struct sched_ext_ops temper = {
 	.dispatch = (void *)temper_dispatch,
 	.running = (void *)temper_running,
 	.stopping = (void *)temper_stopping,
-	.quiescent = (void *)temper_quiescent,
 	.yield = (void *)temper_yield,
 	.set_cpumask = (void *)temper_set_cpumask,
 	.update_idle = (void *)temper_update_idle,
 	.init_task = (void *)temper_init_task,
+	.disable = (void *)temper_disable,
 	.init = (void *)temper_init,
 	.exit = (void *)temper_exit,
 	/* Without this, a task that is over its limit but alone would keep its CPU. */

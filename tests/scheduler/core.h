@@ -173,7 +173,6 @@ static void schedule(bool sleeps)
 	cpu->must_reschedule = false;
 	if (sleeps) {
 		CALL(false, temper_stopping(&prev->task, false));
-		CALL(false, temper_quiescent(&prev->task, 0));
 		prev->task.scx.flags &= ~SCX_TASK_QUEUED;
 	}
 	cpu->runs_real_time = now < cpu->real_time_until;

@@ -118,7 +118,6 @@ static void pin(struct thread *t, s32 first, s32 last)
 		t->waiting_since = now;
 	}
 	remove_from_dsq(t);
-	temper_quiescent(&t->task, 0);
 	move_to_cpu(t, is_allowed(t, t->cpu) ? t->cpu : first);
 	enqueue_thread(t, 0);
 	model_cpus[t->cpu].must_reschedule |= is_idle(t->cpu);
