@@ -1,5 +1,7 @@
 GUEST_TESTS = cargo test --locked --test guest --
 BPF_SOURCES = $(wildcard bpf/* integration-tests/guest/*.bpf.c tests/scheduler/*.[ch] tests/scheduler/include/bpf/*)
+BPF_FLAGS = -target bpf -mcpu=v3 -O2 -Wall \
+	-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
 MODEL_FLAGS = -std=gnu23 -Wall -Wno-unused-function -Werror -Itests/scheduler/include
 MODEL = $${CARGO_TARGET_DIR:-target}/scheduler-model
 SCRIPTS = .ci/run scripts/*.sh nri-config/*.sh integration-tests/guest/*.sh integration-tests/guest/payload/*.sh \
@@ -102,8 +104,8 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
 	clang-format-19 --dry-run --Werror $(BPF_SOURCES)
-	clang-tidy-19 --quiet bpf/*.bpf.c -- -target bpf -mcpu=v3 -O2 -Wall \
-		-isystem "$$(ls -dt $${CARGO_TARGET_DIR:-target}/debug/build/libbpf-sys-*/out/include | head -n 1)"
+	clang-tidy-19 --quiet bpf/*.bpf.c -- $(BPF_FLAGS)
+	clang-19 $(BPF_FLAGS) -g -S bpf/temper.bpf.c -o - | awk -f tests/scheduler/check-stack.awk
 	clang-tidy-19 --quiet --checks='-clang-analyzer-*,-bugprone-suspicious-include' --header-filter=tests/ \
 		tests/scheduler/*.c -- $(MODEL_FLAGS)
 	scripts/check-licences.sh

@@ -132,36 +132,48 @@ global bool take_from_best(s32 cpu)
 
 enum outcome { NOTHING, TOOK_ANOTHER, KEPT_CURRENT };
 
+/* Gives the CPU to the winner. Returns NOTHING if that turns out to have nothing to run here. */
+global int serve_best(s32 cpu, struct task_state *task)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	const struct candidate *best = &state->best;
+	int outcome = TOOK_ANOTHER;
+
+	if (!prepare_turn(cpu, best->group, best->domain, state->now))
+		return NOTHING;
+	if (task && (best->is_current ||
+		     (best->group == task->group &&
+		      is_ahead_of_queue(task, queue_number(best->group, best->domain), cpu)))) {
+		outcome = KEPT_CURRENT;
+	} else if (!take_from_best(cpu)) {
+		release_quota(state);
+		return NOTHING;
+	}
+	state->has_picked = true;
+	record_win(cpu);
+	return outcome;
+}
+
 /* Ranks the groups and acts on the result. `task` is the running task, if that could go on. */
 global int choose(s32 cpu, struct task_state *task)
 {
 	struct cpu_state *state = cpu_state(cpu);
-	const struct candidate *best = &state->best;
 
 	for_range(misses, MAX_MISSES) {
-		int outcome = NOTHING;
+		int outcome;
 
+		/* Otherwise clang works out every address before the loop, and runs out of stack.
+		 */
+		barrier_var(cpu);
 		/* A pinned outsider is no candidate, so it queues again behind the others. */
 		pick_group(cpu, task ? task->group : NO_GROUP);
 		if (state->cpu_queue_length && take_from_cpu_queue(cpu))
 			return TOOK_ANOTHER;
-		if (best->rank == RANK_NONE)
+		if (state->best.rank == RANK_NONE)
 			return NOTHING;
-		if (!prepare_turn(cpu, best->group, best->domain, state->now))
-			continue;
-		if (task &&
-		    (best->is_current ||
-		     (best->group == task->group &&
-		      is_ahead_of_queue(task, queue_number(best->group, best->domain), cpu))))
-			outcome = KEPT_CURRENT;
-		else if (take_from_best(cpu))
-			outcome = TOOK_ANOTHER;
-		if (outcome != NOTHING) {
-			state->has_picked = true;
-			record_win(cpu);
+		outcome = serve_best(cpu, task);
+		if (outcome != NOTHING)
 			return outcome;
-		}
-		release_quota(state);
 	}
 	state->retry_at = state->now + SLICE;
 	state->has_missed = true;

@@ -26,12 +26,13 @@ static __always_inline u64 dispatch_id(s32 cpu)
 }
 
 /* Notes when the CPU should dispatch again for a throttled group, in case it goes idle. */
-static __always_inline void retry_at_release(s32 cpu, u32 group)
+global int retry_at_release(s32 cpu, u32 group)
 {
 	struct cpu_state *state = cpu_state(cpu);
 
 	state->retry_at =
 		min(state->retry_at, release_time(group, true) - look_ahead(cpu, state->now));
+	return 0;
 }
 
 /* Returns whether the CPUs that the group has now already give it more than it requests. */
@@ -100,8 +101,8 @@ global bool consider(s32 cpu, struct candidate *candidate __arg_nonnull)
  * sets the terms. A higher tier always competes. The same tier does if it has clearly more threads
  * waiting there than here, or if it is not being served and is well behind.
  */
-static __always_inline bool is_worth_stealing(s32 cpu, const struct queue *queue,
-					      struct candidate *candidate)
+global bool is_worth_stealing(s32 cpu, const struct queue *queue __arg_nonnull,
+			      struct candidate *candidate __arg_nonnull)
 {
 	const struct cpu_state *state = cpu_state(cpu);
 	u32 here = cpu_spec(cpu)->domain;
@@ -135,6 +136,18 @@ global int correct_list(s32 cpu, u32 group, u32 domain, u32 list)
 	return 0;
 }
 
+/* Moves a throttled queue out of its tier's list, or else has the CPU look at it again in time. */
+global int set_aside(s32 cpu, u32 group, u32 domain, u32 list)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	u64 until = list == group_spec(group)->tier ? relisting_time(group, domain, state->now) : 0;
+
+	if (until <= state->now)
+		return retry_at_release(cpu, group);
+	state->has_hidden_work |= unlist_queue(group, domain, list);
+	return list_as_throttled(group, domain, until, state->now);
+}
+
 /* Considers one queue, and corrects the list that named it. Returns whether it holds any task. */
 global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 {
@@ -143,7 +156,6 @@ global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 	const struct queue *queue = queue_at(number);
 	struct candidate candidate = { .group = group, .domain = domain };
 	bool was_kicked_for_it = state->kicked_for == number + 1;
-	u64 throttled_until;
 
 	if (!queue)
 		return false;
@@ -171,15 +183,8 @@ global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 		return true;
 
 	candidate.has_waited_long = state->now > queue->served_at + MAX_REQUEST_WAIT;
-	if (consider(cpu, &candidate))
-		return true;
-	throttled_until = list == tier ? relisting_time(group, domain, state->now) : 0;
-	if (throttled_until > state->now) {
-		state->has_hidden_work |= unlist_queue(group, domain, list);
-		list_as_throttled(group, domain, throttled_until, state->now);
-	} else {
-		retry_at_release(cpu, group);
-	}
+	if (!consider(cpu, &candidate))
+		set_aside(cpu, group, domain, list);
 	return true;
 }
 
@@ -215,7 +220,7 @@ global int consider_tier(s32 cpu, u32 domain, u32 tier, u32 most)
 }
 
 /* Returns whether anything of `low` or `background` could win the CPU now. */
-static __always_inline bool low_tiers_can_win(s32 cpu)
+global bool low_tiers_can_win(s32 cpu)
 {
 	const struct cpu_state *state = cpu_state(cpu);
 

@@ -89,7 +89,8 @@ impl<'a> Loaded<'a> {
 
         let skeleton = open.load().map_err(|error| match error.kind() {
             libbpf_rs::ErrorKind::PermissionDenied => {
-                anyhow::anyhow!("{error}; it needs root, or CAP_BPF and CAP_PERFMON")
+                // The verifier refuses a program with the same kind of error.
+                anyhow::anyhow!("{error}; it needs root, or CAP_BPF and CAP_PERFMON, and if it has those, the log says why the kernel refused it")
             }
             _ => error.into(),
         })?;
