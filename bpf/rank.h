@@ -32,7 +32,7 @@ global u64 group_vtime(u32 account)
 	const struct group_spec *spec = group_spec(account);
 	u64 *vtime = &group_state(account)->vtime, from = READ_ONCE(*vtime), to;
 	/* Every CPU may pick it at once, before any of them has charged it. */
-	u64 ahead = 2 * SLICE * (nr_cpus + 2) * 1024 / max(spec->shares, 1);
+	u64 ahead = 2 * longest_slice() * (nr_cpus + 2) * 1024 / max(spec->shares, 1);
 
 	to = clamp_vtime(from, *tier_clock(spec->tier), GROUP_LAG, ahead);
 	if (to != from)

@@ -73,6 +73,22 @@ TEST_TABLE(shares_split_the_surplus_whatever_the_number_of_threads, share_cases)
 	expect_between(millicores(large) / millicores(small), 2.9, 3.1);
 }
 
+/* A slice lasts until a tick, and the smaller container may get several in a row by its request. */
+TEST_TABLE(shares_hold_at_any_tick_rate, tick_rates)
+{
+	u32 large, small;
+
+	tick_ns = SECOND / tick_rates[number];
+	attach_cores(2, 1);
+	large = add_group(.tier = TIER_NORMAL, .request = 300);
+	small = add_group(.tier = TIER_NORMAL, .request = 100);
+	spawn(large, 2);
+	spawn(small, 2);
+	spawn(SYSTEM_GROUP, 1, .run = 1500 * US, .sleep = 18100 * US);
+	measure(300 * MS, 10 * SECOND);
+	expect_near(millicores(large) / millicores(small), 3);
+}
+
 TEST(shares_hold_among_more_containers_than_a_dispatch_compares)
 {
 	u32 first = nr_groups + FIRST_FREE_GROUP, count = 60;
