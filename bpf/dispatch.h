@@ -162,9 +162,6 @@ global int choose(s32 cpu, struct task_state *task)
 	for_range(misses, MAX_MISSES) {
 		int outcome;
 
-		/* Otherwise clang works out every address before the loop, and runs out of stack.
-		 */
-		barrier_var(cpu);
 		/* A pinned outsider is no candidate, so it queues again behind the others. */
 		pick_group(cpu, task ? task->group : NO_GROUP);
 		if (state->cpu_queue_length && take_from_cpu_queue(cpu))

@@ -220,7 +220,7 @@ global int consider_tier(s32 cpu, u32 domain, u32 tier, u32 most)
 }
 
 /* Returns whether anything of `low` or `background` could win the CPU now. */
-global bool low_tiers_can_win(s32 cpu)
+static __always_inline bool low_tiers_can_win(s32 cpu)
 {
 	const struct cpu_state *state = cpu_state(cpu);
 

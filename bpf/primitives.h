@@ -26,16 +26,31 @@ static __always_inline u64 max(u64 a, u64 b)
 }
 
 /* Returns the index in a form that the verifier can see is in range. `size` is a power of two. */
-static __always_inline u64 within(u32 index, u32 size)
+static __always_inline u64 within(u64 index, u64 size)
 {
-#ifdef __bpf__
-	/* Unlike barrier_var(), this is not volatile, so clang works out each address only once. */
-	asm("" : "+r"(index));
-#else
 	barrier_var(index);
-#endif
 	return index & (size - 1);
 }
+
+/*
+ * Gives the address of an element of a global array, whose length is a power of two. Unlike
+ * within(), it lets clang work out each address once and keep it. It is one block of assembly so
+ * that clang can keep only the finished pointer: in a loop, the verifier forgets an offset's
+ * bounds.
+ */
+#ifdef __bpf__
+#define element_of(array, index)                                                                   \
+	({                                                                                         \
+		typeof(&(array)[0]) element;                                                       \
+		asm("%0 = %2; %0 &= %3; %0 *= %4; %0 += %1"                                        \
+		    : "=&r"(element)                                                               \
+		    : "r"(array), "r"((u64)(u32)(index)),                                          \
+		      "i"(sizeof(array) / sizeof(*(array)) - 1), "i"(sizeof(*(array))));           \
+		element;                                                                           \
+	})
+#else
+#define element_of(array, index) (&(array)[within(index, sizeof(array) / sizeof(*(array)))])
+#endif
 
 /* Using an atomic's result makes clang emit the form that is a full barrier on every CPU. */
 static __always_inline u64 ordered(u64 result)

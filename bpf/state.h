@@ -331,12 +331,12 @@ struct {
 	__type(value, struct timer);
 } timers SEC(".maps");
 
-#define cpu_spec(cpu) (&cpu_specs[within(cpu, MAX_CPUS)])
-#define cpu_state(cpu) (&cpus[within(cpu, MAX_CPUS)])
-#define domain_spec(domain) (&domain_specs[within(domain, MAX_DOMAINS)])
-#define domain_state(domain) (&domains[within(domain, MAX_DOMAINS)])
-#define group_spec(group) (&group_specs[within(group, MAX_GROUPS)])
-#define group_state(group) (&groups[within(group, MAX_GROUPS)])
+#define cpu_spec(cpu) element_of(cpu_specs, cpu)
+#define cpu_state(cpu) element_of(cpus, cpu)
+#define domain_spec(domain) element_of(domain_specs, domain)
+#define domain_state(domain) element_of(domains, domain)
+#define group_spec(group) element_of(group_specs, group)
+#define group_state(group) element_of(groups, group)
 #define tier_clock(tier) (&tier_clocks[within(tier, 8)].value)
 
 /* A group queue's number is also the id of its DSQ. Each CPU has two DSQs besides. */
