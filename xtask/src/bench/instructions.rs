@@ -24,7 +24,7 @@ use crate::terminal::table;
 /// This holds about four million instructions.
 const LOG_BYTES: u64 = 320 << 20;
 const USER_SPACE: &str = "(user space)";
-/// The guest writes its own log for this long, which is far longer than the emulator's takes.
+/// The neighbours work for this much of the guest's time, which is far more than the log covers.
 const WINDOW_MS: u64 = 60_000;
 
 /// The kernel's functions, by their first address.

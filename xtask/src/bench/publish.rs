@@ -13,7 +13,7 @@ use super::{
     results::{Results, write_file},
     rung::Rung,
     scenario,
-    tables::{overview, tails, where_we_trail},
+    tables::{ahead_of_layered, overview, tails, where_we_trail},
 };
 
 const FOLDER: &str = "docs/results";
@@ -47,6 +47,7 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
     let tables = [
         ("headlines", overview(&headlines, Rung::TOP, &README_ARMS)),
         ("trailing", where_we_trail(&measured)),
+        ("ahead-of-layered", ahead_of_layered(&measured)),
         ("idle", overview(&measured, Rung::IDLE, all_arms)),
         ("loaded", overview(&measured, Rung::TOP, all_arms)),
         ("harsh", overview(&measured, Rung::HARSH, all_arms)),

@@ -39,9 +39,12 @@ pub struct Settings {
 
 /// One scenario's readings.
 #[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Series {
     pub provenance: String,
     pub cpus: usize,
+    #[serde(default)]
+    pub threads_per_core: usize,
     pub samples: Vec<Sample>,
 }
 
@@ -83,8 +86,19 @@ impl Series {
 
     /// Of the arms that are not ours, the one with the best figure.
     pub fn best_rival(&self, figure: Figure, rung: Rung) -> Option<Arm> {
+        self.best_rival_of(figure, rung, |_| true)
+    }
+
+    /// The same among those that `counts` accepts.
+    pub fn best_rival_of(
+        &self,
+        figure: Figure,
+        rung: Rung,
+        counts: impl Fn(Arm) -> bool,
+    ) -> Option<Arm> {
         let sign = if figure.is_latency() { -1.0 } else { 1.0 };
-        let rivals = self.samples.iter().map(|it| it.arm).filter(|&arm| !arm.is_ours());
+        let rivals =
+            self.samples.iter().map(|it| it.arm).filter(|&arm| !arm.is_ours() && counts(arm));
         let merits =
             rivals.filter_map(|arm| Some((arm, sign * self.get((arm, rung), figure)?.value)));
         merits.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(arm, _)| arm)

@@ -120,6 +120,7 @@ impl Run {
         let mut results = self.results.lock().unwrap_or_else(PoisonError::into_inner);
         let series = results.scenarios.entry(name.clone()).or_default();
         (series.provenance, series.cpus) = (provenance, stage.cores.cpus());
+        series.threads_per_core = stage.cores.0.iter().map(Vec::len).max().unwrap_or(1);
         let mut scores = Vec::new();
         for (&rung, reading) in self.settings.rungs.iter().zip(readings) {
             let score = reading.figures.get(&stage.scenario.score()).copied().unwrap_or_default();

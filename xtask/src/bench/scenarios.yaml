@@ -13,6 +13,8 @@
   tier: high
   profile: pytorch
   neighbour_millicores: 80
+  # The batches that were loaded ahead hide a loss of a fifth for this long.
+  settling_ms: 3000
   figures: [rate, accelerator]
   arms: [default, quotas, cpu-idle, layered, fallback, tier, profile]
   best: profile
@@ -24,8 +26,6 @@
   same_pods_as: gpu-fed-training
   about: The same, beside neighbours with no tier, whose requests are honoured
   neighbour_tier: normal
-  # The batches that were loaded ahead hide a loss of a fifth for this long.
-  settling_ms: 3000
   # cpu.idle and our layers for scx_layered would ignore those requests.
   arms: [default, quotas, fallback, tier, profile]
   targets: [rivals]
@@ -132,7 +132,7 @@
   figures: [rate, p50, p99, first-token-p50, first-token-p99]
   window_ms: 8000
   best: profile
-  arms: *every-rival
+  arms: [default, quotas, static-blind, static-cores, cpu-idle, layered, tier, profile, lend-idle]
   targets: [idle, loaded, rivals, tail]
 
 - <<: *llm

@@ -96,6 +96,21 @@ pub fn where_we_trail(measured: &Measured) -> String {
     table(&header, measured.iter().filter_map(row))
 }
 
+/// The cells in which our best arm is ahead of scx_layered for both sides, beyond the intervals.
+pub fn ahead_of_layered(measured: &Measured) -> String {
+    let row = |scenario: &Scenario, series: &Series, rung| {
+        let (ours, its) = ((scenario.best, rung), (Arm::Layered, rung));
+        let leads = |figure| series.speed(figure, ours, its).is_some_and(|it| it.low() > 1.0);
+        let cells = [score(scenario, series, ours)?, score(scenario, series, its)?];
+        let row = [scenario.name.clone(), rung.to_string()].into_iter().chain(cells).collect();
+        (leads(scenario.score()) && leads(Figure::NeighboursWork)).then_some(row)
+    };
+    let rows = measured.iter().flat_map(|(scenario, series)| {
+        [Rung::TOP, Rung::HARSH].into_iter().filter_map(move |rung| row(scenario, series, rung))
+    });
+    table(&["Scenario", "Neighbours", "temper", Arm::Layered.heading()], rows)
+}
+
 /// The latencies of each scenario that is scored by its rate, but is held to its tails too.
 pub fn tails(measured: &Measured) -> String {
     let mut rows = Vec::new();

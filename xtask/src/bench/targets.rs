@@ -11,6 +11,8 @@ use super::{
     tables::label,
 };
 
+const LEVEL_WITH_A_RIVAL: f64 = 0.99;
+
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Target {
@@ -18,7 +20,7 @@ pub enum Target {
     Idle,
     /// Neighbours cost nothing.
     Loaded,
-    /// No rival is more than 1% ahead.
+    /// No rival is more than 1% better for the workload or for the neighbours, unless the other pays.
     Rivals,
     /// Each p99 stays within 10% of an idle node's.
     Tail,
@@ -52,10 +54,15 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
     let compare = |what: String, ours: Cell, theirs: Cell, at_least| {
         Some(Check { what, ratio: series.speed(score, ours, theirs)?, at_least })
     };
-    let against_the_best_rival = || {
-        let rival = series.best_rival(score, top)?;
-        let what = format!("{best}, against the best rival at {top}: {rival}");
-        compare(what, (best, top), (rival, top), 0.99)
+    let against_rivals = |figure, other, who: &str| {
+        let gives_as_much = |rival| {
+            let ratio = series.speed(other, (rival, top), (best, top));
+            ratio.is_none_or(|it| it.value >= LEVEL_WITH_A_RIVAL)
+        };
+        let rival = series.best_rival_of(figure, top, gives_as_much)?;
+        let what = format!("{best} at {top}, for {who}: {rival}");
+        let ratio = series.speed(figure, (best, top), (rival, top))?;
+        Some(Check { what, ratio, at_least: LEVEL_WITH_A_RIVAL })
     };
     let against_default = |arm: Arm, rung, at_least| {
         let what = format!("{arm}, against the default kernel at {rung}");
@@ -79,7 +86,18 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
         }
         Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
         Target::Loaded => vec![keeps(Arm::Tier, 0.97), keeps(Arm::Profile, 0.99)],
-        Target::Rivals => vec![against_the_best_rival()],
+        Target::Rivals => vec![
+            against_rivals(
+                score,
+                Figure::NeighboursWork,
+                "the workload, against the best rival that gives the neighbours as much",
+            ),
+            against_rivals(
+                Figure::NeighboursWork,
+                score,
+                "the neighbours, against the best rival that gives the workload as much",
+            ),
+        ],
         Target::Tail => [Figure::P99, Figure::FirstTokenP99].map(keeps_tail).into(),
         Target::Lending => {
             let what = format!("Lending, against the fence at {top}");
@@ -92,13 +110,19 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
     scenario.targets.iter().flat_map(checks_of).flatten().collect()
 }
 
-/// Only the harsh ladder's neighbours want all of it.
+/// A core is lent only while its owner uses none of its CPUs, so the idle time on offer is that of
+/// whole cores. Only the harsh ladder's neighbours want all of it.
 fn lent_share(series: &Series) -> Option<Check> {
     let figure = |figure| series.get((Arm::LendIdle, Rung::HARSH), figure);
     let used = figure(Figure::Cpu)?;
-    let left = Estimate { value: 1000.0 * series.cpus as f64 - used.value, ..used };
+    let threads = series.threads_per_core.max(1) as f64;
+    let left = Estimate {
+        value: 1000.0 * series.cpus as f64 - threads * used.value,
+        margin: threads * used.margin,
+    };
     Some(Check {
-        what: "The harsh neighbours' part of the CPU time that the workload leaves".into(),
+        what: "The harsh neighbours' part of the time for which the workload leaves a core idle"
+            .into(),
         ratio: figure(Figure::NeighboursCpu)?.over(left)?,
         at_least: 0.9,
     })
@@ -123,5 +147,25 @@ mod tests {
         assert_eq!(judged([10.0, 0.1], [5.0, 0.1]), (0.5, "**missed**"));
         assert_eq!(judged([5.0, 0.1], [10.0, 0.1]), (2.0, "met"));
         assert_eq!(judged([8.0, 2.0], [10.0, 0.1]), (1.25, "within the interval"));
+    }
+
+    /// The barrier's verdicts against one rival, where we give both sides 100.
+    fn against(workload: f64, neighbours: f64) -> Vec<(f64, &'static str)> {
+        let cells = [(Arm::Tier, 100.0), (Arm::Layered, workload)];
+        let mut series =
+            series(Figure::Rate, &cells.map(|(arm, it)| ((arm, Rung::TOP), [it, 0.0])));
+        for (sample, work) in series.samples.iter_mut().zip([100.0, neighbours]) {
+            sample.reading.figures.insert(Figure::NeighboursWork, [work, 0.0].into());
+        }
+        let checks = check(&scenario::named("barrier"), &series, Rung::TOP);
+        checks.iter().map(|it| (it.ratio.value, it.verdict())).collect()
+    }
+
+    #[test]
+    fn a_rival_is_ahead_only_where_the_other_side_does_not_pay_for_it() {
+        assert_eq!(against(125.0, 100.0), [(0.8, "**missed**"), (1.0, "met")]);
+        assert_eq!(against(100.0, 200.0), [(1.0, "met"), (0.5, "**missed**")]);
+        assert_eq!(against(125.0, 50.0), [(2.0, "met")]);
+        assert_eq!(against(50.0, 125.0), [(2.0, "met")]);
     }
 }
