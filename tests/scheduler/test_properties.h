@@ -198,6 +198,22 @@ TEST_CASES(counts_and_reservations_add_up, SEEDS)
 	run_with_churn(200 * MS);
 }
 
+TEST(a_waiting_thread_that_moves_to_another_class_is_no_longer_counted)
+{
+	struct thread *pair, *waiting;
+
+	attach_cores(1, 1);
+	pair = spawn(add_group(.tier = TIER_CRITICAL, .request = 500, .spread = 1), 2);
+	run_for(10 * MS);
+	waiting = is_running(pair) ? pair + 1 : pair;
+	remove_from_dsq(waiting);
+	waiting->task.scx.flags &= ~SCX_TASK_QUEUED;
+	temper_disable(&waiting->task);
+	check_when_settled = check_counts;
+	run_for(10 * MS);
+	expect_between(queue_length(&queue_map[queue_number(waiting->group, 0)]), 0, 0);
+}
+
 TEST_CASES(no_mix_of_tasks_keeps_the_cpus_rescheduling_or_one_thread_waiting, SEEDS)
 {
 	has_kernel_tasks = true;
