@@ -48,8 +48,9 @@ fn await_no_leak(guest: &Guest, [lasting, open]: &[Pod; 2]) -> Result<()> {
             ensure!(folders.lines().any(|folder| folder == id), "cgroup {id} has gone: {dump}");
             slots.push(number(&entry["value"])?);
         }
-        // The first two slots are for tasks outside pods, and for tasks in a pod but in no container.
-        slots.retain(|&slot| slot > 1.0);
+        // The first three slots are for tasks outside pods, for kernel threads, and for tasks in a
+        // pod but in no container.
+        slots.retain(|&slot| slot > 2.0);
         ensure!(slots.len() == 2 && slots.iter().all(|&slot| slot < 16.0), "slots {slots:?}");
         Ok(())
     })
