@@ -36,7 +36,7 @@ struct cpu_spec {
 	u32 domain;
 	u32 owner;
 	u32 online;
-	/* A size that is a power of two makes each lookup a shift. */
+	/* The compiler would add this anyway, to align the next element. */
 	u32 padding;
 };
 
