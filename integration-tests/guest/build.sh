@@ -70,8 +70,8 @@ build_lockstep() {
   cd "$work"
   apt-get source --download-only qemu
   dpkg-source -x qemu_*.dsc source
-  patch -d source -p1 <"$here/lockstep/hooks.patch"
-  cp "$here/lockstep/lockstep.c.inc" source/accel/tcg
+  cat "$here"/lockstep/{hooks,speed}.patch | patch -d source -p1
+  cp "$here"/lockstep/*.c.inc source/accel/tcg
   printf 'CONFIG_%s=y\n' I440FX VIRTIO_PCI VIRTIO_BLK VIRTIO_NET HPET \
     >source/configs/devices/x86_64-softmmu/rig.mak
   python3 -m venv venv
@@ -79,7 +79,8 @@ build_lockstep() {
   mkdir build && cd build
   ../source/configure --python="$work/venv/bin/python" --target-list=x86_64-softmmu --without-default-features \
     --without-default-devices --with-devices-x86_64=rig --enable-tcg --enable-slirp \
-    --disable-{docs,werror,debug-info,download,install-blobs,qom-cast-debug,stack-protector}
+    --disable-{docs,werror,debug-info,download,install-blobs,qom-cast-debug,stack-protector,pie} \
+    --extra-cflags='-U_FORTIFY_SOURCE -fcf-protection=none' --extra-ldflags=-no-pie
   ninja qemu-system-x86_64
   mv qemu-system-x86_64 "$out"
   cd "$out" && rm -rf "$work"
@@ -123,7 +124,7 @@ case ${1:-} in
   qemu) qemu ;;
   lockstep)
     tools=$(qemu)/tree
-    cached lockstep <(cat "$here"/lockstep/{hooks.patch,lockstep.c.inc}) build_lockstep "$tools"
+    cached lockstep <(cat "$here"/lockstep/{{hooks,speed}.patch,{blocks,lockstep}.c.inc}) build_lockstep "$tools"
     ;;
   rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs 3G ;;
   workloads)

@@ -89,7 +89,10 @@ static void lockstep_turn(LockstepCpu *own)
             return;
         }
         cpu->icount_budget = cpu->neg.icount_decr.u16.low = own->credit;
-        tcg_cpu_exec(cpu);
+        /* No other thread runs guest code, so tcg_cpu_exec()'s memory barriers are not needed. */
+        qatomic_set(&cpu->running, true);
+        cpu_exec(cpu);
+        qatomic_set(&cpu->running, false);
         ran = own->credit - cpu->neg.icount_decr.u16.low;
         lockstep_count(cpu);
         own->credit -= ran;
@@ -139,8 +142,11 @@ static void lockstep_run_until_timer(void)
     qatomic_set(&lockstep_kicked, false);
     bql_unlock();
     rounds = MIN(rounds, MAX_ROUNDS);
-    while (lockstep_round() && --rounds > 0 && !qatomic_read(&lockstep_kicked)) {
-        continue;
+    /* Each turn takes this lock too, which costs less while it is held already. */
+    WITH_RCU_READ_LOCK_GUARD() {
+        while (lockstep_round() && --rounds > 0 && !qatomic_read(&lockstep_kicked)) {
+            continue;
+        }
     }
     bql_lock();
 }
