@@ -53,7 +53,7 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', default_value = "idle,16,harsh-16")]
     rungs: Vec<Rung>,
     /// How often a window may double in length, while its interval is too wide
-    #[arg(long, default_value_t = 5, default_value_if("quick", "true", "3"), value_parser = clap::value_parser!(u8).range(..=10))]
+    #[arg(long, default_value_t = 4, default_value_if("quick", "true", "3"), value_parser = clap::value_parser!(u8).range(..=10))]
     doublings: u8,
     /// The build to measure [default: dist/temper]
     #[arg(long, value_name = "FILE")]

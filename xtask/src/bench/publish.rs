@@ -41,6 +41,9 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
     let scenarios = scenario::all()?;
     let [results, repeated, mild] =
         [committed("results.json")?, committed("repeated.json")?, committed("mild-smt.json")?];
+    let report = report::text(&scenarios, &results)?;
+    let agreement = compare::agreement(&compare::pairs(&scenarios, &results, &repeated));
+    let results = results.with_repeat(repeated);
     let (measured, all_arms) = (results.of(&scenarios), Arm::value_variants());
     let mut headlines = measured.clone();
     headlines.retain(|(scenario, _)| README_SCENARIOS.contains(&scenario.name.as_str()));
@@ -53,10 +56,9 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
         ("harsh", overview(&measured, Rung::HARSH, all_arms)),
         ("tails", tails(&measured)),
         ("mild-smt", overview(&mild.of(&scenarios), Rung::TOP, all_arms)),
-        ("agreement", compare::agreement(&compare::pairs(&scenarios, &results, &repeated))),
+        ("agreement", agreement),
     ];
-    let mut pages =
-        vec![(source_file(FOLDER).join("report.md"), report::text(&scenarios, &results)?)];
+    let mut pages = vec![(source_file(FOLDER).join("report.md"), report)];
     for file in PAGES.map(source_file) {
         let text =
             fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;

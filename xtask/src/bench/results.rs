@@ -46,6 +46,10 @@ pub struct Series {
     #[serde(default)]
     pub threads_per_core: usize,
     pub samples: Vec<Sample>,
+    /// The same scenario in a second run. It shows what no interval can: a placement that lasted
+    /// for a whole window.
+    #[serde(skip)]
+    pub repeat: Option<Box<Series>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -74,6 +78,11 @@ impl Series {
     pub fn get(&self, cell: Cell, figure: Figure) -> Option<Estimate> {
         let sample = self.samples.iter().find(|sample| (sample.arm, sample.rung) == cell)?;
         sample.reading.figures.get(&figure).copied()
+    }
+
+    /// This run, and its repeat if it has one.
+    pub fn runs(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.repeat.as_deref())
     }
 
     pub fn has(&self, arm: Arm) -> bool {
@@ -145,6 +154,13 @@ impl Results {
             }
         }
         Ok(earlier)
+    }
+
+    pub fn with_repeat(mut self, mut repeat: Self) -> Self {
+        for (name, series) in &mut self.scenarios {
+            series.repeat = repeat.scenarios.remove(name).map(Box::new);
+        }
+        self
     }
 
     pub fn save(&self, file: &Path) -> Result<()> {

@@ -44,13 +44,19 @@ fn duration(micros: f64) -> String {
 }
 
 /// A latency, or a speed where 1 is the default kernel on an idle node. Under load, the neighbours'
-/// work follows in cores.
+/// work follows in cores. Where two runs are far apart, it gives both.
 fn score(scenario: &Scenario, series: &Series, cell @ (_, rung): Cell) -> Option<String> {
     let figure = scenario.score();
-    let own = match figure.is_latency() {
-        true => duration(series.get(cell, figure)?.value),
-        false => format!("{:.2}", series.speed(figure, cell, (Arm::Default, Rung::IDLE))?.value),
+    let value_in = |run: &Series| match figure.is_latency() {
+        true => Some(run.get(cell, figure)?.value),
+        false => Some(run.speed(figure, cell, (Arm::Default, Rung::IDLE))?.value),
     };
+    let text = |value| if figure.is_latency() { duration(value) } else { format!("{value:.2}") };
+    let value = value_in(series)?;
+    let repeated = series.repeat.as_deref().and_then(value_in).unwrap_or(value);
+    let (low, high) = (value.min(repeated), value.max(repeated));
+    let are_far_apart = high > low * (1.0 + 2.0 * figure.tolerance()) && text(low) != text(high);
+    let own = if are_far_apart { format!("{} to {}", text(low), text(high)) } else { text(value) };
     let cores = series.get(cell, Figure::NeighboursWork)?.value / 1000.0;
     Some(if rung == Rung::IDLE { own } else { format!("{own} ({cores:.1})") })
 }
@@ -69,18 +75,20 @@ pub fn overview(measured: &Measured, rung: Rung, arms: &[Arm]) -> String {
     table(&header, rows)
 }
 
-/// For each scenario in which a rival is ahead of our best arm, the rung where it leads by most.
+/// For each scenario in which a rival is ahead of our best arm in any run, the rung where it leads
+/// by most.
 pub fn where_we_trail(measured: &Measured) -> String {
     let row = |&(scenario, series): &(&Scenario, &Series)| {
         let figure = scenario.score();
-        let deficit = |rung| {
-            let rival = series.best_rival(figure, rung)?;
-            let ratio = series.speed(figure, (scenario.best, rung), (rival, rung))?;
+        let deficit = |run: &Series, rung| {
+            let rival = run.best_rival(figure, rung)?;
+            let ratio = run.speed(figure, (scenario.best, rung), (rival, rung))?;
             // The margin of a maximum is no confidence interval, so it must not excuse one.
             let at_best = if figure == Figure::Longest { ratio.value } else { ratio.high() };
             (at_best < LEVEL).then_some((rung, rival, ratio.value))
         };
-        let deficits = Rung::ENDS.into_iter().filter_map(deficit);
+        let deficits =
+            series.runs().flat_map(|run| Rung::ENDS.map(|rung| deficit(run, rung))).flatten();
         let (rung, rival, ratio) = deficits.min_by(|one, other| one.2.total_cmp(&other.2))?;
         Some(vec![
             scenario.name.clone(),
@@ -96,11 +104,14 @@ pub fn where_we_trail(measured: &Measured) -> String {
     table(&header, measured.iter().filter_map(row))
 }
 
-/// The cells in which our best arm is ahead of scx_layered for both sides, beyond the intervals.
+/// The cells in which our best arm is ahead of scx_layered for both sides, beyond the intervals
+/// and in every run.
 pub fn ahead_of_layered(measured: &Measured) -> String {
     let row = |scenario: &Scenario, series: &Series, rung| {
         let (ours, its) = ((scenario.best, rung), (Arm::Layered, rung));
-        let leads = |figure| series.speed(figure, ours, its).is_some_and(|it| it.low() > 1.0);
+        let leads = |figure| {
+            series.runs().all(|run| run.speed(figure, ours, its).is_some_and(|it| it.low() > 1.0))
+        };
         let cells = [score(scenario, series, ours)?, score(scenario, series, its)?];
         let row = [scenario.name.clone(), rung.to_string()].into_iter().chain(cells).collect();
         (leads(scenario.score()) && leads(Figure::NeighboursWork)).then_some(row)
@@ -178,26 +189,42 @@ mod tests {
     use super::*;
     use crate::bench::{results::series, scenario};
 
-    /// The barrier's row, given our rate and that of `cpu.idle` where the default kernel's is 100.
-    fn trailing(ours: [f64; 2], cpu_idle: [f64; 2]) -> Option<String> {
+    /// A run of the barrier, with our rate and that of scx_layered where the default kernel's is 100.
+    fn run(ours: [f64; 2], layered: [f64; 2]) -> Series {
         let cells = [
             ((Arm::Default, Rung::IDLE), [100.0, 0.0]),
             ((Arm::Tier, Rung::HARSH), ours),
-            ((Arm::CpuIdle, Rung::HARSH), cpu_idle),
+            ((Arm::Layered, Rung::HARSH), layered),
         ];
         let mut series = series(Figure::Rate, &cells);
-        for sample in &mut series.samples {
-            sample.reading.figures.insert(Figure::NeighboursWork, [1500.0, 0.0].into());
+        for (sample, work) in series.samples.iter_mut().zip([0.0, 1500.0, 1000.0]) {
+            sample.reading.figures.insert(Figure::NeighboursWork, [work, 0.0].into());
         }
-        let table = where_we_trail(&[(&scenario::named("barrier"), &series)]);
+        series
+    }
+
+    fn first_row(table: fn(&Measured) -> String, series: &Series) -> Option<String> {
+        let table = table(&[(&scenario::named("barrier"), series)]);
         table.lines().nth(2).map(|row| row.split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
     #[test]
     fn a_rival_is_named_when_it_leads_beyond_the_interval() {
-        let row = "| barrier | harsh-16 | 0.60 (1.5) | `cpu.idle` | 0.80 (1.5) | 0.75 |";
+        let trailing = |ours, layered| first_row(where_we_trail, &run(ours, layered));
+        let row = "| barrier | harsh-16 | 0.60 (1.5) | `scx_layered` | 0.80 (1.0) | 0.75 |";
         assert_eq!(trailing([60.0, 1.0], [80.0, 1.0]).as_deref(), Some(row));
         assert_eq!(trailing([77.0, 5.0], [80.0, 1.0]), None);
         assert_eq!(trailing([80.0, 1.0], [60.0, 1.0]), None);
+    }
+
+    #[test]
+    fn a_rival_that_was_unlucky_in_one_run_is_judged_by_both() {
+        let mut series = run([90.0, 0.0], [50.0, 0.0]);
+        assert!(first_row(ahead_of_layered, &series).is_some());
+
+        series.repeat = Some(run([88.0, 0.0], [100.0, 0.0]).into());
+        assert_eq!(first_row(ahead_of_layered, &series), None);
+        let row = "| barrier | harsh-16 | 0.90 (1.5) | `scx_layered` | 0.50 to 1.00 (1.0) | 0.88 |";
+        assert_eq!(first_row(where_we_trail, &series).as_deref(), Some(row));
     }
 }
