@@ -81,6 +81,22 @@ pub struct Throttling {
     pub throttled_ns: u64,
 }
 
+impl Throttling {
+    /// Returns what was counted after `before`.
+    pub fn since(&self, before: &Self) -> Self {
+        Self {
+            periods: self.periods.saturating_sub(before.periods),
+            throttled_periods: self.throttled_periods.saturating_sub(before.throttled_periods),
+            throttled_ns: self.throttled_ns.saturating_sub(before.throttled_ns),
+        }
+    }
+
+    /// Returns the share of the periods in which the quota ran out.
+    pub fn share_of_periods(&self) -> f64 {
+        (self.throttled_periods as f64 / self.periods.max(1) as f64).min(1.0)
+    }
+}
+
 /// The percentages of the last 10 seconds in which some of a cgroup's threads, or all of them,
 /// waited for a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,10 +6,11 @@ use super::attribution::pod_of;
 use crate::{
     model::{
         counters::{CounterSource, Counters, Pressure, Throttling},
+        millicores::Millicores,
         thread::{Thread, Tid},
     },
     policy::{
-        findings::{Activity, Window},
+        findings::{Activity, Window, binding_throttling},
         placement::PlacedContainer,
     },
     sys::{cgroup, threads},
@@ -30,7 +31,9 @@ pub enum Depth {
 pub struct Reading {
     at: Instant,
     ran_ns: u64,
+    limit: Option<Millicores>,
     throttling: Throttling,
+    pod_throttling: Throttling,
     pub pressure: Option<Pressure>,
     counters: Option<Counters>,
     /// The threads in the order of their numbers, if they were read.
@@ -54,11 +57,10 @@ impl Reading {
             let pod = cgroup::folder(pod_of(placed.cgroup.as_ref()?)?);
             Some(cgroup::or_log(cgroup::cpu_stat(&pod))?.1)
         };
-        let throttling = match (counters, placed.resolved.container.limit) {
-            // While the scheduler runs, it enforces the limit and the cgroup counts nothing.
-            (Some(counters), _) => counters.throttling,
-            (None, Some(_)) => throttling,
-            (None, None) => of_pod().unwrap_or(throttling),
+        let (throttling, pod_throttling) = match counters {
+            // While the scheduler runs, it enforces both limits and the cgroups count nothing.
+            Some(counters) => (counters.throttling, Throttling::default()),
+            None => (throttling, of_pod().unwrap_or_default()),
         };
         let threads = (depth >= Depth::Threads).then(|| threads::in_cgroup(&folder));
         let everything = depth == Depth::Everything;
@@ -66,7 +68,9 @@ impl Reading {
         Some(Self {
             at,
             ran_ns,
+            limit: placed.resolved.container.limit.map(|limit| limit.rate),
             throttling,
+            pod_throttling,
             pressure: everything.then(|| cgroup::or_log(cgroup::pressure(&folder))).flatten(),
             counters: counters.map(|counters| counters.threads),
             thread_counters: counted
@@ -90,23 +94,31 @@ impl Reading {
         });
         let waited_ns = threads.iter().flatten().map(|(thread, _)| thread.waited_ns).sum();
         let counters = self.counters.zip(before.counters).map(|(now, then)| now.since(&then));
+        let seconds = self.at.duration_since(before.at).as_secs_f64().max(1e-3);
+        let container =
+            Activity::new(self.ran_ns.saturating_sub(before.ran_ns), waited_ns, counters);
         // The scheduler's counts and the cgroup's cannot be compared, if it came or went meanwhile.
-        let is_same_source = self.counters.is_some() == before.counters.is_some();
-        let gain = |field: fn(&Throttling) -> u64| match is_same_source {
-            true => field(&self.throttling).saturating_sub(field(&before.throttling)) as f64,
-            false => 0.0,
+        let throttling = match self.counters.is_some() == before.counters.is_some() {
+            true => binding_throttling(
+                self.throttling.since(&before.throttling),
+                self.pod_throttling.since(&before.pod_throttling),
+                self.limit,
+                container.cpu_seconds / seconds,
+            ),
+            false => Throttling::default(),
         };
-        let throttled = gain(|it| it.throttled_ns);
+        let seconds_of = |ns: u64| ns as f64 / 1e9;
         Window {
-            seconds: self.at.duration_since(before.at).as_secs_f64().max(1e-3),
+            seconds,
             container: Activity {
-                throttled_seconds: Some(throttled / 1e9),
-                ..Activity::new(self.ran_ns.saturating_sub(before.ran_ns), waited_ns, counters)
+                throttled_seconds: Some(seconds_of(throttling.throttled_ns)),
+                ..container
             },
             threads,
-            throttled_thread_seconds: counters.map_or(throttled, |it| it.throttled_ns as f64) / 1e9,
-            throttled_periods: (gain(|it| it.throttled_periods) / gain(|it| it.periods).max(1.0))
-                .min(1.0),
+            throttled_thread_seconds: seconds_of(
+                counters.map_or(throttling.throttled_ns, |it| it.throttled_ns),
+            ),
+            throttled_periods: throttling.share_of_periods(),
         }
     }
 }

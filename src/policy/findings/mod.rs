@@ -7,6 +7,7 @@ mod neighbours;
 #[cfg(test)]
 mod tests;
 mod thread_pools;
+mod throttling;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,6 +17,7 @@ pub use self::{
     activity::{Activity, Window},
     estimate::{Estimate, NodeLoad, Usage, in_cpus},
     losses::{Cause, Charge, Culprit, Losses, Times, Traced},
+    throttling::binding_throttling,
 };
 use super::placement::PlacedContainer;
 use crate::{
