@@ -23,7 +23,8 @@ fn interrupts_on_owned_cpus(guest: &Guest) -> Result<f64> {
         )
     };
     let before = count()?;
-    guest.sh("yes | head -c 2000000")?;
+    // A busy host takes more data for each interrupt, up to about 64 KB.
+    guest.sh("yes | head -c 5000000")?;
     Ok(count()? - before)
 }
 
