@@ -79,10 +79,9 @@ impl Arm {
         matches!(self, Self::Tier | Self::Profile | Self::LendIdle)
     }
 
-    /// A profile needs time to find the hottest threads, and scx_layered to size its layers.
+    /// A profile needs time to find the hottest threads.
     pub fn warm_up(self) -> Duration {
-        let watches_first = matches!(self, Self::Profile | Self::LendIdle | Self::Layered);
-        Duration::from_millis(if watches_first { 1500 } else { 0 })
+        Duration::from_millis(if matches!(self, Self::Profile | Self::LendIdle) { 1500 } else { 0 })
     }
 
     /// `layers` is the config for scx_layered.

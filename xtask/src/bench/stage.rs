@@ -98,9 +98,6 @@ impl<'a> Stage<'a> {
         let on_eight = settings.neighbour_millicores.unwrap_or(self.scenario.neighbour_millicores);
         let millicores = (on_eight * self.cores.cpus() as u32 / 8).min(1000);
         let window_ms = self.scenario.window_ms;
-        // The kernel's load tracking needs about 200 ms to follow a change. Harsh neighbours wake
-        // all their threads at once, and its balancer takes longer to spread those.
-        let least_settling_ms = if rung.is_harsh { 1000 } else { 400 };
         Request {
             workload: self.workload.cgroup().into(),
             neighbours: self
@@ -110,7 +107,8 @@ impl<'a> Stage<'a> {
                 .map(|pod| pod.cgroup().into())
                 .collect(),
             demand: if rung.is_harsh { Demand::Unbounded } else { Demand::Millicores(millicores) },
-            settling_ms: (window_ms / 4).max(least_settling_ms).max(self.scenario.settling_ms),
+            // The kernel's load tracking needs about 200 ms to follow a change.
+            settling_ms: (window_ms / 4).max(200).max(self.scenario.settling_ms),
             shortest_ms: window_ms,
             longest_ms: window_ms << settings.doublings,
             score: self.scenario.score(),
