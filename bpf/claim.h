@@ -3,7 +3,8 @@
  * Claims on whole cores. A `critical` thread that runs beside a busy sibling loses up to half its
  * speed, so it claims its core, and `low` and `background` leave the other CPUs of that core idle.
  * Its claim outlasts a short sleep, so that threads that meet at a barrier each keep their core.
- * An unbound kernel thread claims its core too, but only while it runs.
+ * An unbound kernel thread claims its core too, but only while it runs, and so does a thread of a
+ * `high` container with a profile.
  */
 #pragma once
 
@@ -13,7 +14,7 @@
 #define BRIEF_SLEEP (500 * US)
 /* If it sleeps for longer after all, this is the most that its core stays idle for. */
 #define CLAIM_AFTER_SLEEP (2 * MS)
-/* A kernel thread with shorter runs would be gone before its sibling had been cleared. */
+/* A thread with shorter runs would be gone before its sibling had been cleared. */
 #define RUN_WORTH_A_CLAIM (50 * US)
 
 /* Returns whether this CPU's thread has claimed the core. */
@@ -58,14 +59,26 @@ static __always_inline bool may_claim(u32 group, u32 rank, bool is_hot)
 }
 
 /*
- * Returns whether an unbound kernel thread should claim the core that it has been given. A pod may
- * be waiting for what it encrypts or journals, and the fence leaves it fewer idle cores than the
- * default scheduler would. Its group's request bounds what `low` and `background` lose by this.
+ * Returns whether a thread should claim the core that it has been given, for as long as it runs.
+ *
+ * An unbound kernel thread does, because a pod may be waiting for what it encrypts or journals, and
+ * the fence leaves it fewer idle cores than the default scheduler would. Its group's request bounds
+ * what `low` and `background` lose by this.
  */
-static __always_inline bool claims_as_kernel_thread(const struct task_state *task, u32 rank)
+static __always_inline bool claims_while_running(const struct task_state *task, u32 rank)
 {
-	return task->group == KERNEL_GROUP && rank < RANK_NORMAL_FLOOR &&
-	       task->longest_run >= RUN_WORTH_A_CLAIM;
+	return task->longest_run >= RUN_WORTH_A_CLAIM &&
+	       (task->group == KERNEL_GROUP ? rank < RANK_NORMAL_FLOOR
+					    : group_spec(task->group)->claims_while_running);
+}
+
+/*
+ * Returns whether the running thread has a claim that it should hold on to. A group that claims
+ * with any number of threads gains no advantage by it over anything but `low` and `background`.
+ */
+static __always_inline bool has_firm_claim(u32 group, s32 cpu)
+{
+	return has_claim(cpu) && !group_spec(group)->claims_while_running;
 }
 
 /*

@@ -84,6 +84,9 @@ struct group_spec {
 	/* Some of its threads may be kept to fewer CPUs than their affinity; affinity.h says which.
 	 */
 	u8 narrows_affinity;
+	/* However many threads it has, each claims whichever core it runs on, until it stops. */
+	u8 claims_while_running;
+	u8 padding[7];
 };
 
 /* What user space has decided for one thread. */

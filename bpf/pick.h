@@ -334,7 +334,8 @@ static __always_inline int pick_group(s32 cpu, u32 current)
 
 		if (!consider(cpu, &candidate))
 			retry_at_release(cpu, current);
-		state->defends_claim = state->best.rank != RANK_NONE && has_claim(cpu);
+		state->defends_claim =
+			state->best.rank != RANK_NONE && has_firm_claim(current, cpu);
 	}
 	if (owner != SYSTEM_GROUP) {
 		consider_owner(cpu, owner);

@@ -191,6 +191,8 @@ static __always_inline u64 choices_for(const struct task_state *task, const stru
 		return choices;
 	if (may_claim(task->group, search->rank, task->is_hot))
 		choices |= BIT(UNRESERVED_CORE) | BIT(CLEARABLE_CORE);
+	else if (spec->claims_while_running)
+		choices |= BIT(CLEARABLE_CORE);
 	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & task->domains))
 		return choices;
 	if (search->is_running || (hinted(HAS_IDLE_CORE) & search->domains))
@@ -323,7 +325,7 @@ global bool has_better_cpu(struct task_state *task __arg_nonnull, s32 cpu, u64 n
 		task->misplaced_slices = 0;
 		return false;
 	}
-	if (has_claim(cpu) && is_shared(cpu) && !gives_up_claim(task, better))
+	if (has_firm_claim(task->group, cpu) && is_shared(cpu) && !gives_up_claim(task, better))
 		return false;
 
 	/* Siblings tick together, and only one of them needs to leave. */

@@ -97,7 +97,7 @@ global int begin_turn(struct task_struct *p __arg_trusted, struct task_state *ta
 	publish_rank(cpu, rank);
 	if (is_low_tier(tier))
 		set_hint(RUNS_LOW_TIERS, domain);
-	if (may_claim(group, rank, task->is_hot) || claims_as_kernel_thread(task, rank) ||
+	if (may_claim(group, rank, task->is_hot) || claims_while_running(task, rank) ||
 	    (owns(group, cpu) && is_lent(cpu)))
 		claim_core(cpu);
 	else if (has_claim(cpu))
@@ -247,7 +247,8 @@ static __always_inline void task_stops(struct task_struct *p, struct task_state 
 		if (state->has_successor)
 			return;
 		task->slept_at = bpf_ktime_get_ns();
-		if (task->sleeps_briefly && has_claim(cpu) && task->group != KERNEL_GROUP)
+		if (task->sleeps_briefly && has_firm_claim(task->group, cpu) &&
+		    task->group != KERNEL_GROUP)
 			state->claimed_until = task->slept_at + CLAIM_AFTER_SLEEP;
 		if (has_blocked(p, task))
 			state->blocked_at = task->slept_at;

@@ -73,6 +73,9 @@ pub struct Group {
     pub promise: Millicores,
     /// How many of its threads may each take a whole core.
     pub spread: u32,
+    /// Each of its threads keeps `low` and `background` off its core while it runs. They lose
+    /// more than it gains, so a tier alone does not ask for this.
+    pub claims_while_running: bool,
     pub limit: Option<Limit>,
     /// How much unused quota its limit saves beyond one period's.
     pub burst: Duration,
@@ -107,6 +110,7 @@ impl Group {
             shares: request.shares(),
             promise: if tier.is_below_normal() { Millicores::ZERO } else { request },
             spread: if tier == Tier::Critical { request.whole_cpus() } else { 0 },
+            claims_while_running: false,
             limit: None,
             burst: Duration::ZERO,
             owned: CpuSet::default(),
@@ -168,6 +172,7 @@ pub fn build<'a>(enforcement: &Enforcement, scan: &'a CgroupScan) -> Groups {
             owned: container.owned.clone(),
             near: container.near.clone(),
             has_roles: container.has_profile || container.has_ranks,
+            claims_while_running: container.has_profile && container.tier == Tier::High,
             has_ranks: container.has_ranks,
             is_confined: container.needs_confining,
             has_dedicated_cpus: container.has_exclusive_threads,
@@ -298,6 +303,18 @@ mod tests {
         let groups = groups_for(vec![owner, enforced("podb", "b", Tier::Low, 900)], &[]);
         assert_eq!(promises(&groups), [500, 100, 500, 0]);
         assert_eq!((groups.groups[2].spread, groups.groups[3].shares), (3, 921));
+    }
+
+    #[test]
+    fn only_high_with_a_profile_claims_while_running() {
+        let claims = |tier, has_profile| {
+            let container = EnforcedContainer { has_profile, ..enforced("poda", "a", tier, 500) };
+            groups_for(vec![container], &[]).groups[2].claims_while_running
+        };
+        assert!(claims(Tier::High, true));
+        assert!(!claims(Tier::High, false));
+        assert!(!claims(Tier::Normal, true));
+        assert!(!claims(Tier::Critical, true));
     }
 
     #[test]

@@ -259,6 +259,8 @@ impl<'a> Loaded<'a> {
             owned_domains: layout::touching(&self.domains, &group.owned),
             near_domains: layout::touching(&self.domains, &group.near),
             has_roles: group.has_roles.into(),
+            claims_while_running: group.claims_while_running.into(),
+            padding: Default::default(),
             has_dedicated_cpus: group.has_dedicated_cpus.into(),
             is_confined: group.is_confined.into(),
             narrows_affinity: (group.is_confined || group.has_ranks).into(),

@@ -79,6 +79,38 @@ TEST(a_kernel_thread_has_its_core_to_itself_only_while_it_runs)
 	expect_near(millicores(neighbours), 3500);
 }
 
+TEST(high_with_a_profile_keeps_neighbours_off_its_cores_only_while_it_runs)
+{
+	struct thread *two;
+	u32 neighbours;
+
+	attach_cores(4, 2);
+	neighbours = add_group(.tier = TIER_BACKGROUND);
+	spawn(neighbours, 16);
+	two = spawn(add_group(.tier = TIER_HIGH, .request = 100, .claims_while_running = 1), 2,
+		    .run = 400 * US, .sleep = 400 * US);
+	measure(SECOND, SECOND);
+	expect_at_least(percent_alone_on_core(&two[0]), 95);
+	expect_at_least(percent_alone_on_core(&two[1]), 95);
+	expect_near(millicores(neighbours), 6000);
+}
+
+TEST(high_with_a_profile_shares_with_its_own_tier_evenly)
+{
+	u32 profiled, plain, neighbours;
+
+	attach_cores(4, 2);
+	profiled = add_group(.tier = TIER_HIGH, .request = 500, .claims_while_running = 1);
+	plain = add_group(.tier = TIER_HIGH, .request = 500);
+	neighbours = add_group(.tier = TIER_BACKGROUND);
+	spawn(profiled, 12);
+	spawn(plain, 12);
+	spawn(neighbours, 4);
+	measure(SECOND, 5 * SECOND);
+	expect_near(millicores(profiled), millicores(plain));
+	expect_near(millicores(neighbours), 80);
+}
+
 TEST(a_brief_kernel_thread_clears_no_sibling)
 {
 	u32 neighbours;

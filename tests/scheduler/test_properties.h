@@ -42,6 +42,7 @@ static void build_random_node(bool is_plain)
 		spec.spread = is_owner || spec.tier == TIER_CRITICAL ? 1 : 0;
 		spec.is_confined = is_owner && !random_below(3);
 		spec.has_roles = !random_below(3);
+		spec.claims_while_running = spec.has_roles && spec.tier == TIER_HIGH;
 		spec.narrows_affinity = spec.is_confined || spec.has_roles;
 		group = add_group_with(spec);
 		if (is_owner) {

@@ -38,6 +38,16 @@ pub fn a_brief_helper_lets_no_neighbour_beside_a_hot_thread(guest: &Guest) -> Re
     expect("% of the neighbour's work on that thread's sibling", beside, ..1.0)
 }
 
+pub fn high_with_a_profile_keeps_neighbours_off_its_core(guest: &Guest) -> Result<()> {
+    let noise = guest.run_pod(&pod("noise", "background", "idle", 75))?;
+    let trainer = pod("trainer", "high", "idle", 1000).annotate("profile", "pytorch");
+    let trainer = guest.run_pod(&trainer)?;
+    guest.sh(&format!("taskset -cp 4 $$; {}", trainer.main().background_command("spin 1")))?;
+    let work = guest.probe(noise.main(), "roam 2 12 --counts")?;
+    let beside = 100.0 * work.get(5).unwrap_or(&0.0) / work.iter().sum::<f64>();
+    expect("% of the neighbour's work on its thread's sibling", beside, ..1.0)
+}
+
 fn cpus_visited(guest: &Guest, container: &Container) -> Result<Vec<usize>> {
     Ok(guest.probe(container, "roam 1 12")?.iter().map(|&cpu| cpu as usize).collect())
 }

@@ -126,6 +126,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
             cases![
                 fence::hot_threads_spread_over_cores,
                 fence::a_brief_helper_lets_no_neighbour_beside_a_hot_thread,
+                fence::high_with_a_profile_keeps_neighbours_off_its_core,
                 fence::strangers_stay_off_owned_cores,
                 fence::a_lent_core_is_cleared_whole,
                 profiles::exclusive_threads_keep_a_core_each,
