@@ -105,12 +105,13 @@ pub fn where_we_trail(measured: &Measured) -> String {
 }
 
 /// The cells in which our best arm is ahead of scx_layered for both sides, beyond the intervals
-/// and in every run.
+/// and in every run that measured both.
 pub fn ahead_of_layered(measured: &Measured) -> String {
     let row = |scenario: &Scenario, series: &Series, rung| {
         let (ours, its) = ((scenario.best, rung), (Arm::Layered, rung));
         let leads = |figure| {
-            series.runs().all(|run| run.speed(figure, ours, its).is_some_and(|it| it.low() > 1.0))
+            let mut runs = series.runs().filter(|run| run.has(ours.0) && run.has(its.0));
+            runs.all(|run| run.speed(figure, ours, its).is_some_and(|it| it.low() > 1.0))
         };
         let cells = [score(scenario, series, ours)?, score(scenario, series, its)?];
         let row = [scenario.name.clone(), rung.to_string()].into_iter().chain(cells).collect();
@@ -215,6 +216,16 @@ mod tests {
         assert_eq!(trailing([60.0, 1.0], [80.0, 1.0]).as_deref(), Some(row));
         assert_eq!(trailing([77.0, 5.0], [80.0, 1.0]), None);
         assert_eq!(trailing([80.0, 1.0], [60.0, 1.0]), None);
+    }
+
+    #[test]
+    fn a_repeat_that_lacks_an_arm_takes_no_lead_away() {
+        for missing in [Arm::Tier, Arm::Layered] {
+            let [mut series, mut repeat] = [(); 2].map(|()| run([90.0, 0.0], [50.0, 0.0]));
+            repeat.samples.retain(|sample| sample.arm != missing);
+            series.repeat = Some(repeat.into());
+            assert!(first_row(ahead_of_layered, &series).is_some(), "without {missing}");
+        }
     }
 
     #[test]
