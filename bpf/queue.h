@@ -3,33 +3,12 @@
  * Where a task waits when it finds no CPU.
  *
  * Each group has a queue in each domain, ordered by its threads' virtual time. CPUs choose between
- * queues and not between tasks, so starting more threads gains a container nothing. Each domain
- * lists the queues that may hold tasks, in one bitmap for each tier and one for throttled groups.
+ * queues and not between tasks, so starting more threads gains a container nothing.
  */
 #pragma once
 
 #include "role.h"
-
-/* Throttled queues are looked at this often at least, in case user space has raised a limit. */
-#define THROTTLED_RECHECK (100 * MS)
-/* They return at multiples of this, so that one firing of the timer serves many. */
-#define RELISTING_STEP (MAX_LOOK_AHEAD / 2)
-
-static __always_inline u32 queue_number(u32 group, u32 domain)
-{
-	return domain * MAX_GROUPS + group;
-}
-
-static __always_inline struct queue *queue_at(u32 number)
-{
-	return bpf_map_lookup_elem(&queues, &number);
-}
-
-/* Returns the number of tasks, with those that are just joining and those that are about to run. */
-static __always_inline u32 queue_length(const struct queue *queue)
-{
-	return (u32)READ_ONCE(queue->cpus);
-}
+#include "throttled.h"
 
 /* Fits a set of a domain's CPUs into 32 bits. In a wider domain, two CPUs share each bit. */
 static __always_inline u32 fold_cpus(u64 mask)
@@ -53,96 +32,6 @@ static __always_inline bool queue_reaches(const struct queue *queue, u32 domain,
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
 	return queue_affinity(queue, domain, spec->domain) & spec->bit;
-}
-
-static __always_inline u64 *list_word(u32 domain, u32 list, u32 word)
-{
-	return &domain_state(domain)->lists[within(list * GROUP_WORDS + word, 8 * GROUP_WORDS)];
-}
-
-static __always_inline u64 *list_summary(u32 domain, u32 list)
-{
-	return &domain_state(domain)->list_summary[within(list, 8)];
-}
-
-/* Returns the first group of the list from `from` on, or NO_GROUP. */
-global u32 next_listed(u32 domain, u32 list, u32 from)
-{
-	while (from < nr_groups && may_loop()) {
-		u32 word = from / 64;
-		u64 bits = READ_ONCE(*list_word(domain, list, word)) & BITS_FROM(from);
-
-		if (bits)
-			return word * 64 + lowest_bit(bits);
-		from = (word + 1) * 64;
-		if (from % 128 || from >= nr_groups)
-			continue;
-		bits = READ_ONCE(*list_summary(domain, list)) & BITS_FROM(from / 128);
-		if (!bits)
-			break;
-		from = lowest_bit(bits) * 128;
-	}
-	return NO_GROUP;
-}
-
-/* Visits the groups of a list. `break` would leave only the innermost of these loops. */
-#define for_each_listed(group, domain, list)                                                       \
-	for_range(word, (nr_groups + 63) / 64)                                                     \
-		for (u64 left = READ_ONCE(*list_word(domain, list, word)), group;                  \
-		     left && may_loop() && (group = word * 64 + lowest_bit(left), true);           \
-		     left &= left - 1)
-
-/* Marks the group's part of the list as not empty, in the summary and in the hints. */
-static __always_inline void summarise(u32 group, u32 domain, u32 list)
-{
-	set_bits(list_summary(domain, list), BIT(group / 128));
-	if (list < TIER_LOW)
-		set_hint(HAS_UPPER_TIERS_WAITING, domain);
-	else if (list < NR_TIERS)
-		set_hint(HAS_LOW_TIERS_WAITING, domain);
-}
-
-/* Adds the group's queue to a list of its domain. */
-static __always_inline void list_queue(u32 group, u32 domain, u32 list)
-{
-	set_bits(list_word(domain, list, group / 64), BIT(group));
-	summarise(group, domain, list);
-}
-
-/*
- * Returns when a throttled group's queue should be back in its tier's list, or 0 if it need not
- * leave.
- *
- * A group with a CPU or more keeps running some thread, which would take all new credit if the
- * waiting ones were out of sight, so its queue returns early. A smaller group's returns a little
- * late, by an amount that varies so that no domain is always first. An owner's stays, as its
- * release depends on its runnable threads.
- */
-global u64 relisting_time(u32 group, u32 domain, u64 now)
-{
-	u64 release = release_time(group, false);
-
-	if (group_spec(group)->owned_domains)
-		return 0;
-	if (group_spec(tightest_limit(group))->limit >= 1000)
-		return max(release, MAX_LOOK_AHEAD) - MAX_LOOK_AHEAD;
-	/* Nobody knows when a running slice will end and give back what it has reserved. */
-	if (release <= now && release_time(group, true) > now)
-		return now + 1;
-	return release + (nr_domains > 1 ? look_ahead((s32)domain, now) : 0);
-}
-
-/* Lists the queue where no dispatch looks, and sets the domain's timer to bring it back then. */
-global int list_as_throttled(u32 group, u32 domain, u64 until, u64 now)
-{
-	u64 time = min(until, now + THROTTLED_RECHECK);
-	struct queue *queue = queue_at(queue_number(group, domain));
-
-	time = (time | (RELISTING_STEP - 1)) + 1;
-	if (queue)
-		queue->review_at = time;
-	list_queue(group, domain, THROTTLED_LIST);
-	return wake_domain_by(domain, time, now);
 }
 
 /* Takes one task off a queue's word. The last to leave also empties the union of affinities. */
@@ -296,24 +185,6 @@ global int wake_cpus_for_domain(u32 domain)
 			wake_cpu_for(queue_number(group, domain), bpf_ktime_get_ns());
 	}
 	return 0;
-}
-
-/*
- * Takes the queue off a list. The caller then lists it elsewhere, unless it sees it empty. Returns
- * true if that hid another queue for a moment.
- */
-global bool unlist_queue(u32 group, u32 domain, u32 list)
-{
-	u64 *word = list_word(domain, list, group / 64);
-	u64 *pair = list_word(domain, list, (group / 64) ^ 1);
-
-	clear_bits(word, BIT(group));
-	if ((READ_ONCE(*word) | READ_ONCE(*pair)) ||
-	    !clear_bits(list_summary(domain, list), BIT(group / 128)) ||
-	    !(READ_ONCE(*word) | READ_ONCE(*pair)))
-		return false;
-	summarise(group, domain, list);
-	return true;
 }
 
 /* Creates the DSQs of a range of groups. They are never destroyed, since slots are used again. */

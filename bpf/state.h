@@ -139,6 +139,9 @@ struct group_state {
 
 	/* The virtual time that its threads have reached. */
 	u64 task_clock cache_aligned;
+	/* Which of its queues was last listed as throttled, and until when. */
+	u64 last_relisting;
+	u32 last_throttled_domain;
 	/* These three are kept only for groups that may claim cores. */
 	u64 queued_domains;
 	u32 nr_runnable;

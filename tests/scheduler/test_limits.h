@@ -29,6 +29,8 @@ static const struct {
 	{ { 1, 1, 4, 2 }, 1000, 16, 100, 100, 16 },  { { 1, 1, 4, 2 }, 250, 16, 10, 100, 16 },
 	{ { 1, 1, 4, 2 }, 250, 16, 500, 20, 16 },    { { 2, 6, 8, 2 }, 250, 192, 100, 100, 0 },
 	{ { 2, 6, 8, 2 }, 250, 192, 100, 100, 200 }, { { 2, 6, 8, 2 }, 250, 192, 4000, 100, 200 },
+	{ { 2, 2, 2, 2 }, 250, 16, 10, 100, 16 },    { { 2, 2, 2, 2 }, 250, 16, 500, 20, 16 },
+	{ { 2, 2, 2, 2 }, 100, 16, 100, 100, 16 },   { { 2, 2, 2, 2 }, 1000, 3, 900, 100, 0 },
 };
 
 TEST_TABLE(a_limit_holds_and_its_container_runs_in_every_period, limit_cases)
@@ -61,6 +63,23 @@ TEST(a_pod_limit_binds_its_containers_together)
 	expect_near(millicores(few) + millicores(many), 700);
 	/* With CPUs to spare, the default kernel would split it by their numbers of threads. */
 	expect_between(millicores(few), 140, 350);
+}
+
+/* In the second case, the limit is their pod's. */
+TEST_CASES(threads_that_sleep_in_several_domains_get_their_whole_limit, 2)
+{
+	u32 pod, group;
+	struct thread *first;
+
+	attach((struct machine){ 2, 3, 1, 2 });
+	pod = add_group(.tier = TIER_NORMAL, .limit = number ? 200 : 4000);
+	group = add_group(.tier = TIER_NORMAL, .parent = pod, .limit = number ? 0 : 200);
+	first = spawn(group, nr_domains, .run = MS, .sleep = 6 * MS);
+	for (s32 domain = 0; domain < (s32)nr_domains; domain++)
+		pin(&first[domain], 2 * domain, 2 * domain + 1);
+	measure(SECOND, 8 * SECOND);
+	expect_near(millicores(group), 200);
+	expect_at_most(longest_wait_ms(group), 300);
 }
 
 TEST(threads_that_pass_messages_cannot_slip_past_a_limit)
@@ -102,13 +121,27 @@ TEST(an_owner_exceeds_its_limit_on_its_own_cores_and_nowhere_else)
 	expect_near(millicores(owner), 2000);
 }
 
-TEST(pinned_threads_of_a_throttled_container_each_get_a_part)
-{
-	struct thread *pinned;
+static const struct {
+	struct machine machine;
+	u32 hz, limit;
+} pinned_cases[] = {
+	{ { 1, 1, 4, 1 }, 250, 200 }, { { 1, 2, 1, 1 }, 250, 200 },  { { 1, 2, 1, 1 }, 250, 50 },
+	{ { 1, 2, 1, 1 }, 100, 800 }, { { 2, 2, 1, 1 }, 1000, 200 }, { { 2, 2, 1, 1 }, 250, 800 },
+	{ { 2, 2, 1, 1 }, 250, 50 },  { { 2, 6, 1, 1 }, 250, 200 },  { { 2, 6, 1, 1 }, 250, 800 },
+};
 
-	attach_cores(4, 1);
-	pinned = spawn(add_group(.tier = TIER_NORMAL, .limit = 200), 4);
+TEST_TABLE(pinned_threads_of_a_throttled_container_each_get_a_part, pinned_cases)
+{
+	typeof(*pinned_cases) it = pinned_cases[number];
+	struct thread *pinned;
+	double even;
+
+	tick_ns = SECOND / it.hz;
+	attach(it.machine);
+	even = (double)it.limit / nr_cpus;
+	pinned = spawn(add_group(.tier = TIER_NORMAL, .limit = it.limit), nr_cpus);
 	for_each_cpu(cpu) pin(&pinned[cpu], cpu, cpu);
 	measure(SECOND, 20 * SECOND);
-	for_each_cpu(cpu) expect_between(thread_millicores(&pinned[cpu]), 25, 75);
+	expect_near(millicores(pinned->group), it.limit);
+	for_each_cpu(cpu) expect_between(thread_millicores(&pinned[cpu]), even / 2, even * 1.5);
 }
