@@ -139,7 +139,7 @@ static __always_inline void watch_claims(u32 domain, u64 now)
 {
 	const struct domain_spec *spec = domain_spec(domain);
 
-	if ((claimed_by_sleepers(domain) & (spec->shared | spec->lent)) &&
-	    hinted(HAS_LOW_TIERS_WAITING))
+	if (hinted(HAS_LOW_TIERS_WAITING) &&
+	    (claimed_by_sleepers(domain) & (spec->shared | spec->lent)))
 		wake_domain_by(domain, now + CLAIM_AFTER_SLEEP, now);
 }

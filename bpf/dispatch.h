@@ -189,13 +189,13 @@ static __always_inline bool continue_turn(s32 cpu, u64 now)
 {
 	const struct cpu_state *state = cpu_state(cpu);
 	u32 domain = cpu_spec(cpu)->domain, number = queue_number(state->group, domain);
-	struct queue *queue;
+	struct queue *queue = queue_at(number);
 
-	if (!state->in_turn || now >= state->turn_end || state->cpu_queue_length ||
-	    state->blocked_at || state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
+	if (!queue || !queue_length(queue) || !state->in_turn || now >= state->turn_end ||
+	    state->cpu_queue_length || state->blocked_at ||
+	    state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
 		return false;
-	queue = queue_at(number);
-	if (!queue || !queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
+	if (!queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
 	    !take_from_queue(number, cpu))
 		return false;
 	queue->served_at = now;
@@ -298,13 +298,22 @@ static __always_inline void keep_clock_running(s32 cpu)
 		scx_bpf_kick_cpu(cpu, 0);
 }
 
+/* Returns the time. If `prev` has just gone to sleep, the clock was read for that a moment ago. */
+static __always_inline u64 dispatch_time(struct cpu_state *state, const struct task_struct *prev)
+{
+	u64 slept_at = state->slept_at;
+
+	state->slept_at = 0;
+	return slept_at && prev && prev->pid == state->pid ? slept_at : bpf_ktime_get_ns();
+}
+
 /* Decides what the CPU runs next. `prev` is the task that it has been running, if any. */
 static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	bool runnable = prev && (prev->scx.flags & SCX_TASK_QUEUED);
 	struct task_state *task = prev && runnable ? task_state(prev) : NULL;
-	u64 now = bpf_ktime_get_ns();
+	u64 now = dispatch_time(state, prev);
 	int outcome = NOTHING;
 
 	if (!runnable && continue_turn(cpu, now))
@@ -323,6 +332,7 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 		if (!is_per_cpu_kthread(prev))
 			account(prev, task, cpu, true);
 		refresh_task(prev, task);
+		recount_runnable(task);
 		/* Such a task needs no rank. It takes every other turn, or every turn if alone. */
 		if (skips_queues(prev))
 			task = NULL;

@@ -87,8 +87,11 @@ static __always_inline u64 open_to(u32 domain, u32 tier)
 /* Returns whether what the hint says of the domain is true at this moment. */
 static __always_inline bool hint_holds(enum hint hint, u32 domain)
 {
-	const struct domain_spec *spec = domain_spec(domain);
-	const struct domain_state *state = domain_state(domain);
+	/* The index of a machine's only domain needs no masking. */
+	const struct domain_spec *spec =
+		__builtin_constant_p(domain) ? &domain_specs[domain] : domain_spec(domain);
+	const struct domain_state *state =
+		__builtin_constant_p(domain) ? &domains[domain] : domain_state(domain);
 	const volatile u64 *summary = state->list_summary;
 
 	switch (hint) {

@@ -215,6 +215,8 @@ struct cpu_state {
 	u64 rescue_clock;
 	/* When a kernel thread blocked here, until the suspects have had their rescues. */
 	u64 blocked_at;
+	/* When its task went to sleep, until the next dispatch or task. */
+	u64 slept_at;
 
 	/* Other CPUs read or write the fields below. */
 

@@ -99,6 +99,20 @@ static __always_inline void uncount_runnable(struct task_state *task)
 	task->runnable_in = 0;
 }
 
+/* Makes sure that a runnable task is counted in its present group, and as hot if it is. */
+static __always_inline void recount_runnable(struct task_state *task)
+{
+	u32 runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
+	bool is_hot = task->recent_runtime >= HOT;
+
+	if (task->runnable_in == runnable_in && task->is_hot == is_hot)
+		return;
+	count_runnable(task, -1);
+	task->runnable_in = runnable_in;
+	task->is_hot = is_hot;
+	count_runnable(task, 1);
+}
+
 /* Reads what user space has decided for the thread, if its group has roles. */
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
 {
@@ -137,22 +151,14 @@ static __always_inline void inherit_gpu(struct task_struct *child)
 		role->gpu_domains = gpu_domains;
 }
 
-/* Brings a runnable task up to date with its cgroup, its affinity and user space's changes. */
+/* Brings a task up to date with its cgroup, its affinity and user space's changes. */
 static __always_inline void refresh_task(struct task_struct *p, struct task_state *task)
 {
-	bool is_hot = task->recent_runtime >= HOT;
-	u32 runnable_in;
-
 	if (task->generation != generation || task->cgroup_id != p->cgroups->dfl_cgrp->kn->id)
 		look_up_task(p, task);
-	read_role(p, task);
-	runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
-	if (task->runnable_in == runnable_in && task->is_hot == is_hot)
+	else if (!group_spec(task->group)->has_roles)
 		return;
-	count_runnable(task, -1);
-	task->runnable_in = runnable_in;
-	task->is_hot = is_hot;
-	count_runnable(task, 1);
+	read_role(p, task);
 }
 
 /* Records how the task ran before it went to sleep, and how it sleeps. */

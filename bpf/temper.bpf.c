@@ -43,6 +43,7 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
 	} else {
 		refresh_task(p, task);
+		recount_runnable(task);
 		enqueue(p, task, cpu, flags & SCX_ENQ_WAKEUP);
 		task->note = (struct enqueue_note){};
 	}

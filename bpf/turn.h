@@ -166,7 +166,7 @@ static __always_inline void start_slice(struct task_struct *p, struct task_state
 	state->longest_run = task->longest_run;
 	state->is_running = true;
 	state->interrupted = state->has_successor = state->awaits_task = false;
-	state->claimed_until = state->sync_wakeups = 0;
+	state->claimed_until = state->slept_at = state->sync_wakeups = 0;
 	task->yielded = task->is_suspect = false;
 	if (task->preempts)
 		state->preemptor_until = 0;
@@ -215,6 +215,10 @@ static __always_inline void task_starts(struct task_struct *p, struct task_state
 	leave_queue(task);
 	count_wait(task, cpu, now);
 	note_cpu(task, cpu, now);
+	/* It was refreshed when it woke or was queued, which is usually a moment ago. */
+	if (now > task->queued_at + MIN_SLICE)
+		refresh_task(p, task);
+	recount_runnable(task);
 	task->queued_at = 0;
 	task->running_since = now;
 	/* The kernel charges a sleeper for the dispatch that follows, which is no part of a run. */
@@ -227,7 +231,6 @@ static __always_inline void task_starts(struct task_struct *p, struct task_state
 	 */
 	if (p->se.sum_exec_runtime - task->charged_runtime > SLICE)
 		task->charged_runtime = p->se.sum_exec_runtime;
-	refresh_task(p, task);
 	start_slice(p, task, cpu, now);
 }
 
@@ -246,7 +249,7 @@ static __always_inline void task_stops(struct task_struct *p, struct task_state 
 		/* Reading the clock is a noticeable part of a switch between two brief threads. */
 		if (state->has_successor)
 			return;
-		task->slept_at = bpf_ktime_get_ns();
+		state->slept_at = task->slept_at = bpf_ktime_get_ns();
 		if (task->sleeps_briefly && has_firm_claim(task->group, cpu) &&
 		    task->group != KERNEL_GROUP)
 			state->claimed_until = task->slept_at + CLAIM_AFTER_SLEEP;
