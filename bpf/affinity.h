@@ -69,8 +69,7 @@ global u64 admitted_in(const struct task_state *task __arg_nonnull, u32 domain, 
 	return admitted;
 }
 
-/* Narrows the task's affinity to what admitted_in() gives in some domains, unless that is nothing.
- */
+/* Narrows the task's affinity to what admitted_in() gives in some domains, if that is anything. */
 global int narrow_affinity(struct task_state *task __arg_nonnull, u64 domains, bool only_owned)
 {
 	u64 kept = unknown_zero;

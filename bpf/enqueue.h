@@ -182,8 +182,7 @@ static __always_inline s32 select_cpu(struct task_struct *p, struct task_state *
 	if (!follows && resume_on(p, task, previous, now))
 		return previous;
 
-	/* A task that needs no search is counted when it starts, which spares its waker the work.
-	 */
+	/* A task that needs no search is counted when it starts, which saves its waker time. */
 	recount_runnable(task);
 	task->note.waker_will_sleep = is_sync && cpu_state(waker)->group == task->group;
 	if (task->note.waker_will_sleep && ++cpu_state(waker)->sync_wakeups > STREAMING_WAKEUPS)

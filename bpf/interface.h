@@ -81,8 +81,7 @@ struct group_spec {
 	u8 has_dedicated_cpus;
 	/* Its cpuset has every CPU, and the scheduler keeps its threads on those that it owns. */
 	u8 is_confined;
-	/* Some of its threads may be kept to fewer CPUs than their affinity; affinity.h says which.
-	 */
+	/* Some of its threads may be kept to fewer CPUs than their affinity, by affinity.h. */
 	u8 narrows_affinity;
 	/* However many threads it has, each claims whichever core it runs on, until it stops. */
 	u8 claims_while_running;

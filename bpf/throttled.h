@@ -66,8 +66,7 @@ global int list_as_throttled(u32 group, u32 domain, u64 until, u64 now)
 	if (nr_domains > 1)
 		until = after_other_domains(group, domain, until, queue->served_at);
 	time = (min(until, now + THROTTLED_RECHECK) | (RELISTING_STEP - 1)) + 1;
-	/* If the domains' timers fired together, the same one would always be first to the credit.
-	 */
+	/* If the domains' timers fired together, the same one would always get the credit. */
 	if (nr_domains > 1)
 		time += look_ahead((s32)domain, time) / 16;
 	/* Tasks that keep joining must not put off the ones that are already waiting. */
