@@ -4,15 +4,16 @@ use anyhow::Result;
 use temper_rig::{ContainerSpec, Guest, eventually};
 
 use crate::support::{
-    BY_ITS_PROCESS, BY_SYSRQ, WINDOW, expect, expect_near, expect_output, expect_unloads, mains,
-    note, owner, pod,
+    BY_ITS_PROCESS, BY_SYSRQ, WINDOW, expect, expect_cpus, expect_near, expect_output,
+    expect_unloads, mains, note, owner, pod,
 };
 
 /// Tiers and limits both depend on the tick, which `nohz_full` would like to stop.
 pub fn limits_and_tiers_hold_with_nohz_full(guest: &Guest) -> Result<()> {
     expect_output(guest, "cat /sys/devices/system/cpu/nohz_full", "1-2")?;
-    let limited = ContainerSpec::new("spin 1 --pin 1", 100).limit(300).in_pod("limited", "high");
+    let limited = ContainerSpec::new("spin 1 --pin 2", 100).limit(300).in_pod("limited", "high");
     let pods = guest.run_pods(&[limited, owner("owner", "spin 1", 1000)])?;
+    expect_cpus(guest, &[(&pods[1], "1")])?;
     let noise = guest.run_pod(&pod("noise", "background", "spin 4", 75))?;
     let usage = guest.usage_of(&[mains(&pods), vec![noise.main()]].concat(), WINDOW)?;
     expect_near("a limit of 300m, m", usage[0], 300.0)?;
