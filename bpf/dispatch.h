@@ -112,8 +112,10 @@ global bool take_from_best(s32 cpu)
 		/*
 		 * The queue knows its tasks' affinity only roughly, so let the other idle CPUs try.
 		 */
-		if (state->kicked_for == number + 1 && scx_bpf_dsq_nr_queued(number) > 0)
-			wake_idle_cpus(cpu_spec(cpu)->domain);
+		if (state->kicked_for == number + 1 && scx_bpf_dsq_nr_queued(number) > 0) {
+			for_each_bit(domain, queue_domains(queue) | BIT(cpu_spec(cpu)->domain))
+				wake_idle_cpus(domain);
+		}
 		state->retry_at = min(state->retry_at, state->now + (may_be_joining ? 0 : SLICE));
 		return false;
 	}

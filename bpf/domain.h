@@ -17,6 +17,12 @@ static __always_inline s32 cpu_at(u32 domain, u32 index)
 	return domain_spec(domain)->cpus[within(index, DOMAIN_CPUS)];
 }
 
+/* Returns whether two domains are in the same NUMA node. */
+static __always_inline bool in_same_node(u32 domain, u32 other)
+{
+	return nr_domains == 1 || (domain_spec(domain)->same_node & BIT(other));
+}
+
 /* Widens a set of CPUs to the whole cores that it touches. */
 static __always_inline u64 cores_touching(const struct domain_spec *spec, u64 mask)
 {

@@ -280,6 +280,14 @@ static __always_inline void wait_in_queue(struct task_struct *p, struct task_sta
 		wake_cpu_for(task->queue - 1, search->now);
 }
 
+/* Returns whether the task has just been preempted from a CPU that it had no reason to leave. */
+static __always_inline bool should_keep_node(const struct task_state *task, s32 cpu, u64 now)
+{
+	return nr_domains > 1 && !task->is_asleep && task->queued_at == now &&
+	       task->last_cpu == cpu + 1 && !task->note.is_moving && may_run_on(task, cpu) &&
+	       !is_far(task, cpu);
+}
+
 /* Finds a CPU for a task that is not yet running, or queues it. */
 static __always_inline void place(struct task_struct *p, struct task_state *task, s32 cpu,
 				  bool waking, u64 now)
@@ -291,8 +299,13 @@ static __always_inline void place(struct task_struct *p, struct task_state *task
 		join_queue(p, task, cpu_spec(search.previous)->domain, waking, now);
 		return;
 	}
+	task->note.keeps_node = should_keep_node(task, cpu, now);
+	if (task->note.keeps_node)
+		search.idle_domains = search.domains &= domain_spec(search.origin)->same_node;
 	if (target.cpu == NO_CPU &&
 	    (task->note.found_no_cpu || !reserve_best_cpu(task, &search, &target))) {
+		/* An idle CPU of another node has to hear of the task, to take it later. */
+		search.idle_domains = task->domains;
 		if (!may_hold_locks(p, task, search.rank, waking) ||
 		    !rescue_lock_holder(p, task, search))
 			wait_in_queue(p, task, &search, waking);

@@ -14,6 +14,8 @@
 #define STEAL_MARGIN (GROUP_LAG / 2)
 /* A domain takes a task from another NUMA node this seldom, if only shares are at stake. */
 #define NODE_CHANGE_INTERVAL (2 * SECOND)
+/* The domain that lost the task waits longer, or an odd thread would go back and forth. */
+#define NODE_RETURN_INTERVAL (10 * SECOND)
 /* A group within its request waits this long at most for the requests of higher tiers. */
 #define MAX_REQUEST_WAIT (5 * SLICE)
 /* This marks a queue that a dispatch looks at without having found it in a list. */
@@ -81,8 +83,7 @@ global bool consider(s32 cpu, struct candidate *candidate __arg_nonnull)
 	if (rank < best->rank)
 		candidate->changes_node = false;
 	else if (candidate->changes_node &&
-		 state->now < domain_state(cpu_spec(cpu)->domain)->changed_node_at +
-				      NODE_CHANGE_INTERVAL)
+		 state->now < domain_state(cpu_spec(cpu)->domain)->next_node_change)
 		return true;
 
 	candidate->rank = rank;
@@ -110,7 +111,7 @@ global bool is_worth_stealing(s32 cpu, const struct queue *queue __arg_nonnull,
 
 	if (group_spec(candidate->group)->tier < group_spec(state->best.group)->tier)
 		return true;
-	candidate->changes_node = !(domain_spec(here)->same_node & BIT(candidate->domain));
+	candidate->changes_node = !in_same_node(here, candidate->domain);
 	local = queue_at(queue_number(candidate->group, here));
 	if (local && queue_length(queue) > queue_length(local) + 1) {
 		candidate->served_at = 0;
@@ -119,6 +120,20 @@ global bool is_worth_stealing(s32 cpu, const struct queue *queue __arg_nonnull,
 	}
 	candidate->key = STEAL_MARGIN;
 	return state->now > queue->served_at + SLICE;
+}
+
+/*
+ * Leaves a queue to its own NUMA node until that time. If the CPU has nothing else to run, the
+ * timer of the queue's domain then wakes an idle CPU for whatever still waits there.
+ */
+global int leave_to_its_node(s32 cpu, u32 domain, u64 until)
+{
+	const struct cpu_state *state = cpu_state(cpu);
+
+	if (state->best.rank != RANK_NONE)
+		return 0;
+	domain_state(domain)->has_kept_work = true;
+	return wake_domain_by(domain, until, state->now);
 }
 
 /* Takes an empty queue off its list, or moves it if its group has changed tier. */
@@ -176,6 +191,10 @@ global bool consider_queue(s32 cpu, u32 group, u32 domain, u32 list)
 	if (state->defends_claim && !was_kicked_for_it && tier != TIER_CRITICAL &&
 	    state->now < queue->filled_at + 3 * SLICE)
 		return true;
+	if (!in_same_node(domain, cpu_spec(cpu)->domain) && state->now < queue->keeps_node_until) {
+		leave_to_its_node(cpu, domain, queue->keeps_node_until);
+		return true;
+	}
 	candidate.served_at = queue->served_at;
 	if (nr_domains > 1 && domain != cpu_spec(cpu)->domain && !owns(group, cpu) &&
 	    state->best.rank != RANK_NONE && !was_kicked_for_it &&
@@ -360,6 +379,8 @@ static __always_inline void record_win(s32 cpu)
 	if (state->accounts_seen[within(spec->tier, 8)] == (u32)-1 &&
 	    state->best.rank >= RANK_SURPLUS)
 		advance(tier_clock(spec->tier), group_state(spec->account)->vtime);
-	if (state->best.changes_node)
-		domain_state(cpu_spec(cpu)->domain)->changed_node_at = state->now;
+	if (!state->best.changes_node)
+		return;
+	domain_state(cpu_spec(cpu)->domain)->next_node_change = state->now + NODE_CHANGE_INTERVAL;
+	domain_state(state->best.domain)->next_node_change = state->now + NODE_RETURN_INTERVAL;
 }

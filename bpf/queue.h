@@ -10,10 +10,22 @@
 #include "role.h"
 #include "throttled.h"
 
+/*
+ * A preempted thread waits this long for a CPU of its own NUMA node. What preempted it is usually
+ * gone by then, and its memory would not follow it to another node.
+ */
+#define NODE_WAIT MS
+
 /* Fits a set of a domain's CPUs into 32 bits. In a wider domain, two CPUs share each bit. */
 static __always_inline u32 fold_cpus(u64 mask)
 {
 	return mask | mask >> 32;
+}
+
+/* Returns the domains in which some task of the queue is allowed, on a machine with several. */
+static __always_inline u64 queue_domains(const struct queue *queue)
+{
+	return READ_ONCE(queue->domains) >> 32;
 }
 
 /* Returns the CPUs of `domain` on which some task of a queue in `queue_domain` may be allowed. */
@@ -23,7 +35,7 @@ static __always_inline u64 queue_affinity(const struct queue *queue, u32 queue_d
 
 	if (domain == queue_domain)
 		return folded | folded << 32;
-	return (READ_ONCE(queue->domains) >> 32) & BIT(domain) ? ~0ULL : 0;
+	return queue_domains(queue) & BIT(domain) ? ~0ULL : 0;
 }
 
 /* Returns false if none of the queue's tasks may run on the CPU. True is only likely. */
@@ -98,6 +110,10 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 	queue->missed_by = 0;
 	if (!(u32)before)
 		queue->filled_at = queue->served_at = now;
+	if (!task->note.keeps_node)
+		queue->keeps_node_until = 0;
+	else if (!(u32)before)
+		queue->keeps_node_until = now + NODE_WAIT;
 	if (spec->spread)
 		set_bits(&group_state(group)->queued_domains, BIT(domain));
 	if (is_limited(spec) && release_time(group, true) > now)
@@ -177,7 +193,7 @@ global int wake_cpu_for(u32 number, u64 now)
 	return 0;
 }
 
-/* Wakes a CPU for each listed queue of a domain, after they were hidden for a moment by mistake. */
+/* Wakes a CPU for each listed queue of a domain, after they were out of some CPUs' sight. */
 global int wake_cpus_for_domain(u32 domain)
 {
 	for_range(tier, NR_TIERS) {

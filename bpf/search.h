@@ -41,7 +41,8 @@ enum choice {
 
 struct search {
 	u64 now;
-	/* The domains in which it looks for anything better than an idle CPU. */
+	/* The domains in which it looks for any idle CPU, and for anything else. */
+	u64 idle_domains;
 	u64 domains;
 	u32 tier;
 	/* With RANK_NONE, it looks only at the group's own cores. */
@@ -70,6 +71,7 @@ static __always_inline struct search search_from(const struct task_state *task, 
 
 	return (struct search){
 		.now = now,
+		.idle_domains = task->domains,
 		.domains = task->domains & (stays ? domain_spec(origin)->same_node : ~0ULL),
 		.tier = group_spec(task->group)->tier,
 		.rank = rank_in(task->group, domain, now),
@@ -193,7 +195,7 @@ static __always_inline u64 choices_for(const struct task_state *task, const stru
 		choices |= BIT(UNRESERVED_CORE) | BIT(CLEARABLE_CORE);
 	else if (spec->claims_while_running)
 		choices |= BIT(CLEARABLE_CORE);
-	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & task->domains))
+	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & search->idle_domains))
 		return choices;
 	if (search->is_running || (hinted(HAS_IDLE_CORE) & search->domains))
 		choices |= BIT(IDLE_CORE);
@@ -222,7 +224,7 @@ static __always_inline u64 domains_for(const struct task_state *task, const stru
 	case IDLE_CORE:
 		return (at_hand | hinted(HAS_IDLE_CORE)) & search->domains;
 	case IDLE_CPU:
-		return (at_hand | hinted(HAS_IDLE_CPU)) & task->domains;
+		return (at_hand | hinted(HAS_IDLE_CPU)) & search->idle_domains;
 	default:
 		/* A better sibling is not worth a cold cache. */
 		return BIT(search->origin);

@@ -43,6 +43,8 @@ struct enqueue_note {
 	bool was_displaced;
 	/* It gave up its CPU because there is a better one. */
 	bool is_moving;
+	/* It was preempted, and should wait a moment for a CPU of the same NUMA node. */
+	bool keeps_node;
 };
 
 struct task_state {
@@ -148,7 +150,10 @@ struct group_state {
 	u32 nr_hot;
 } cache_aligned;
 
-/* The bookkeeping for one group's waiting tasks in one domain. The tasks are in a kernel DSQ. */
+/*
+ * The bookkeeping for one group's waiting tasks in one domain. The tasks are in a kernel DSQ. A
+ * map's values cannot be aligned, but this is as long as a cache line.
+ */
 struct queue {
 	/*
 	 * The low half of each word counts the tasks. The high half is the union of their
@@ -165,8 +170,8 @@ struct queue {
 	u64 review_at;
 	/* The last dispatch that found nothing here that it could run, until that changes. */
 	u64 missed_by;
-	/* A map's values cannot be aligned, but they can each be as long as a cache line. */
-	u64 padding;
+	/* Until this time, CPUs of other NUMA nodes leave it alone. */
+	u64 keeps_node_until;
 };
 
 /* A queue, or the running task, that a dispatch considers. */
@@ -271,8 +276,10 @@ struct domain_state {
 	u64 floor_clock[2] cache_aligned;
 	/* When its timer fires next, or 0. */
 	u64 timer_at;
-	/* When one of its busy CPUs last took a task from another NUMA node. */
-	u64 changed_node_at;
+	/* When its busy CPUs may next take a task from another NUMA node to even out shares. */
+	u64 next_node_change;
+	/* A CPU of another NUMA node has left one of its queues alone, and may be idle. */
+	bool has_kept_work;
 	/* Where the next scan of each list starts. */
 	u32 cursors[8];
 	/* This is raised whenever a queue gains work that a dispatch in progress could overlook. */

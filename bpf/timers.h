@@ -32,7 +32,10 @@ global int release_if_due(u32 group, u32 domain, u64 now)
 	return wake_cpu_for(queue_number(group, domain), now);
 }
 
-/* Ends the claims and the throttling whose time is up, and sets the domain's timer for the rest. */
+/*
+ * Ends the claims, the throttling and the waits for a NUMA node whose time is up, and sets the
+ * domain's timer for the rest.
+ */
 global int review_domain(u32 domain)
 {
 	u64 now = bpf_ktime_get_ns(), next = NEVER;
@@ -40,6 +43,10 @@ global int review_domain(u32 domain)
 	ordered(__sync_lock_test_and_set(&domain_state(domain)->timer_at, 0));
 	expire_claims(domain, now);
 	watch_claims(domain, now);
+	if (domain_state(domain)->has_kept_work) {
+		domain_state(domain)->has_kept_work = false;
+		wake_cpus_for_domain(domain);
+	}
 	for_each_listed(group, domain, THROTTLED_LIST) {
 		const struct queue *queue = queue_at(queue_number(group, domain));
 		u64 review_at = queue ? READ_ONCE(queue->review_at) : 0;
@@ -52,7 +59,7 @@ global int review_domain(u32 domain)
 	return next == NEVER ? 0 : wake_domain_by(domain, next, now);
 }
 
-/* Fires when a claim or a throttled queue of the domain needs another look. */
+/* Fires when a claim or a queue of the domain needs another look. */
 static int on_domain_timer(void *map, const u32 *key, struct timer *entry)
 {
 	review_domain(*key - DOMAIN_TIMER(0));

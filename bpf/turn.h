@@ -200,8 +200,7 @@ static __always_inline void note_cpu(struct task_state *task, s32 cpu, u64 now)
 	if (last == NO_CPU)
 		return;
 	task->counters.migrations++;
-	if (nr_domains > 1 &&
-	    !(domain_spec(cpu_spec(cpu)->domain)->same_node & BIT(cpu_spec(last)->domain)))
+	if (!in_same_node(cpu_spec(cpu)->domain, cpu_spec(last)->domain))
 		task->changed_node_at = now;
 }
 

@@ -115,6 +115,13 @@ static bool was_claimed_lately(s32 cpu)
 	return false;
 }
 
+/* Returns whether the thread was preempted in another NUMA node, and may still wait for that. */
+static bool waits_for_its_node(const struct thread *t, s32 cpu)
+{
+	return !t->state.is_asleep && now < t->waiting_since + NODE_WAIT &&
+	       !in_same_node(cpu_specs[t->cpu].domain, cpu_specs[cpu].domain);
+}
+
 /* A CPU may stay idle beside a task for as long as the shortest timer, if their events collided. */
 static void check_no_idle_cpu_beside_work(void)
 {
@@ -127,6 +134,7 @@ static void check_no_idle_cpu_beside_work(void)
 		for_each_cpu(cpu)
 		{
 			if (is_runnable(t) && !is_running(t) && is_idle(cpu) && may_use(t, cpu) &&
+			    !waits_for_its_node(t, cpu) &&
 			    !(is_low_tier(group_specs[t->group].tier) && was_claimed_lately(cpu)))
 				idle = cpu;
 		}
