@@ -103,7 +103,7 @@ pub fn tracing_stays_bounded_among_a_thousand_cgroups(guest: &Guest) -> Result<(
     guest.sh(
         "mkdir -p /sys/fs/cgroup/crowd/{1..1000}; cd /sys/fs/cgroup/crowd
          for group in {1..1000}; do echo threaded >$group/cgroup.type; done
-         mkfifo /tmp/go; (echo $BASHPID >cgroup.procs; exec load spin 1000 --yields --after /tmp/go) </dev/null >/dev/null 2>&1 &
+         mkfifo /tmp/go; (echo $BASHPID >cgroup.procs; exec load spin 1000 --after /tmp/go) </dev/null >/dev/null 2>&1 &
          until [ $(wc -l <cgroup.threads) -gt 1000 ]; do sleep 0.5; done
          for tid in $(<cgroup.threads); do echo $tid >$((group++ % 1000 + 1))/cgroup.threads; done
          exec 3>/tmp/go",
