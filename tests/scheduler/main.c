@@ -7,6 +7,7 @@
 
 #include "test_cores.h"
 #include "test_limits.h"
+#include "test_numa.h"
 #include "test_properties.h"
 #include "test_shares.h"
 #include "test_waits.h"

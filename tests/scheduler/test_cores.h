@@ -1,4 +1,4 @@
-/* Where threads run: the fence, lending, claims on whole cores, and staying put. */
+/* Where threads run: the fence, lending, claims on whole cores, and devices. */
 #pragma once
 
 #include "node.h"
@@ -225,77 +225,6 @@ TEST(pairs_that_pass_messages_stay_on_one_cpu_each_and_rarely_dispatch)
 	expect_near(millicores(group), 4000);
 	expect_near(millicores(neighbours), 4000);
 	expect_at_most(100.0 * nr_dispatches / nr_wakeups, 2);
-}
-
-static const u32 threads_on_eight_cpus[] = { 7, 9, 12, 17 };
-
-TEST_TABLE(a_busy_thread_seldom_changes_numa_node, threads_on_eight_cpus)
-{
-	u64 changes = 0;
-
-	attach((struct machine){ 2, 1, 2, 2 });
-	for (u32 i = 0; i < threads_on_eight_cpus[number]; i++)
-		spawn(add_group(.tier = TIER_NORMAL, .request = 100), 1);
-	spawn(SYSTEM_GROUP, 2, .run = 200 * US, .sleep = 7 * MS);
-	measure(SECOND, 10 * SECOND);
-	for_each_thread(t) changes += t->group == SYSTEM_GROUP ? 0 : t->node_changes;
-	expect_at_most(changes / 10.0 / threads_on_eight_cpus[number], 0.2);
-}
-
-/* Each NUMA node has kernel threads of its own, such as kcompactd. */
-static const struct {
-	u64 run;
-	bool is_worth_moving;
-} node_bound_work[] = { { 20 * US, false }, { 700 * US, false }, { 30 * MS, true } };
-
-TEST_TABLE(a_preempted_thread_waits_a_moment_before_it_leaves_its_numa_node, node_bound_work)
-{
-	typeof(*node_bound_work) it = node_bound_work[number];
-	u64 changes = 0;
-	struct thread *busy;
-
-	attach((struct machine){ 2, 1, 2, 1 });
-	busy = spawn(add_group(.tier = TIER_NORMAL, .request = 100), 3);
-	for (s32 node = 0; node < 2; node++) {
-		struct thread *worker =
-			spawn(SYSTEM_GROUP, 1, .run = it.run, .sleep = (170 + 41 * node) * MS);
-
-		worker->task.flags = PF_KTHREAD;
-		pin(worker, 2 * node, 2 * node + 1);
-	}
-	measure(SECOND, 10 * SECOND);
-	for (u32 i = 0; i < 3; i++)
-		changes += busy[i].node_changes;
-	if (it.is_worth_moving)
-		expect_at_least(millicores(busy->group), 2950);
-	else
-		expect_at_most(changes, 0);
-}
-
-static const u32 threads_on_four_cpus[] = { 5, 7 };
-
-TEST_TABLE(an_odd_thread_is_not_passed_back_and_forth_between_numa_nodes, threads_on_four_cpus)
-{
-	u64 changes = 0;
-
-	attach((struct machine){ 2, 1, 2, 1 });
-	for (u32 i = 0; i < threads_on_four_cpus[number]; i++)
-		spawn(add_group(.tier = TIER_NORMAL, .request = 100), 1);
-	spawn(SYSTEM_GROUP, 1, .run = 200 * US, .sleep = 6800 * US);
-	measure(5 * SECOND, 30 * SECOND);
-	for_each_thread(t) changes += t->group == SYSTEM_GROUP ? 0 : t->node_changes;
-	expect_at_most(changes, 4);
-}
-
-TEST(numa_nodes_even_out_containers_that_all_started_on_one)
-{
-	attach((struct machine){ 2, 1, 2, 1 });
-	for (u32 i = 0; i < 12; i++)
-		pin(spawn(add_group(.tier = TIER_NORMAL, .request = 10), 1), 0, 1);
-	run_for(SECOND);
-	for_each_thread(t) pin(t, 0, 3);
-	measure(10 * SECOND, 4 * SECOND);
-	for_each_thread(t) expect_between(thread_millicores(t), 280, 405);
 }
 
 TEST(a_thread_moves_next_to_its_containers_devices)
