@@ -223,8 +223,14 @@
   quick: true
 
 - <<: *barrier
+  name: barrier-101
+  about: The same every 101 µs, which unlike 100 µs is not a whole number of the emulator's turns
+  command: barrier {hot} 101
+  quick: false
+
+- <<: *barrier
   name: yield-polling
-  about: The same, but they poll with sched_yield
+  about: As `barrier`, but they poll with sched_yield
   command: barrier {hot} 100 --yields
   quick: false
 
