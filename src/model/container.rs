@@ -14,7 +14,7 @@ use super::{
 pub const CORES_RESOURCE: &str = "temper.nri.io/cores";
 
 words! {
-    /// A container's rank when CPU is short. A higher tier sorts first.
+    /// Which containers go first when CPU is short. A higher tier sorts first.
     #[derive(PartialOrd, Ord, schemars::JsonSchema)]
     pub enum Tier {
         /// This tier is for hot paths, and is the only one that owns cores.

@@ -82,12 +82,12 @@ fn width(cores: &[&Core]) -> usize {
 }
 
 fn cut(topology: &Topology, level: fn(&Core) -> usize) -> Vec<Vec<&Core>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    let mut by_level = BTreeMap::<_, Vec<_>>::new();
     for core in topology.cores() {
-        groups.entry(level(core)).or_default().push(core);
+        by_level.entry(level(core)).or_default().push(core);
     }
     let mut parts = Vec::new();
-    for mut cores in groups.into_values() {
+    for mut cores in by_level.into_values() {
         cores.sort_by_key(|core| (core.numa_node, core.kind));
         let widest = cores.iter().map(|core| core.cpus.len()).max().unwrap_or(1);
         let pieces = cores.len().div_ceil((DOMAIN_CPUS / widest).max(1));

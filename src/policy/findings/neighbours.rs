@@ -13,14 +13,14 @@ const GREEDIER: f64 = 1.25;
 
 impl Evidence<'_> {
     /// Busy containers on a full node all wait for each other, and raising them all helps none. So
-    /// one that wants more than it requests is a victim only of those with less of a claim.
+    /// one that wants more than it requests is a victim only of those that are less entitled.
     pub(super) fn is_victim(&self) -> bool {
         let (own, speed) = (self.usage, self.node.sibling_speed);
         if own.tier().is_below_normal() || self.is_small(self.losses.lost_cpus) {
             return false;
         }
         let greed = |it: &super::Usage| it.wanted / it.request().max(0.001);
-        let has_less_claim = |culprit: &Culprit| match culprit {
+        let is_less_entitled = |culprit: &Culprit| match culprit {
             Culprit::Container(index) => self.node.containers.get(*index).is_some_and(|other| {
                 other.tier() > own.tier() || greed(other) > greed(own) * GREEDIER
             }),
@@ -29,7 +29,7 @@ impl Evidence<'_> {
         };
         let is_mostly_theirs = |traced: &Traced| {
             let named = traced.others.iter().filter(|(culprit, _)| **culprit != Culprit::Unknown);
-            let sign = |culprit| if has_less_claim(culprit) { 1.0 } else { -1.0 };
+            let sign = |culprit| if is_less_entitled(culprit) { 1.0 } else { -1.0 };
             named.map(|(culprit, times)| sign(culprit) * times.lost(speed)).sum::<f64>() > 0.0
         };
         own.tier() < Tier::Normal

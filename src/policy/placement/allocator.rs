@@ -18,7 +18,7 @@ use crate::model::{
 };
 
 /// A container that may own cores, and those that it holds so far.
-pub struct Claim<'a> {
+pub struct Demand<'a> {
     pub resolved: &'a ResolvedContainer,
     /// Its cores, with the firm ones first.
     pub cores: Vec<CoreIndex>,
@@ -30,7 +30,7 @@ pub struct Claim<'a> {
     yielded: Vec<CoreIndex>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> Demand<'a> {
     /// Returns the container's ID.
     pub fn id(&self) -> &'a str {
         &self.resolved.container.id
@@ -64,8 +64,8 @@ pub struct Allocator<'a> {
     /// The requests of the `normal` and higher containers that may not own cores.
     shared_requests: Millicores,
     max_soft_cores: Option<usize>,
-    /// The claims, oldest first.
-    pub claims: Vec<Claim<'a>>,
+    /// The demands, oldest first.
+    pub demands: Vec<Demand<'a>>,
 }
 
 impl<'a> Allocator<'a> {
@@ -73,7 +73,7 @@ impl<'a> Allocator<'a> {
     pub fn open(
         PlacementContext { topology, config, .. }: PlacementContext<'a>,
         shared_requests: Millicores,
-        claimants: &[&'a ResolvedContainer],
+        applicants: &[&'a ResolvedContainer],
         previous: &[Grant],
     ) -> Self {
         let (cores, reserved) = (topology.cores(), &config.reserved_on(topology));
@@ -86,15 +86,15 @@ impl<'a> Allocator<'a> {
             .collect();
         let age = |resolved: &ResolvedContainer| ages.get(resolved.container.id.as_str()).copied();
 
-        let mut claimants: Vec<_> = claimants.iter().map(|&it| (age(it), it)).collect();
-        claimants.sort_by_key(|(age, _)| age.unwrap_or(usize::MAX));
-        let mut claims = Vec::with_capacity(claimants.len());
-        for (age, resolved) in claimants {
+        let mut applicants: Vec<_> = applicants.iter().map(|&it| (age(it), it)).collect();
+        applicants.sort_by_key(|(age, _)| age.unwrap_or(usize::MAX));
+        let mut demands = Vec::with_capacity(applicants.len());
+        for (age, resolved) in applicants {
             let held = age.map(|age| previous[age].cores.as_slice()).unwrap_or_default();
             // Matching by overlap lets a core outlive one of its CPUs going offline.
             let held = held.iter().filter_map(|cpus| topology.core_overlapping(cpus));
             let held: Vec<_> = held.filter(|&core| free.remove(core)).collect();
-            claims.push(Claim {
+            demands.push(Demand {
                 resolved,
                 width: held.iter().map(|&core| cores[core].cpus.len()).sum(),
                 cores: held,
@@ -102,20 +102,20 @@ impl<'a> Allocator<'a> {
                 yielded: Vec::new(),
             });
         }
-        Self { topology, free, shared_requests, max_soft_cores: config.max_soft_cores, claims }
+        Self { topology, free, shared_requests, max_soft_cores: config.max_soft_cores, demands }
     }
 
-    /// Returns what each claim holds, by CPU numbers, which stay valid if the topology changes.
+    /// Returns what each demand holds, by CPU numbers, which stay valid if the topology changes.
     pub fn grants(&self) -> Vec<Grant> {
-        let grant = |claim: &Claim| Grant {
-            container: claim.id().to_owned(),
-            cores: claim
+        let grant = |demand: &Demand| Grant {
+            container: demand.id().to_owned(),
+            cores: demand
                 .cores
                 .iter()
                 .map(|&core| self.topology.cores()[core].cpus.clone())
                 .collect(),
         };
-        self.claims.iter().map(grant).collect()
+        self.demands.iter().map(grant).collect()
     }
 
     /// Returns how many CPUs these cores have.
@@ -127,39 +127,40 @@ impl<'a> Allocator<'a> {
         Millicores::of_cpus(self.width(cores))
     }
 
-    /// Returns how many of the claim's cores are firm.
-    pub fn firm_count(&self, claim: &Claim) -> usize {
-        let widths = claim.cores.iter().scan(0, |width, &core| {
+    /// Returns how many of the demand's cores are firm.
+    pub fn firm_count(&self, demand: &Demand) -> usize {
+        let widths = demand.cores.iter().scan(0, |width, &core| {
             *width += self.width(&[core]);
             Some(*width)
         });
-        let covered = widths.take_while(|&width| Millicores::of_cpus(width) <= claim.request());
-        covered.count().max(claim.resolved.settings.cores.min(claim.cores.len()))
+        let covered = widths.take_while(|&width| Millicores::of_cpus(width) <= demand.request());
+        covered.count().max(demand.resolved.settings.cores.min(demand.cores.len()))
     }
 
     /// Returns how many cores are left for containers that request them as a resource. Those that
     /// such containers hold count too, since Kubernetes subtracts them itself.
     pub fn offered_cores(&self) -> usize {
-        let not_firm_otherwise = |claim: &Claim| {
-            claim.cores.len() - self.firm_count(claim).saturating_sub(claim.resolved.settings.cores)
+        let not_firm_otherwise = |demand: &Demand| {
+            demand.cores.len()
+                - self.firm_count(demand).saturating_sub(demand.resolved.settings.cores)
         };
-        self.free.count() + self.claims.iter().map(not_firm_otherwise).sum::<usize>()
+        self.free.count() + self.demands.iter().map(not_firm_otherwise).sum::<usize>()
     }
 
-    fn wanted(&self, claim: &Claim) -> Vec<CoreIndex> {
-        choose(self.topology, self.free.iter().collect(), claim.resolved, &claim.cores)
+    fn wanted(&self, demand: &Demand) -> Vec<CoreIndex> {
+        choose(self.topology, self.free.iter().collect(), demand.resolved, &demand.cores)
     }
 
-    /// Returns what the claim still lacks.
-    pub fn need(&self, claim: &Claim) -> Need {
-        claim.whole_need.less(claim.width, claim.cores.len())
+    /// Returns what the demand still lacks.
+    pub fn need(&self, demand: &Demand) -> Need {
+        demand.whole_need.less(demand.width, demand.cores.len())
     }
 
-    /// Returns the cores that the claim would hold if all that it wants were firm.
-    pub fn obtainable(&self, claim: &Claim) -> Vec<CoreIndex> {
-        let mut cores = [claim.cores.as_slice(), &self.wanted(claim)].concat();
-        let mut need = claim.whole_need.less(self.width(&cores), cores.len());
-        let others = self.claims.iter().rev().filter(|other| other.id() != claim.id());
+    /// Returns the cores that the demand would hold if all that it wants were firm.
+    pub fn obtainable(&self, demand: &Demand) -> Vec<CoreIndex> {
+        let mut cores = [demand.cores.as_slice(), &self.wanted(demand)].concat();
+        let mut need = demand.whole_need.less(self.width(&cores), cores.len());
+        let others = self.demands.iter().rev().filter(|other| other.id() != demand.id());
         for &soft in others.flat_map(|other| other.cores[self.firm_count(other)..].iter().rev()) {
             if !need.is_met() {
                 need = need.less(self.width(&[soft]), 1);
@@ -176,18 +177,18 @@ impl<'a> Allocator<'a> {
 
     /// Whether the config allows `more` soft cores than are held.
     pub fn allows_soft_cores(&self, more: usize) -> bool {
-        let soft = self.claims.iter().map(|claim| claim.cores.len() - self.firm_count(claim));
+        let soft = self.demands.iter().map(|demand| demand.cores.len() - self.firm_count(demand));
         self.max_soft_cores.is_none_or(|most| soft.sum::<usize>() + more <= most)
     }
 
     /// Returns the requests that the shared pool must serve.
     pub fn pool_requests(&self) -> Millicores {
-        self.claims.iter().map(Claim::uncovered).chain([self.shared_requests]).sum()
+        self.demands.iter().map(Demand::uncovered).chain([self.shared_requests]).sum()
     }
 
     /// Whether every soft core that is held may stay.
     fn has_room(&self) -> bool {
-        let owned: usize = self.claims.iter().map(|claim| claim.width).sum();
+        let owned: usize = self.demands.iter().map(|demand| demand.width).sum();
         Millicores::of_cpus(self.topology.cpus().len() - owned) >= self.pool_requests()
             && self.allows_soft_cores(0)
     }
@@ -198,109 +199,110 @@ impl<'a> Allocator<'a> {
         for _ in 0..=self.topology.cores().len() {
             let before = self.holders();
             // A round must depend on the grants alone, as the first of the next plan will.
-            self.claims.iter_mut().for_each(|claim| claim.yielded.clear());
-            let oldest_first = 0..self.claims.len();
-            oldest_first.clone().for_each(|claim| self.shed_excess(claim));
-            oldest_first.clone().for_each(|claim| self.take_firm(claim));
-            oldest_first.clone().rev().for_each(|claim| self.yield_soft(claim));
-            oldest_first.for_each(|claim| self.take_soft(claim));
+            self.demands.iter_mut().for_each(|demand| demand.yielded.clear());
+            let oldest_first = 0..self.demands.len();
+            oldest_first.clone().for_each(|demand| self.shed_excess(demand));
+            oldest_first.clone().for_each(|demand| self.take_firm(demand));
+            oldest_first.clone().rev().for_each(|demand| self.yield_soft(demand));
+            oldest_first.for_each(|demand| self.take_soft(demand));
             if self.holders() == before {
                 break;
             }
         }
     }
 
-    /// Lists each held core with the index of its claim, in the order that they are held.
+    /// Lists each held core with the index of its demand, in the order that they are held.
     fn holders(&self) -> Vec<(usize, CoreIndex)> {
-        let claims = self.claims.iter().enumerate();
-        claims.flat_map(|(index, it)| it.cores.iter().map(move |&core| (index, core))).collect()
+        let demands = self.demands.iter().enumerate();
+        demands.flat_map(|(index, it)| it.cores.iter().map(move |&core| (index, core))).collect()
     }
 
-    fn take(&mut self, claim: usize, core: CoreIndex) {
+    fn take(&mut self, demand: usize, core: CoreIndex) {
         self.free.remove(core);
-        self.claims[claim].width += self.width(&[core]);
-        self.claims[claim].cores.push(core);
+        self.demands[demand].width += self.width(&[core]);
+        self.demands[demand].cores.push(core);
     }
 
-    fn release(&mut self, claim: usize, position: usize) -> CoreIndex {
-        let core = self.claims[claim].cores.remove(position);
-        self.claims[claim].width -= self.width(&[core]);
+    fn release(&mut self, demand: usize, position: usize) -> CoreIndex {
+        let core = self.demands[demand].cores.remove(position);
+        self.demands[demand].width -= self.width(&[core]);
         self.free.insert(core);
         core
     }
 
-    fn give_up_last(&mut self, claim: usize) {
-        if let Some(last) = self.claims[claim].cores.len().checked_sub(1) {
-            let core = self.release(claim, last);
-            self.claims[claim].yielded.push(core);
+    fn give_up_last(&mut self, demand: usize) {
+        if let Some(last) = self.demands[demand].cores.len().checked_sub(1) {
+            let core = self.release(demand, last);
+            self.demands[demand].yielded.push(core);
         }
     }
 
     fn shed_excess(&mut self, index: usize) {
-        for position in (0..self.claims[index].cores.len()).rev() {
-            let Claim { cores, width, whole_need, .. } = &self.claims[index];
+        for position in (0..self.demands[index].cores.len()).rev() {
+            let Demand { cores, width, whole_need, .. } = &self.demands[index];
             if whole_need.less(width - self.width(&[cores[position]]), cores.len() - 1).is_met() {
                 self.release(index, position);
             }
         }
     }
 
-    fn is_firm_for(&self, claim: usize, core: CoreIndex) -> bool {
-        let claim = &self.claims[claim];
-        claim.lacks_requested() > 0 || self.capacity(&[core]) <= claim.uncovered()
+    fn is_firm_for(&self, demand: usize, core: CoreIndex) -> bool {
+        let demand = &self.demands[demand];
+        demand.lacks_requested() > 0 || self.capacity(&[core]) <= demand.uncovered()
     }
 
-    fn take_firm(&mut self, claim: usize) {
-        let (cpus, cores) = (self.claims[claim].uncovered(), self.claims[claim].lacks_requested());
+    fn take_firm(&mut self, demand: usize) {
+        let (cpus, cores) =
+            (self.demands[demand].uncovered(), self.demands[demand].lacks_requested());
         if cpus < Millicores::ONE_CPU && cores == 0 {
             return;
         }
-        let wanted = self.wanted(&self.claims[claim]);
+        let wanted = self.wanted(&self.demands[demand]);
         let free_cores_suffice = self.capacity(&wanted) >= cpus && wanted.len() >= cores;
         for core in wanted {
-            if self.is_firm_for(claim, core) {
-                self.take(claim, core);
+            if self.is_firm_for(demand, core) {
+                self.take(demand, core);
             }
         }
         if free_cores_suffice {
             return;
         }
-        for victim in (0..self.claims.len()).rev() {
-            while let Some(core) = self.claims[victim].soft_core()
-                && self.is_firm_for(claim, core)
+        for victim in (0..self.demands.len()).rev() {
+            while let Some(core) = self.demands[victim].soft_core()
+                && self.is_firm_for(demand, core)
             {
                 self.give_up_last(victim);
-                self.take(claim, core);
+                self.take(demand, core);
             }
         }
     }
 
-    fn yield_soft(&mut self, claim: usize) {
-        while self.claims[claim].soft_core().is_some() && !self.has_room() {
-            self.give_up_last(claim);
+    fn yield_soft(&mut self, demand: usize) {
+        while self.demands[demand].soft_core().is_some() && !self.has_room() {
+            self.give_up_last(demand);
         }
     }
 
-    fn take_soft(&mut self, claim: usize) {
+    fn take_soft(&mut self, demand: usize) {
         // Choosing is slow on a large machine, so one choice serves for as long as it can.
         let mut chosen = Vec::new().into_iter();
-        while !self.need(&self.claims[claim]).is_met() {
+        while !self.need(&self.demands[demand]).is_met() {
             let is_free = |core: &CoreIndex| self.free.contains(*core);
-            let own = self.claims[claim].yielded.iter().copied().rfind(is_free);
+            let own = self.demands[demand].yielded.iter().copied().rfind(is_free);
             let next = own.or_else(|| chosen.find(is_free)).or_else(|| {
-                chosen = self.wanted(&self.claims[claim]).into_iter();
+                chosen = self.wanted(&self.demands[demand]).into_iter();
                 chosen.next()
             });
             let Some(core) = next else { return };
-            let firm = self.is_firm_for(claim, core);
-            self.take(claim, core);
+            let firm = self.is_firm_for(demand, core);
+            self.take(demand, core);
             if firm || self.has_room() {
                 continue;
             }
-            self.give_up_last(claim);
+            self.give_up_last(demand);
             // A narrower core, such as an efficiency core, can still be firm.
-            match self.free.iter().find(|&core| self.is_firm_for(claim, core)) {
-                Some(narrower) => self.take(claim, narrower),
+            match self.free.iter().find(|&core| self.is_firm_for(demand, core)) {
+                Some(narrower) => self.take(demand, narrower),
                 None => return,
             }
         }

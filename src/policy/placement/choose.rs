@@ -110,7 +110,7 @@ fn nearest_together(
         }
     }
     let options = distinct.into_iter().map(|scope| (chooser.fill_from(scope), scope.len()));
-    // Among equals the tightest scope wins, which keeps the large ones whole for large claims.
+    // Among equals the tightest scope wins, which keeps the large ones whole for large demands.
     options
         .min_by_key(|(picked, room)| (chooser.cost(picked), *room))
         .map(|(picked, _)| picked)

@@ -18,7 +18,7 @@ pub use recover::{could_assign, recover};
 use serde::{Deserialize, Serialize};
 
 use self::{
-    allocator::{Allocator, Claim},
+    allocator::{Allocator, Demand},
     reason::{Ineligible, ReasonFacts},
 };
 use super::{ranks, settings::Settings};
@@ -179,10 +179,10 @@ fn settle<'a>(
     containers: &[&'a ResolvedContainer],
     previous: &[Grant],
 ) -> Allocator<'a> {
-    let (claimants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
+    let (applicants, others): (Vec<&ResolvedContainer>, Vec<&ResolvedContainer>) =
         containers.iter().partition(|resolved| resolved.ineligibility(context.mode).is_none());
     let shared_requests = others.iter().map(|resolved| resolved.promised_request()).sum();
-    let mut allocator = Allocator::open(context, shared_requests, &claimants, previous);
+    let mut allocator = Allocator::open(context, shared_requests, &applicants, previous);
     allocator.settle();
     allocator
 }
@@ -229,9 +229,9 @@ fn assign_all(
 ) -> Plan {
     let PlacementContext { topology, config, scheduler_runs, .. } = context;
     let cpus_held = |lenders_only: bool| {
-        let claims = allocator.claims.iter();
-        let claims = claims.filter(|claim| !lenders_only || claim.resolved.settings.lend_idle);
-        let cores = claims.flat_map(|claim| &claim.cores);
+        let demands = allocator.demands.iter();
+        let demands = demands.filter(|demand| !lenders_only || demand.resolved.settings.lend_idle);
+        let cores = demands.flat_map(|demand| &demand.cores);
         CpuSet::union(cores.map(|&core| &topology.cores()[core].cpus))
     };
     let mut plan = Plan {
@@ -243,11 +243,11 @@ fn assign_all(
     };
     let borrowable = &plan.shared | &plan.lent;
     let assign = |&resolved: &&ResolvedContainer| {
-        let claim = match resolved.ineligibility(context.mode) {
-            None => allocator.claims.iter().find(|claim| ptr::eq(claim.resolved, resolved)),
+        let demand = match resolved.ineligibility(context.mode) {
+            None => allocator.demands.iter().find(|demand| ptr::eq(demand.resolved, resolved)),
             Some(_) => None,
         };
-        assign(context, &plan, &borrowable, resolved, claim.map(|claim| (allocator, claim)))
+        assign(context, &plan, &borrowable, resolved, demand.map(|demand| (allocator, demand)))
     };
     plan.assignments = containers.iter().map(assign).collect();
     plan
@@ -258,12 +258,13 @@ fn assign(
     plan: &Plan,
     borrowable: &CpuSet,
     resolved: &ResolvedContainer,
-    claim: Option<(&Allocator, &Claim)>,
+    demand: Option<(&Allocator, &Demand)>,
 ) -> Assignment {
     let ResolvedContainer { container, settings, .. } = resolved;
-    let owned = claim.map(|(_, claim)| context.topology.cpus_of(&claim.cores)).unwrap_or_default();
+    let owned =
+        demand.map(|(_, demand)| context.topology.cpus_of(&demand.cores)).unwrap_or_default();
     let placement =
-        claim.map_or(Placement::Open, |(allocator, claim)| placement_of(allocator, claim));
+        demand.map_or(Placement::Open, |(allocator, demand)| placement_of(allocator, demand));
     let borrows = settings.tier.is_below_normal() && !plan.lent.is_empty();
     let cpus = match placement {
         _ if container.has_fixed_cpuset || settings.ignore => context.topology.cpus().clone(),
@@ -277,10 +278,10 @@ fn assign(
         false => (cpus, None),
     };
 
-    let demotion = claim.and_then(|(allocator, claim)| Demotion::of(allocator, claim));
+    let demotion = demand.and_then(|(allocator, demand)| Demotion::of(allocator, demand));
     let facts = ReasonFacts {
         ineligible: resolved.ineligibility(context.mode),
-        cores: claim.map(|(allocator, claim)| (claim.cores.len(), allocator.firm_count(claim))),
+        cores: demand.map(|(allocator, demand)| (demand.cores.len(), allocator.firm_count(demand))),
         placed_on,
         lends: !owned.is_empty() && owned.overlaps(&plan.lent),
         borrowed: (borrows && !settings.ignore).then(|| plan.lent.clone()),
@@ -288,16 +289,16 @@ fn assign(
     Assignment { placement, owned, cpus, demotion, facts }
 }
 
-fn placement_of(allocator: &Allocator, claim: &Claim) -> Placement {
-    let ResolvedContainer { container, settings, .. } = claim.resolved;
+fn placement_of(allocator: &Allocator, demand: &Demand) -> Placement {
+    let ResolvedContainer { container, settings, .. } = demand.resolved;
     let core_per_cpu = (container.pod.qos == Qos::Guaranteed || settings.cores > 0)
-        && Millicores::of_cpus(claim.cores.len()) >= container.request;
+        && Millicores::of_cpus(demand.cores.len()) >= container.request;
     let asked =
         settings.placement.or(settings.applied_profile().and_then(AppliedProfile::asks_for));
     let wants_confining = asked.map_or(core_per_cpu, |asked| asked == Placement::Confined);
-    if claim.cores.is_empty() {
+    if demand.cores.is_empty() {
         Placement::Open
-    } else if allocator.need(claim).is_met() && wants_confining && !container.has_fixed_cpuset {
+    } else if allocator.need(demand).is_met() && wants_confining && !container.has_fixed_cpuset {
         Placement::Confined
     } else {
         Placement::Grouped

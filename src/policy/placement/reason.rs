@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{
     Assignment, ResolvedContainer,
-    allocator::{Allocator, Claim},
+    allocator::{Allocator, Demand},
 };
 use crate::model::{
     container::{CORES_RESOURCE, Tier},
@@ -47,12 +47,12 @@ impl fmt::Display for Size {
 }
 
 impl Demotion {
-    pub(super) fn of(allocator: &Allocator, claim: &Claim) -> Option<Self> {
-        if allocator.need(claim).is_met() {
+    pub(super) fn of(allocator: &Allocator, demand: &Demand) -> Option<Self> {
+        if allocator.need(demand).is_met() {
             return None;
         }
         let size = |cores: &[CoreIndex]| Size { cpu: allocator.width(cores), threads: cores.len() };
-        let mut fixes = vec![size(&allocator.obtainable(claim)), size(&claim.cores)];
+        let mut fixes = vec![size(&allocator.obtainable(demand)), size(&demand.cores)];
         fixes.dedup();
         fixes.retain(|size| size.threads > 0);
         let why = match (allocator.has_free_core(), allocator.allows_soft_cores(1)) {
@@ -60,7 +60,7 @@ impl Demotion {
             (true, false) => "the node has as many soft cores as maxSoftCores allows",
             (false, _) => "no other core can be owned",
         };
-        let (held, wanted) = (count(claim.cores.len(), "core"), wanted(claim.resolved));
+        let (held, wanted) = (count(demand.cores.len(), "core"), wanted(demand.resolved));
         Some(Self { cause: format!("demoted to {held} for {wanted}: {why}"), fixes })
     }
 

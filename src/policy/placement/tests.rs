@@ -145,7 +145,7 @@ fn soft_cores_yield_newest_first_and_return_oldest_first() {
 }
 
 #[test]
-fn a_firm_claim_takes_a_soft_core_but_never_a_firm_one() {
+fn a_firm_demand_takes_a_soft_core_but_never_a_firm_one() {
     let mut node = Node::new(uniform(4, 2));
     assert_eq!(node.critical("old", 3000).critical("new", 1000).owned(), ["2-5", "6-7"]);
     assert_eq!(node.critical("firm", 2000).owned(), ["2-5", "", "6-7"]);
@@ -164,7 +164,7 @@ fn a_demotion_says_what_would_be_firm() {
 }
 
 #[test]
-fn a_claim_on_everything_leaves_the_reserved_core() {
+fn a_demand_on_everything_leaves_the_reserved_core() {
     let mut node = Node::new(uniform(3, 2));
     node.config.reserved_cpus = Some(cpus("3"));
     assert_eq!(node.critical("greedy", 64_000).plan.shared, cpus("2-3"));

@@ -71,9 +71,9 @@ fn load(packages: &[Package], kinds: &[Range<usize>]) -> Topology {
         format!("allowed_cpuset='{}' allowed_nodeset='{}'", bitmap(&cpus), bitmap(&nodes));
     let inside: String = packages.iter().map(Package::xml).collect();
     let mut xml = object(&format!("type='Machine' {allowed}"), &cpus, &nodes, &inside);
-    for (rank, kind) in kinds.iter().enumerate() {
+    for (efficiency, kind) in kinds.iter().enumerate() {
         let cpus = bitmap(&kind.clone().collect::<Vec<_>>());
-        xml += &format!("<cpukind cpuset='{cpus}' forced_efficiency='{rank}'/>");
+        xml += &format!("<cpukind cpuset='{cpus}' forced_efficiency='{efficiency}'/>");
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, format!("<topology version='2.0'>{xml}</topology>")).unwrap();

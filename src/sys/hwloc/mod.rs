@@ -234,15 +234,15 @@ fn pci_devices(machine: &hwlocality::Topology, is_live: bool) -> Vec<Device> {
 /// hwloc also tells apart cores that differ only in their best turbo bin. Where it names core
 /// types, those alone count.
 fn kinds_from_fastest(machine: &hwlocality::Topology) -> Vec<CpuSet> {
-    let mut ranked: Vec<_> = machine
+    let mut kinds_by_speed: Vec<_> = machine
         .cpu_kinds()
         .into_iter()
         .flatten()
         .filter(|kind| kind.efficiency.is_some())
         .collect();
-    ranked.sort_by_key(|kind| std::cmp::Reverse(kind.efficiency));
+    kinds_by_speed.sort_by_key(|kind| std::cmp::Reverse(kind.efficiency));
     let mut kinds: Vec<(Option<String>, CpuSet)> = Vec::new();
-    for kind in ranked {
+    for kind in kinds_by_speed {
         let core_type = kind.infos.iter().find(|info| info.name() == c"CoreType");
         let core_type = core_type.map(|info| info.value().to_string_lossy().into_owned());
         let cpus = convert_set(&kind.cpuset);
