@@ -1,6 +1,12 @@
 //! Putting together the evidence about each container, and having its findings made.
 
-use std::{collections::BTreeMap, mem, path::Path, sync::PoisonError, time::Instant};
+use std::{
+    collections::BTreeMap,
+    mem,
+    path::Path,
+    sync::PoisonError,
+    time::{Duration, Instant},
+};
 
 use super::{
     Monitor,
@@ -26,35 +32,36 @@ pub struct Interval<'a> {
     monitor: &'a Monitor,
     watch: Watch,
     began: Instant,
-    cpu_times: BTreeMap<usize, (u64, u64)>,
+    busy_times: BTreeMap<usize, Duration>,
 }
 
 impl<'a> Interval<'a> {
     /// Starts measuring.
     pub fn begin(monitor: &'a Monitor, coverage: Coverage) -> Self {
         let watch = monitor.sampler.watch(coverage);
-        Self { monitor, watch, began: Instant::now(), cpu_times: host::cpu_times() }
+        Self { monitor, watch, began: Instant::now(), busy_times: host::busy_times() }
     }
 
     /// Returns what each container lost to whom, and restarts the count.
-    fn take_traced(&mut self, containers: &[PlacedContainer]) -> Result<Vec<Traced>, String> {
-        let tally = self.watch.take();
-        let seconds = mem::replace(&mut self.began, Instant::now()).elapsed().as_secs_f64();
-        let (tally, paths) = (tally?, self.monitor.paths.lock());
+    fn take_traced(
+        &self,
+        containers: &[PlacedContainer],
+        seconds: f64,
+    ) -> Result<Vec<Traced>, String> {
+        let (tally, paths) = (self.watch.take()?, self.monitor.paths.lock());
         let mut paths = paths.unwrap_or_else(PoisonError::into_inner);
         paths.refresh(cgroup::ROOT.as_ref(), &tally);
         Ok(paths.attribute(&tally, seconds, containers))
     }
 
     /// Returns the share of the time that each CPU was busy, and restarts the count.
-    fn take_busy(&mut self) -> Vec<(usize, f64)> {
-        let before = mem::replace(&mut self.cpu_times, host::cpu_times());
-        let busy_share = |(&cpu, &(busy, total)): (&usize, &(u64, u64))| {
-            let &(was_busy, was_total) = before.get(&cpu)?;
-            let (busy, total) = (busy.saturating_sub(was_busy), total.saturating_sub(was_total));
-            Some((cpu, (busy as f64 / total.max(1) as f64).min(1.0)))
+    fn take_busy(&mut self, seconds: f64) -> Vec<(usize, f64)> {
+        let before = mem::replace(&mut self.busy_times, host::busy_times());
+        let busy_share = |(&cpu, busy): (&usize, &Duration)| {
+            let busy = busy.saturating_sub(*before.get(&cpu)?);
+            Some((cpu, (busy.as_secs_f64() / seconds.max(1e-3)).min(1.0)))
         };
-        self.cpu_times.iter().filter_map(busy_share).collect()
+        self.busy_times.iter().filter_map(busy_share).collect()
     }
 
     /// Ends this interval and begins the next. `windows` has an entry for each of the snapshot's
@@ -65,7 +72,9 @@ impl<'a> Interval<'a> {
         windows: Vec<Option<Window>>,
         covers: &dyn Fn(&PlacedContainer) -> bool,
     ) -> NodeMeasurement {
-        let (traced, busy) = (self.take_traced(&snapshot.containers), self.take_busy());
+        let seconds = mem::replace(&mut self.began, Instant::now()).elapsed().as_secs_f64();
+        let busy = self.take_busy(seconds);
+        let traced = self.take_traced(&snapshot.containers, seconds);
         let traced_of = |index: usize| traced.as_ref().map(|all| &all[index]).map_err(|it| &**it);
         let usage = |(index, (placed, window)): (usize, (_, &Option<Window>))| {
             usage(placed, window.as_ref(), traced_of(index).ok())

@@ -4,9 +4,11 @@ use std::{
     collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use procfs_core::{CpuTime, ExplicitSystemInfo, FromReadSI, KernelStats};
+use rustix::param::clock_ticks_per_second;
 
 use super::hwloc::online_cpus;
 
@@ -30,14 +32,15 @@ pub fn kubelet_cpu_policy(root: &Path) -> Option<String> {
     Some(state.get("policyName")?.as_str()?.to_owned())
 }
 
-/// Returns the busy time and the total time of each online CPU since boot, in ticks.
-pub fn cpu_times() -> BTreeMap<usize, (u64, u64)> {
+/// Returns the busy time of each online CPU since boot. Compare it with a clock and not with the idle
+/// time, which the kernel can fail to count on a CPU where sched_ext holds a throttled task back.
+pub fn busy_times() -> BTreeMap<usize, Duration> {
     let times = |time: CpuTime| {
         let others = [time.irq, time.softirq, time.steal].into_iter().flatten().sum::<u64>();
         let busy = time.user + time.nice + time.system + others;
-        (busy, busy + time.idle + time.iowait.unwrap_or(0))
+        Duration::from_millis(busy * 1000 / clock_ticks_per_second().max(1))
     };
-    // The parser needs these only to convert units, and ticks are used as they are.
+    // The parser needs these only for conversions that are not used here.
     let unused = ExplicitSystemInfo {
         boot_time_secs: 0,
         ticks_per_second: 1,
