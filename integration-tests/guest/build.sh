@@ -4,11 +4,11 @@
 #   build.sh qemu          a recent QEMU that runs from its own tree
 #   build.sh lockstep      a QEMU whose clock counts instructions; see lockstep/README.md
 #   build.sh rootfs        Debian with systemd, containerd and runc
-#   build.sh workloads     the same, with PyTorch, ONNX Runtime and llama.cpp
+#   build.sh workloads     the same, with PyTorch, ONNX Runtime, llama.cpp, nginx, Redis and memcached
 #   build.sh vllm          the first, with vLLM and a small model's tokenizer; see ../vllm/README.md
 #   build.sh stable        the first, from the release that has containerd 1.7
 #   build.sh kubernetes    its programs, etcd and Helm, in env/bin
-#   build.sh layered       scx_layered, a rival in the benchmark, in bin
+#   build.sh scx NAME      scx_layered or scx_lavd, the benchmark's rivals, in bin
 #   build.sh ssh-key       the key that guests accept
 #   build.sh snapshots     an empty folder, which the rig fills with saved guests
 #   build.sh kernel NAME   see kernel.sh for the names
@@ -50,8 +50,9 @@ fetch_kubernetes() {
     kubernetes-{node,server,client}=1.34 kubernetes-helm etcd
 }
 
-build_layered() {
-  BPF_CLANG=${BPF_CLANG:-clang-19} cargo install --locked --root "$1" --target-dir "$1/target" scx_layered@1.1.4
+# build_scx OUT NAME
+build_scx() {
+  BPF_CLANG=${BPF_CLANG:-clang-19} cargo install --locked --root "$1" --target-dir "$1/target" "scx_$2@1.1.4"
   rm -rf "$1/target"
 }
 
@@ -128,8 +129,9 @@ case ${1:-} in
     ;;
   rootfs) cached rootfs "$here/configure-rootfs.sh" build_rootfs 3G ;;
   workloads)
-    cached workloads "$here/configure-rootfs.sh" build_rootfs 8G \
-      python3-torch,python3-onnxruntime,python3-onnx,python3-gguf,llama.cpp-tools
+    programs=python3-torch,python3-onnxruntime,python3-onnx,python3-gguf,llama.cpp-tools
+    programs+=,nginx-light,wrk,redis-server,redis-tools,memcached
+    cached workloads <(cat "$here/configure-rootfs.sh" - <<<"$programs") build_rootfs 8G "$programs"
     ;;
   vllm)
     plain=$("$0" rootfs)
@@ -137,7 +139,7 @@ case ${1:-} in
     ;;
   stable) suite=trixie cached stable "$here/configure-rootfs.sh" build_rootfs 3G ;;
   kubernetes) cached kubernetes /dev/null fetch_kubernetes ;;
-  layered) cached layered /dev/null build_layered ;;
+  scx) cached "${2:?name a scheduler}" /dev/null build_scx "$2" ;;
   ssh-key) cached ssh-key /dev/null make_key ;;
   snapshots) mkdir -p "$cache/snapshots" && echo "$cache/snapshots" ;;
   kernel)

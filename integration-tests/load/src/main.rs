@@ -3,9 +3,11 @@
 //! Those that end print plain numbers. The endless ones write the log of progress.rs.
 
 mod burn;
+mod cache_client;
 mod disk;
 mod ipc;
 mod llm;
+mod locks;
 mod measure;
 mod neighbour;
 mod observe;
@@ -91,6 +93,16 @@ enum Load {
     Commit { file: PathBuf },
     /// Threads that create and remove files
     ChurnFiles { threads: usize, folder: PathBuf },
+    /// A process of that size that forks, waits for the child, and pauses
+    Fork { megabytes: usize, pause_ms: u64 },
+    /// Maps and unmaps that much memory
+    Remap { megabytes: usize },
+    /// Keeps io_uring's polling thread busy
+    PollRing,
+    /// Prints the longest waits, in ms, for an RCU grace period, a move to the cgroup, and `ps`
+    LockWaits { seconds: u64, cgroup: PathBuf },
+    /// A client of a real cache on this node; each thread has that many connections
+    Query { cache: cache_client::Cache, threads: usize, connections: usize },
     /// A neighbour that does what `measure` tells it
     Neighbour { number: usize, threads: usize },
     /// A server that computes, then waits for a modelled accelerator
@@ -155,6 +167,15 @@ fn main() -> Result<()> {
         Load::ReadDevice { device } => disk::read_device(&device),
         Load::Commit { file } => disk::commit(&file),
         Load::ChurnFiles { threads, folder } => disk::churn_files(threads, &folder),
+        Load::Fork { megabytes, pause_ms } => {
+            locks::fork(megabytes, Duration::from_millis(pause_ms))
+        }
+        Load::Remap { megabytes } => locks::remap(megabytes),
+        Load::PollRing => locks::poll_ring(),
+        Load::LockWaits { seconds, cgroup } => locks::probe(secs(seconds), &cgroup),
+        Load::Query { cache, threads, connections } => {
+            cache_client::query(cache, threads, connections)
+        }
         Load::Neighbour { number, threads } => Neighbours::open()?.run(number, threads),
         Load::Respond { threads, period_us, compute_us, accelerator_us } => service::respond(
             threads,

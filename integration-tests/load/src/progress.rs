@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     io::{BufRead, BufReader, Seek, SeekFrom, Write},
+    mem,
     time::Duration,
 };
 
@@ -36,12 +37,19 @@ impl Log {
     }
 
     pub fn write(&self, entry: Entry) -> Result<()> {
-        let [ended, taken, accelerated] =
-            [entry.ended, entry.taken, entry.on_accelerator].map(|time| time.as_nanos() as u64);
-        let mark = if entry.is_first_token { " 1" } else { "" };
-        Ok((&self.0).write_all(
-            format!("{ended} {taken} {accelerated} {}{mark}\n", entry.units).as_bytes(),
-        )?)
+        self.write_all([entry])
+    }
+
+    /// Writes the entries in one system call.
+    pub fn write_all(&self, entries: impl IntoIterator<Item = Entry>) -> Result<()> {
+        let mut lines = Vec::with_capacity(64);
+        for entry in entries {
+            let [ended, taken, accelerated] =
+                [entry.ended, entry.taken, entry.on_accelerator].map(|time| time.as_nanos() as u64);
+            let mark = if entry.is_first_token { " 1" } else { "" };
+            writeln!(lines, "{ended} {taken} {accelerated} {}{mark}", entry.units)?;
+        }
+        Ok((&self.0).write_all(&lines)?)
     }
 
     /// Logs one unit, which began then and has just ended.
@@ -69,19 +77,25 @@ impl Log {
 pub struct Reader {
     file: BufReader<File>,
     line: String,
+    /// It may have begun to read in the middle of a line, since a write appears page by page.
+    is_at_first_line: bool,
 }
 
 impl Reader {
     pub fn from_now() -> Result<Self> {
         let mut file = BufReader::new(File::open(PATH)?);
         file.seek(SeekFrom::End(0))?;
-        Ok(Self { file, line: String::new() })
+        Ok(Self { file, line: String::new(), is_at_first_line: true })
     }
 
     /// Adds the entries that were written since the last call.
     pub fn read_into(&mut self, entries: &mut Vec<Entry>) -> Result<()> {
         // A line that is only partly written stays in the buffer for the next call.
         while self.file.read_line(&mut self.line)? > 0 && self.line.ends_with('\n') {
+            if mem::take(&mut self.is_at_first_line) {
+                self.line.clear();
+                continue;
+            }
             let mut numbers = self.line.split_ascii_whitespace().map(str::parse::<u64>);
             let [Some(Ok(ended)), Some(Ok(taken)), Some(Ok(accelerated)), Some(Ok(units))] =
                 std::array::from_fn(|_| numbers.next())

@@ -26,6 +26,7 @@ pub enum Arm {
     StaticCores,
     CpuIdle,
     Layered,
+    Lavd,
     Fallback,
     Tier,
     Profile,
@@ -41,6 +42,7 @@ impl fmt::Display for Arm {
             Self::StaticCores => "static cpuset, whole cores",
             Self::CpuIdle => "cpu.idle on neighbours",
             Self::Layered => "scx_layered",
+            Self::Lavd => "scx_lavd",
             Self::Fallback => "temper, fallback",
             Self::Tier => "temper, tier alone",
             Self::Profile => "temper, profile",
@@ -59,6 +61,7 @@ impl Arm {
             Self::StaticCores => "Cpuset, whole cores",
             Self::CpuIdle => "`cpu.idle`",
             Self::Layered => "`scx_layered`",
+            Self::Lavd => "`scx_lavd`",
             Self::Fallback => "temper: fallback",
             Self::Tier => "temper: tier",
             Self::Profile => "temper: profile",
@@ -109,6 +112,8 @@ impl Arm {
             }
             Self::CpuIdle => stage.set_on_neighbours(guest, "cpu.idle", 1),
             Self::Layered => start_layered(guest, stage, layers),
+            // By default it packs tasks on few cores to save power, which no server wants.
+            Self::Lavd => start_scx(guest, "scx_lavd --performance"),
             _ => self.start_plugin(guest, stage, settings),
         }
     }
@@ -118,6 +123,7 @@ impl Arm {
         let scheduler = guest.kernel_scheduler()?;
         let expected = match self {
             Self::Layered => "layered",
+            Self::Lavd => "lavd",
             _ if self.runs_our_scheduler() => "temper",
             _ => "",
         };
@@ -142,10 +148,12 @@ impl Arm {
                 set["threads"] = threads.into();
             }
         }
-        let config = json!({"rules": [
+        let rules = json!([
             {"match": {"namespace": WORKLOAD_NAMESPACE}, "set": set},
             {"match": {"namespace": NEIGHBOURS_NAMESPACE}, "set": {"tier": scenario.neighbour_tier}},
-        ]});
+        ]);
+        let is_unlabelled = scenario.tier == "normal" && scenario.neighbour_tier == "normal";
+        let config = if is_unlabelled { json!({}) } else { json!({"rules": rules}) };
         guest.write("/etc/temper/config.yaml", &config.to_string())?;
         if self == Self::Fallback {
             guest.write(HIDE_SCHED_EXT, "[Service]\nTemporaryFileSystem=/sys/kernel")?;
@@ -190,7 +198,7 @@ pub fn leave(guest: &Guest) -> Result<()> {
     guest
         .sh(&format!(
             "systemctl stop temper; rm -f /run/temper/state.json
-             if [ -e /sys/fs/cgroup/system.slice/layered.service ]; then systemctl stop layered; fi
+             if [ -e /sys/fs/cgroup/system.slice/scx.service ]; then systemctl stop scx; fi
              if [ -e {HIDE_SCHED_EXT} ]; then rm {HIDE_SCHED_EXT}; systemctl daemon-reload; fi"
         ))
         .map(drop)
@@ -210,17 +218,23 @@ fn start_layered(guest: &Guest, stage: &Stage, layers: &str) -> Result<()> {
         "/tmp/layered.json",
         &layers.replace("{size}", &size).replace("{workload}", &cgroup),
     )?;
+    start_scx(guest, "scx_layered file:/tmp/layered.json")
+}
+
+/// Runs one of the scx project's schedulers from the payload, and waits until it is attached.
+fn start_scx(guest: &Guest, command: &str) -> Result<()> {
     if guest.is_virtual() {
-        // It does not load without this.
+        // They do not load without this.
         guest.sh("cp /payload/kernel.config /boot/config-$(uname -r)")?;
     }
-    guest.sh(
-        "systemd-run -q --collect -u layered -p KillSignal=INT /payload/scx_layered file:/tmp/layered.json
+    let script = format!(
+        "systemd-run -q --collect -u scx -p KillSignal=INT /payload/{command}
          until grep -qx enabled /sys/kernel/sched_ext/state; do
-           systemctl -q is-active layered || { journalctl -u layered -n 20 >&2; exit 1; }
+           systemctl -q is-active scx || {{ journalctl -u scx -n 20 >&2; exit 1; }}
            sleep 0.3
-         done",
-    ).map(drop)
+         done"
+    );
+    guest.sh(&script).map(drop)
 }
 
 #[cfg(test)]

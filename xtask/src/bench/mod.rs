@@ -26,7 +26,7 @@ use temper_rig::{CALIBRATED_SMT_PERCENT, Payload, cached, source_file};
 use self::{
     arm::Arm,
     results::{Results, Settings},
-    run::Run,
+    run::{Plan, Run},
     rung::Rung,
     scenario::Scenario,
     shape::Shape,
@@ -121,15 +121,19 @@ impl Arguments {
         Ok(plan)
     }
 
-    fn prepare(&self, needs_layered: bool) -> Result<Run> {
+    fn prepare(&self, plan: &Plan) -> Result<Run> {
         let layers = match &self.layers {
             Some(file) => fs::read_to_string(file)
                 .with_context(|| format!("cannot read {}", file.display()))?,
             None => include_str!("layered.json").into(),
         };
         let mut extras = Vec::new();
-        if needs_layered {
-            extras.push((cached(&["layered"])?.join("bin/scx_layered"), "scx_layered"));
+        for (arm, program) in [(Arm::Layered, "scx_layered"), (Arm::Lavd, "scx_lavd")] {
+            if plan.iter().any(|(_, arms)| arms.contains(&arm)) {
+                extras.push((cached(&["scx", &arm.key()])?.join("bin").join(program), program));
+            }
+        }
+        if !extras.is_empty() {
             extras.push((cached(&["kernel", &self.kernel])?.join("config"), "kernel.config"));
         }
         let temper = self.temper.clone().unwrap_or_else(|| source_file("dist/temper"));
@@ -162,7 +166,7 @@ impl Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let scenarios = scenario::all()?;
     let mut plan = arguments.plan(&scenarios)?;
-    let mut run = arguments.prepare(plan.iter().any(|(_, arms)| arms.contains(&Arm::Layered)))?;
+    let mut run = arguments.prepare(&plan)?;
     if arguments.trace {
         return trace::record(&run, &plan, &arguments.out);
     }

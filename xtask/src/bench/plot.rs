@@ -17,7 +17,7 @@ fn colour(arm: Arm) -> RGBColor {
         Arm::StaticBlind => RGBColor(200, 170, 40),
         Arm::StaticCores => RGBColor(230, 120, 0),
         Arm::CpuIdle => RGBColor(200, 30, 30),
-        Arm::Layered => RGBColor(204, 100, 190),
+        Arm::Layered | Arm::Lavd => RGBColor(204, 100, 190),
         Arm::Fallback => RGBColor(150, 200, 215),
         Arm::Tier => RGBColor(50, 150, 240),
         Arm::Profile => RGBColor(20, 50, 170),

@@ -13,7 +13,7 @@ use super::{
     results::{Results, write_file},
     rung::Rung,
     scenario,
-    tables::{ahead_of_layered, overview, tails, where_we_trail},
+    tables::{ahead_of_layered, overview, services, tails, where_we_trail},
 };
 
 const FOLDER: &str = "docs/results";
@@ -54,6 +54,7 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
         ("idle", overview(&measured, Rung::IDLE, all_arms)),
         ("loaded", overview(&measured, Rung::TOP, all_arms)),
         ("harsh", overview(&measured, Rung::HARSH, all_arms)),
+        ("services", services(&measured, &Rung::ENDS)),
         ("tails", tails(&measured)),
         ("mild-smt", overview(&mild.of(&scenarios), Rung::TOP, all_arms)),
         ("agreement", agreement),

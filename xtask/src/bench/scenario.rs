@@ -56,6 +56,8 @@ pub struct Scenario {
     /// The profile's number of hot threads, where the request does not imply it.
     pub threads: Option<u32>,
     companion: Option<Companion>,
+    /// The program that the workload is a client of. Its pod has no tier, and the same request.
+    pub server: Option<String>,
     #[serde(default = "background")]
     pub neighbour_tier: String,
     /// What each neighbour of the headline ladder wants, on a node of 8 CPUs.
@@ -180,7 +182,8 @@ impl Scenario {
 
     /// Each one's, in millicores.
     pub fn neighbours_request(&self, cores: &Cores) -> i64 {
-        let left = cores.cpus() as i64 * 1000 - self.request(cores);
+        let pods = if self.server.is_some() { 2 } else { 1 };
+        let left = cores.cpus() as i64 * 1000 - pods * self.request(cores);
         left * NEIGHBOURS_PERCENT / 100 / NEIGHBOURS as i64
     }
 
@@ -199,9 +202,18 @@ impl Scenario {
         pod("workload", WORKLOAD_NAMESPACE, 0, container)
     }
 
-    pub fn companion(&self) -> Option<PodSpec> {
-        let Companion { command, request, limit } = self.companion.as_ref()?;
-        let container = ContainerSpec { limit: *limit, ..ContainerSpec::new(command, *request) };
+    pub fn companion(&self, cores: &Cores) -> Option<PodSpec> {
+        let container = match (&self.server, &self.companion) {
+            // As root, these would look up a user to change to, and the image has none.
+            (Some(server), _) => ContainerSpec::new(
+                &format!("/usr/bin/setpriv --reuid 65534 {server}"),
+                self.request(cores),
+            ),
+            (_, Some(Companion { command, request, limit })) => {
+                ContainerSpec { limit: *limit, ..ContainerSpec::new(command, *request) }
+            }
+            _ => return None,
+        };
         Some(pod("companion", "test", 1, container))
     }
 
@@ -259,7 +271,9 @@ mod tests {
         for scenario in all().unwrap() {
             let cores = scenario.cores_of(scenario.shape);
             let mut pods = scenario.neighbours(&cores);
-            pods.extend(scenario.companion().into_iter().chain([scenario.workload(&cores, &[])]));
+            pods.extend(
+                scenario.companion(&cores).into_iter().chain([scenario.workload(&cores, &[])]),
+            );
             let requests: i64 = pods.iter().map(|pod| pod.containers[0].request).sum();
             assert!((900..=1000).contains(&(requests / cores.cpus() as i64)), "{}", scenario.name);
         }

@@ -157,6 +157,34 @@
   arms: *every-rival
   targets: [idle, loaded, rivals, tail]
 
+# Real services that ask for nothing, beside neighbours that ask for nothing
+
+- &service
+  name: nginx
+  about: nginx with two workers under wrk with 16 connections, in two pods with no tier; a unit is a request
+  server: /usr/sbin/nginx -e stderr -c /usr/local/share/workloads/nginx.conf
+  command: /usr/bin/sh /usr/local/share/workloads/wrk.sh
+  request: quarter
+  tier: normal
+  neighbour_tier: normal
+  figures: [rate, p50, p99]
+  window_ms: 400
+  arms: [default, lavd, tier]
+  best: tier
+  targets: [no-harm]
+
+- <<: *service
+  name: redis
+  about: Redis, and a client with 8 connections; a unit is a read
+  server: /usr/bin/redis-server --bind 127.0.0.1 --dir /tmp
+  command: query redis 1 8
+
+- <<: *service
+  name: memcached
+  about: memcached with its four threads, and a client with two threads and 16 connections; a unit is a read
+  server: /usr/bin/memcached --listen 127.0.0.1
+  command: query memcached 2 8
+
 # Where little or no gain is expected
 
 - name: right-sized-training
@@ -317,6 +345,13 @@
   arms: [default, tier]
   best: tier
   targets: [rivals]
+
+- <<: *disk
+  name: dm-crypt-unlabelled
+  same_pods_as: dm-crypt
+  about: The same, beside neighbours with no tier
+  neighbour_tier: normal
+  targets: [boundary]
 
 - <<: *disk
   name: fsync

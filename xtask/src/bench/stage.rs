@@ -25,7 +25,7 @@ fn cgroups<'a>(pods: impl IntoIterator<Item = &'a PodSpec>) -> String {
 impl<'a> Stage<'a> {
     pub fn new(scenario: &'a Scenario, cores: Cores, gpus: &[String]) -> Self {
         let (workload, neighbours) = (scenario.workload(&cores, gpus), scenario.neighbours(&cores));
-        Self { scenario, cores, workload, companion: scenario.companion(), neighbours }
+        Self { scenario, companion: scenario.companion(&cores), cores, workload, neighbours }
     }
 
     /// A saved guest with the pods on it. Scenarios that have the same pods share one.

@@ -126,7 +126,8 @@ pub fn ahead_of_layered(measured: &Measured) -> String {
 /// The latencies of each scenario that is scored by its rate, but is held to its tails too.
 pub fn tails(measured: &Measured) -> String {
     let mut rows = Vec::new();
-    for (scenario, series) in measured.iter().filter(|(it, _)| !it.score().is_latency()) {
+    let has_a_rate = |it: &Scenario| !it.score().is_latency() && it.server.is_none();
+    for (scenario, series) in measured.iter().filter(|(it, _)| has_a_rate(it)) {
         let is_tail = |figure: &&Figure| matches!(figure, Figure::P99 | Figure::FirstTokenP99);
         for &figure in scenario.figures.iter().filter(is_tail) {
             let cell =
@@ -150,6 +151,25 @@ pub fn tails(measured: &Measured) -> String {
         "temper",
     ];
     table(&header, rows)
+}
+
+/// Each real service's requests a second and its p99, and under load the neighbours' work in cores.
+pub fn services(measured: &Measured, rungs: &[Rung]) -> String {
+    const ARMS: [Arm; 3] = [Arm::Default, Arm::Lavd, Arm::Tier];
+    let row = |scenario: &Scenario, series: &Series, rung| {
+        let cell = |arm| {
+            let [rate, p99, work] = [Figure::Rate, Figure::P99, Figure::NeighboursWork]
+                .map(|figure| series.get((arm, rung), figure).map(|it| it.value));
+            let own = format!("{:.0}, {}", rate?, duration(p99?));
+            Some(if rung == Rung::IDLE { own } else { format!("{own} ({:.1})", work? / 1000.0) })
+        };
+        let cells = ARMS.map(|arm| cell(arm).unwrap_or_default());
+        [scenario.name.clone(), rung.to_string()].into_iter().chain(cells).collect()
+    };
+    let services = measured.iter().filter(|(scenario, _)| scenario.server.is_some());
+    let rows =
+        services.flat_map(|(it, series)| rungs.iter().map(move |&rung| row(it, series, rung)));
+    table(&["Service", "Neighbours", ARMS[0].heading(), ARMS[1].heading(), "temper"], rows)
 }
 
 /// Every reading of one scenario.

@@ -29,6 +29,8 @@ pub enum Target {
     Boundary,
     /// The scheduler's own work costs little.
     Overhead,
+    /// A service that asked for nothing is level with the default kernel when idle, and then ahead.
+    NoHarm,
 }
 
 pub struct Check {
@@ -80,11 +82,24 @@ pub fn check(scenario: &Scenario, series: &Series, top: Rung) -> Vec<Check> {
         let ratio = series.speed(figure, (best, top), (Arm::Default, Rung::IDLE))?;
         Some(Check { what, ratio, at_least: 1.0 / 1.1 })
     };
+    let does_no_harm = |(figure, rung, at_least)| {
+        let what = format!("{best}, against the default kernel at {rung}: {}", label(figure));
+        let ratio = series.speed(figure, (best, rung), (Arm::Default, rung))?;
+        Some(Check { what, ratio, at_least })
+    };
     let checks_of = |target: &Target| match target {
         Target::Idle => {
             [Arm::Tier, Arm::Profile].map(|arm| against_default(arm, Rung::IDLE, 0.99)).into()
         }
         Target::Overhead => vec![against_default(Arm::Tier, Rung::IDLE, 0.95)],
+        Target::NoHarm => [
+            (Figure::Rate, Rung::IDLE, 0.97),
+            (Figure::P99, Rung::IDLE, 1.0 / 1.1),
+            (Figure::Rate, top, 1.0),
+            (Figure::P99, top, 1.0),
+        ]
+        .map(does_no_harm)
+        .into(),
         Target::Loaded => vec![keeps(Arm::Tier, 0.97), keeps(Arm::Profile, 0.99)],
         Target::Rivals => vec![
             against_rivals(
