@@ -45,8 +45,11 @@ test-kernels: build
 	@scripts/install-packages.sh kernel
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --skip fallback::
 	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --ignored scale::
+	TEMPER_KERNEL=6.12 $(GUEST_TESTS) --ignored locks::
 	$(GUEST_TESTS)
 	$(GUEST_TESTS) --ignored scale::
+	$(GUEST_TESTS) --ignored locks::
+	$(GUEST_TESTS) --ignored cgroups::
 	$(GUEST_TESTS) --ignored machines::
 
 test-faults: build

@@ -34,7 +34,7 @@ static __always_inline bool affinity_has(const struct task_state *task, s32 cpu)
 /* Returns whether both the task's affinity and the fence let it run on the CPU. */
 static __always_inline bool may_run_on(const struct task_state *task, s32 cpu)
 {
-	return affinity_has(task, cpu) && fence_admits(task->group, cpu);
+	return affinity_has(task, cpu) && fence_admits(task->entity, cpu);
 }
 
 /* Copies the task's affinity into masks by domain, which a search can use in one operation. */
@@ -63,7 +63,7 @@ global u64 admitted_in(const struct task_state *task __arg_nonnull, u32 domain, 
 	u64 admitted = only_owned ? 0 : allowed_in(task, domain) & shared;
 
 	for_each_bit(index, allowed_in(task, domain) & ~shared) {
-		if (fence_admits(task->group, cpu_at(domain, index)))
+		if (fence_admits(task->entity, cpu_at(domain, index)))
 			admitted |= BIT(index);
 	}
 	return admitted;
@@ -91,9 +91,9 @@ global int narrow_affinity(struct task_state *task __arg_nonnull, u64 domains, b
 }
 
 /* Returns a CPU that the task may run on, a shared one if it can, or NO_CPU. */
-global s32 find_home(const struct task_state *task __arg_nonnull, u32 pid)
+global s32 find_fallback_cpu(const struct task_state *task __arg_nonnull, u32 pid)
 {
-	/* Starting from the pid spreads the homes of many tasks over the machine. */
+	/* Starting from the pid spreads the choices for many tasks over the machine. */
 	u32 origin = pid % nr_domains;
 
 	for_each_domain(domain, task->domains, origin) {
@@ -104,7 +104,7 @@ global s32 find_home(const struct task_state *task __arg_nonnull, u32 pid)
 	}
 	for_each_domain(domain, task->domains, origin) {
 		for_each_bit(index, allowed_in(task, domain)) {
-			if (fence_admits(task->group, cpu_at(domain, index)))
+			if (fence_admits(task->entity, cpu_at(domain, index)))
 				return cpu_at(domain, index);
 		}
 	}

@@ -13,6 +13,8 @@
 /* Time that builds no debt can push a clock this far ahead, which is enough to show it as spent. */
 #define SPENT_MARGIN (16 * MS)
 #define MAX_DEBT (10 * SECOND)
+/* Overruns get this much of a limit or a floor, which leaves some for threads in user mode. */
+#define OVERRUN_PERCENT 75
 #define LOOK_AHEAD_BITS 22
 #define MAX_LOOK_AHEAD (1ULL << LOOK_AHEAD_BITS)
 
@@ -20,6 +22,12 @@
 static __always_inline u64 time_to_earn(u64 cpu_time, u32 millicores)
 {
 	return cpu_time * 1000 / max(millicores, 1);
+}
+
+/* Returns how long a limit or a floor takes to earn that much time for overruns. */
+static __always_inline u64 time_to_overrun(u64 cpu_time, u32 millicores)
+{
+	return time_to_earn(cpu_time, millicores) * 100 / OVERRUN_PERCENT;
 }
 
 /*
@@ -39,6 +47,14 @@ static __always_inline u64 spend(u64 *clock, u64 cost, u64 earliest, u64 latest)
 	cost = min(cost, latest - from);
 	__sync_fetch_and_add(clock, cost);
 	return cost;
+}
+
+/* Charges a budget for overruns, which saves up no credit and is forgiven no debt. */
+static __always_inline void spend_overrun(u64 *clock, u64 used, u32 millicores, u64 now)
+{
+	u64 cost = time_to_overrun(used, millicores);
+
+	spend(clock, cost, now - used, READ_ONCE(*clock) + now + cost);
 }
 
 /* Moves a clock of virtual time forward, never back. */
@@ -62,7 +78,7 @@ static __always_inline u64 clamp_vtime(u64 vtime, u64 clock, u64 behind, u64 ahe
 
 /*
  * Returns how far ahead of the present this CPU judges budgets. CPUs tick together, so the same one
- * would always be first to see new credit, and the group's tasks on the others would starve. The
+ * would always be first to see new credit, and the entity's tasks on the others would starve. The
  * amount is up to 4 ms, and changes about 30 times a second.
  */
 static __always_inline u64 look_ahead(s32 cpu, u64 now)

@@ -2,9 +2,8 @@
 /*
  * Claims on whole cores. A `critical` thread that runs beside a busy sibling loses up to half its
  * speed, so it claims its core, and `low` and `background` leave the other CPUs of that core idle.
- * Its claim outlasts a short sleep, so that threads that meet at a barrier each keep their core.
- * An unbound kernel thread claims its core too, but only while it runs, and so does a thread of a
- * `high` container with a profile.
+ * Its claim outlasts a short sleep, so that threads that meet at a barrier each keep their core. A
+ * thread of a `high` container with a profile claims its core too, but only while it runs.
  */
 #pragma once
 
@@ -14,8 +13,6 @@
 #define BRIEF_SLEEP (500 * US)
 /* If it sleeps for longer after all, this is the most that its core stays idle for. */
 #define CLAIM_AFTER_SLEEP (2 * MS)
-/* A thread with shorter runs would be gone before its sibling had been cleared. */
-#define RUN_WORTH_A_CLAIM (50 * US)
 
 /* Returns whether this CPU's thread has claimed the core. */
 static __always_inline bool has_claim(s32 cpu)
@@ -46,39 +43,26 @@ static __always_inline bool is_kept_clear(s32 cpu, u64 now)
 }
 
 /*
- * Returns whether a thread of the group may claim a core. A hot thread counts only the other hot
+ * Returns whether a thread of the entity may claim a core. A hot thread counts only the other hot
  * ones, so that a helper thread that wakes for a moment does not cost it its core.
  */
-static __always_inline bool may_claim(u32 group, u32 rank, bool is_hot)
+static __always_inline bool may_claim(u32 entity, u32 priority, bool is_hot)
 {
-	const struct group_spec *spec = group_spec(group);
-	const struct group_state *state = group_state(group);
+	const struct entity_spec *spec = entity_spec(entity);
+	const struct entity_state *state = entity_state(spec->account);
 
-	return spec->spread && (is_hot ? state->nr_hot : state->nr_runnable) <= spec->spread &&
-	       (spec->owned_domains || rank == RANK_REQUEST + TIER_CRITICAL);
+	return spec->max_claims &&
+	       (is_hot ? state->nr_hot : state->nr_runnable) <= spec->max_claims &&
+	       (spec->owned_domains || priority == PRIORITY_REQUEST + TIER_CRITICAL);
 }
 
 /*
- * Returns whether a thread should claim the core that it has been given, for as long as it runs.
- *
- * An unbound kernel thread does, because a pod may be waiting for what it encrypts or journals, and
- * the fence leaves it fewer idle cores than the default scheduler would. Its group's request bounds
- * what `low` and `background` lose by this.
- */
-static __always_inline bool claims_while_running(const struct task_state *task, u32 rank)
-{
-	return task->longest_run >= RUN_WORTH_A_CLAIM &&
-	       (task->group == KERNEL_GROUP ? rank < RANK_NORMAL_FLOOR
-					    : group_spec(task->group)->claims_while_running);
-}
-
-/*
- * Returns whether the running thread has a claim that it should hold on to. A group that claims
+ * Returns whether the running thread has a claim that it should hold on to. An entity that claims
  * with any number of threads gains no advantage by it over anything but `low` and `background`.
  */
-static __always_inline bool has_firm_claim(u32 group, s32 cpu)
+static __always_inline bool has_lasting_claim(u32 entity, s32 cpu)
 {
-	return has_claim(cpu) && !group_spec(group)->claims_while_running;
+	return has_claim(cpu) && !entity_spec(entity)->claims_while_running;
 }
 
 /*
@@ -93,7 +77,7 @@ global int claim_core(s32 cpu)
 	set_bits(&domain->claimed, spec->bit);
 	unwanted = siblings_of(cpu) & running_low_tiers(domain);
 	if (is_shared(cpu))
-		unwanted &= ~domain->running[RANK_LOW_FLOOR];
+		unwanted &= ~domain->running[PRIORITY_LOW_FLOOR];
 	return unwanted ? preempt_all(spec->domain, unwanted) : 0;
 }
 
@@ -106,7 +90,7 @@ global int release_claim(s32 cpu)
 	if (!clear_bits(&domain->claimed, spec->bit) || !hinted(HAS_LOW_TIERS_WAITING) ||
 	    !(is_shared(cpu) || is_lent(cpu)))
 		return 0;
-	for_each_bit(index, core_of(cpu) & READ_ONCE(domain->running[RANK_IDLE]))
+	for_each_bit(index, core_of(cpu) & READ_ONCE(domain->running[PRIORITY_IDLE]))
 		scx_bpf_kick_cpu(cpu_at(spec->domain, index), SCX_KICK_IDLE);
 	return 0;
 }
@@ -116,7 +100,7 @@ static __always_inline u64 claimed_by_sleepers(u32 domain)
 {
 	const struct domain_state *state = domain_state(domain);
 
-	return state->claimed & state->running[RANK_IDLE];
+	return state->claimed & state->running[PRIORITY_IDLE];
 }
 
 /*

@@ -2,10 +2,10 @@
 /* Counting what happens to each thread, for user space. No decision depends on these counters. */
 #pragma once
 
-#include "rank.h"
+#include "priority.h"
 #include "task.h"
 
-/* A thread adds to its group's counters this seldom, since all its threads share those. */
+/* A thread adds to its entity's counters this seldom, since all its threads share those. */
 #define REPORT_PERIOD (50 * MS)
 #define COUNTER_WORDS (sizeof(struct thread_counters) / sizeof(u64))
 
@@ -27,8 +27,8 @@ static __always_inline void count_wait(struct task_state *task, s32 cpu, u64 now
 	if (!since || since > now)
 		return;
 	if (now - since >= first_wait_bound_ns) {
-		if (is_limited(group_spec(task->group)) && !owns(task->group, cpu))
-			since = min(max(release_time(task->group, false), since), now);
+		if (is_limited(entity_spec(task->entity)) && !owns(task->entity, cpu))
+			since = min(max(release_time(task->entity, false), since), now);
 		task->counters.throttled_ns += since - task->queued_at;
 		bucket = bit_length((now - since) / first_wait_bound_ns);
 	}
@@ -44,12 +44,13 @@ static __always_inline void count_wait(struct task_state *task, s32 cpu, u64 now
 global int count_siblings(struct task_state *task __arg_nonnull, s32 cpu, u64 used)
 {
 	u32 domain = cpu_spec(cpu)->domain;
-	u64 busy = siblings_of(cpu) & ~domain_state(domain)->running[RANK_IDLE];
+	u64 busy = siblings_of(cpu) & ~domain_state(domain)->running[PRIORITY_IDLE];
 
 	for_each_bit(index, busy) {
 		const struct cpu_state *sibling = cpu_state(cpu_at(domain, index));
 
-		if (sibling->group == task->group && published_rank(sibling) < RANK_IDLE) {
+		if (entity_spec(sibling->entity)->account == entity_spec(task->entity)->account &&
+		    published_priority(sibling) < PRIORITY_IDLE) {
 			task->counters.beside_own_ns += used;
 			return 0;
 		}
@@ -59,10 +60,10 @@ global int count_siblings(struct task_state *task __arg_nonnull, s32 cpu, u64 us
 	return 0;
 }
 
-/* Adds to the group's counters what the thread has counted since its last report. */
+/* Adds to the entity's counters what the thread has counted since its last report. */
 global int report_counters(struct task_state *task __arg_nonnull)
 {
-	struct group_stats *stats = stats_of(task->group);
+	struct entity_stats *stats = stats_of(entity_spec(task->entity)->account);
 	const u64 *total = (const u64 *)&task->counters;
 	u64 *reported = (u64 *)&task->reported;
 
@@ -79,10 +80,9 @@ global int report_counters(struct task_state *task __arg_nonnull)
 }
 
 /* Charges and counts the task's time on the CPU since the last call. */
-static __always_inline void account(const struct task_struct *p, struct task_state *task, s32 cpu,
-				    bool turn_is_over)
+static __always_inline void account(const struct task_struct *p, struct task_state *task, s32 cpu)
 {
-	u64 used = charge(p, task, cpu, turn_is_over), now;
+	u64 used = charge(p, task, cpu), now;
 
 	if (!used)
 		return;

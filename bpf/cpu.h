@@ -6,13 +6,11 @@
 
 /* A busy CPU that has not dispatched for this long is running real-time work. */
 #define REAL_TIME_AFTER (50 * MS)
-/* Another waker can reserve the CPU that a search found, so a search is repeated this often. */
-#define MAX_SEARCHES 3
 
-/* Returns the rank that the CPU last told wakers it runs at. */
-static __always_inline u32 published_rank(const struct cpu_state *state)
+/* Returns the priority that the CPU last told wakers it runs at. */
+static __always_inline u32 published_priority(const struct cpu_state *state)
 {
-	return RANK_NONE - state->published;
+	return PRIORITY_NONE - state->published;
 }
 
 /* Returns whether a higher scheduling class seems to have taken the CPU from us. */
@@ -20,35 +18,36 @@ static __always_inline bool runs_real_time(s32 cpu, u64 now)
 {
 	const struct cpu_state *state = cpu_state(cpu);
 
-	return published_rank(state) != RANK_IDLE && now > state->now + REAL_TIME_AFTER;
+	return published_priority(state) != PRIORITY_IDLE && now > state->now + REAL_TIME_AFTER;
 }
 
 /*
  * Tells wakers what the CPU runs, which also undoes a reservation. A CPU that goes on at the same
- * rank writes nothing.
+ * priority writes nothing.
  */
-static __always_inline void publish_rank(s32 cpu, u32 rank)
+static __always_inline void publish_priority(s32 cpu, u32 priority)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 	struct domain_state *domain = domain_state(spec->domain);
 	struct cpu_state *state = cpu_state(cpu);
 
-	if (published_rank(state) != rank) {
-		clear_bits(&running_at(domain, published_rank(state)), spec->bit);
-		state->published = RANK_NONE - rank;
+	if (published_priority(state) != priority) {
+		clear_bits(&running_at(domain, published_priority(state)), spec->bit);
+		state->published = PRIORITY_NONE - priority;
 	}
-	if (rank != RANK_NONE)
-		set_bits(&running_at(domain, rank), spec->bit);
+	if (priority != PRIORITY_NONE)
+		set_bits(&running_at(domain, priority), spec->bit);
 }
 
 /*
- * Hides the CPU from other wakers. Fails if it no longer runs at `rank`, or one of them was first.
+ * Hides the CPU from other wakers. Fails if it no longer runs at `priority`, or one of them was
+ * first.
  */
-static __always_inline bool reserve_cpu(s32 cpu, u32 rank)
+static __always_inline bool reserve_cpu(s32 cpu, u32 priority)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return clear_bits(&running_at(domain_state(spec->domain), rank), spec->bit);
+	return clear_bits(&running_at(domain_state(spec->domain), priority), spec->bit);
 }
 
 /* Returns whether the CPU is idle, but hidden from wakers. */
@@ -56,8 +55,8 @@ static __always_inline bool is_idle_and_reserved(s32 cpu)
 {
 	const struct cpu_spec *spec = cpu_spec(cpu);
 
-	return published_rank(cpu_state(cpu)) == RANK_IDLE &&
-	       !(domain_state(spec->domain)->running[RANK_IDLE] & spec->bit);
+	return published_priority(cpu_state(cpu)) == PRIORITY_IDLE &&
+	       !(domain_state(spec->domain)->running[PRIORITY_IDLE] & spec->bit);
 }
 
 /* Ends the CPU's turn and makes it dispatch, whether it is busy or idle. */
@@ -67,8 +66,8 @@ static __always_inline void preempt(s32 cpu)
 	scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 }
 
-/* This is the number of no group queue. It stands for the queue of the CPU that is kicked. */
-#define ITS_OWN_QUEUE (MAX_DOMAINS * MAX_GROUPS)
+/* This is the number of no entity queue. It stands for the queue of the CPU that is kicked. */
+#define ITS_OWN_QUEUE (MAX_DOMAINS * MAX_ENTITIES)
 
 /* Preempts a CPU that the caller has reserved, and has it look at one queue. */
 static __always_inline void kick_for(u32 queue_number, s32 cpu)

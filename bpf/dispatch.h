@@ -10,45 +10,57 @@
 #define MAX_MISSES 16
 
 /*
+ * Returns whether a task in the CPU's own queue must go on waiting for its limit, or for the owner
+ * of the CPU. If it may run only by a rescue, this grants that.
+ */
+global bool must_wait(struct task_state *task __arg_nonnull, s32 cpu)
+{
+	const struct cpu_state *state = cpu_state(cpu);
+	bool is_throttled = priority_on(task->entity, cpu, state->now) == PRIORITY_NONE;
+	bool owner_waits = state->best.priority != PRIORITY_NONE && owns(state->best.entity, cpu) &&
+			   !owns(task->entity, cpu);
+
+	if (!is_throttled && !(owner_waits && state->outsider_clock > state->now))
+		return false;
+	if (task->kernel_state != IN_USER_MODE &&
+	    limits_admit_overrun_at(task->entity, task->kernel_state, state->now) <= state->now &&
+	    !(owner_waits && state->outsider_clock > state->now + SAVING_TIME / 2))
+		task->rescue = OVERRUNS_LIMIT;
+	else if (is_overdue(task, state->now))
+		task->rescue = IS_OVERDUE;
+	return !task->rescue;
+}
+
+/*
  * Takes a task from the CPU's own queue, and returns whether there was one. That queue holds
- * threads on their way to a better CPU, tasks that hold kernel locks, and pinned outsiders: tasks
- * whose affinity leaves them nothing but other containers' cores.
+ * threads on their way to a better CPU, tasks that have let the CPU dispatch, and pinned outsiders:
+ * tasks whose affinity leaves them nothing but other containers' cores.
  */
 global bool take_from_cpu_queue(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
-	bool owner_waits = state->best.rank != RANK_NONE && owns(state->best.group, cpu);
 	struct task_struct *p;
 
 	for_each_queued(p, it, CPU_QUEUE(cpu)) {
 		struct task_state *task = task_state(p);
 
-		if (task && !task->needs_rescue && !is_dying(p) && !owns(task->group, cpu)) {
-			bool throttled = rank_on(task->group, cpu, state->now) == RANK_NONE;
-
-			/*
-			 * A task that was sent here could have had another CPU, and this one could
-			 * not.
-			 */
-			if (task->home == NO_CPU && state->kicked_for == ITS_OWN_QUEUE + 1)
+		if (task && skips_queues(p)) {
+			/* It has had the CPU since the last dispatch, so others have this turn. */
+			if (task->queued_at > state->dispatched_at &&
+			    state->best.priority != PRIORITY_NONE)
 				continue;
-			if (throttled)
-				retry_at_release(cpu, task->group);
-			if (throttled || (owner_waits && state->outsider_clock > state->now)) {
-				if (!is_overdue(task, state->now))
-					continue;
-				task->needs_rescue = true;
-			}
+		} else if (task && !is_dying(p) && must_wait(task, cpu)) {
+			continue;
 		}
 		if (dsq_move(&it, p, SCX_DSQ_LOCAL))
 			return true;
 	}
-	/* An outsider that had to wait gets another chance, even if the CPU goes idle. */
+	/* A task that had to wait gets another chance, even if the CPU goes idle. */
 	state->retry_at = min(state->retry_at, state->now + SLICE);
 	return false;
 }
 
-/* Returns whether the running task should go on, rather than the first of its group that waits. */
+/* Returns whether the running task should go on, rather than the first of its entity that waits. */
 global bool is_ahead_of_queue(struct task_state *task __arg_nonnull, u32 number, s32 cpu)
 {
 	struct queue *queue = queue_at(number);
@@ -66,7 +78,6 @@ global bool is_ahead_of_queue(struct task_state *task __arg_nonnull, u32 number,
 			return false;
 		break;
 	}
-	advance(&group_state(task->group)->task_clock, task->vtime);
 	return true;
 }
 
@@ -85,10 +96,10 @@ global bool take_narrowed(u32 number, s32 cpu)
 	return false;
 }
 
-/* Takes the first task of a group's queue that may run on the CPU. Returns whether it had one. */
+/* Takes the first task of an entity's queue that may run on the CPU. Returns whether it had one. */
 static __always_inline bool take_from_queue(u32 number, s32 cpu)
 {
-	if (group_spec(number % MAX_GROUPS)->narrows_affinity)
+	if (entity_spec(number % MAX_ENTITIES)->narrows_affinity)
 		return take_narrowed(number, cpu);
 	return dsq_take(number);
 }
@@ -97,7 +108,7 @@ static __always_inline bool take_from_queue(u32 number, s32 cpu)
 global bool take_from_best(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
-	u32 number = queue_number(state->best.group, state->best.domain);
+	u32 number = queue_number(state->best.entity, state->best.domain);
 	struct queue *queue = queue_at(number);
 
 	if (!queue)
@@ -109,13 +120,9 @@ global bool take_from_best(s32 cpu)
 		bool may_be_joining = state->now < queue->joined_at + MIN_SLICE;
 
 		state->has_missed = true;
-		/*
-		 * The queue knows its tasks' affinity only roughly, so let the other idle CPUs try.
-		 */
-		if (state->kicked_for == number + 1 && scx_bpf_dsq_nr_queued(number) > 0) {
-			for_each_bit(domain, queue_domains(queue) | BIT(cpu_spec(cpu)->domain))
-				wake_idle_cpus(domain);
-		}
+		/* The queue knows its tasks' affinity only roughly, so the wrong CPU was woken. */
+		if (state->kicked_for == number + 1)
+			wake_cpu_for_a_waiter(number);
 		state->retry_at = min(state->retry_at, state->now + (may_be_joining ? 0 : SLICE));
 		return false;
 	}
@@ -127,7 +134,7 @@ global bool take_from_best(s32 cpu)
 	 * Tasks that waited for a limit can run all at once, and nothing else tells the idle CPUs.
 	 */
 	if (queue_length(queue) > 1 &&
-	    (hinted(HAS_IDLE_CPU) || group_spec(state->best.group)->owned_domains))
+	    (hinted(HAS_IDLE_CPU) || entity_spec(state->best.entity)->owned_domains))
 		wake_cpu_for(number, state->now);
 	return true;
 }
@@ -141,11 +148,12 @@ global int serve_best(s32 cpu, struct task_state *task)
 	const struct candidate *best = &state->best;
 	int outcome = TOOK_ANOTHER;
 
-	if (!prepare_turn(cpu, best->group, best->domain, state->now))
+	if (!prepare_turn(cpu, best->entity, best->domain, state->now))
 		return NOTHING;
 	if (task && (best->is_current ||
-		     (best->group == task->group &&
-		      is_ahead_of_queue(task, queue_number(best->group, best->domain), cpu)))) {
+		     (best->entity == task->entity &&
+		      is_ahead_of_queue(task, queue_number(best->entity, best->domain), cpu)))) {
+		advance_task_clock(task);
 		outcome = KEPT_CURRENT;
 	} else if (!take_from_best(cpu)) {
 		release_quota(state);
@@ -156,7 +164,7 @@ global int serve_best(s32 cpu, struct task_state *task)
 	return outcome;
 }
 
-/* Ranks the groups and acts on the result. `task` is the running task, if that could go on. */
+/* Compares the entities and acts on the result. `task` is the running task, if that could go on. */
 global int choose(s32 cpu, struct task_state *task)
 {
 	struct cpu_state *state = cpu_state(cpu);
@@ -165,10 +173,10 @@ global int choose(s32 cpu, struct task_state *task)
 		int outcome;
 
 		/* A pinned outsider is no candidate, so it queues again behind the others. */
-		pick_group(cpu, task ? task->group : NO_GROUP);
+		pick_entity(cpu, task);
 		if (state->cpu_queue_length && take_from_cpu_queue(cpu))
 			return TOOK_ANOTHER;
-		if (state->best.rank == RANK_NONE)
+		if (state->best.priority == PRIORITY_NONE)
 			return NOTHING;
 		outcome = serve_best(cpu, task);
 		if (outcome != NOTHING)
@@ -176,28 +184,28 @@ global int choose(s32 cpu, struct task_state *task)
 	}
 	state->retry_at = state->now + SLICE;
 	state->has_missed = true;
-	if (task && fence_admits(task->group, cpu) &&
-	    rank_on(task->group, cpu, state->now) != RANK_NONE)
+	if (task && fence_admits(task->entity, cpu) &&
+	    priority_on(task->entity, cpu, state->now) != PRIORITY_NONE)
 		return KEPT_CURRENT;
 	return NOTHING;
 }
 
 /*
- * Takes the group's next thread when one sleeps in the middle of its turn, and returns whether
- * there was one. Ranking again could give no other answer unless another queue has filled
+ * Takes the entity's next thread when one sleeps in the middle of its turn, and returns whether
+ * there was one. Comparing again could give no other answer unless another queue has filled
  * meanwhile.
  */
 static __always_inline bool continue_turn(s32 cpu, u64 now)
 {
 	const struct cpu_state *state = cpu_state(cpu);
-	u32 domain = cpu_spec(cpu)->domain, number = queue_number(state->group, domain);
+	u32 domain = cpu_spec(cpu)->domain, number = queue_number(state->entity, domain);
 	struct queue *queue = queue_at(number);
 
 	if (!queue || !queue_length(queue) || !state->in_turn || now >= state->turn_end ||
-	    state->cpu_queue_length || state->blocked_at ||
+	    state->cpu_queue_length ||
 	    state->arrivals_seen != READ_ONCE(domain_state(domain)->arrivals))
 		return false;
-	if (!queue_reaches(queue, domain, cpu) || !fence_admits(state->group, cpu) ||
+	if (!queue_reaches(queue, domain, cpu) || !fence_admits(state->entity, cpu) ||
 	    !take_from_queue(number, cpu))
 		return false;
 	queue->served_at = now;
@@ -215,31 +223,39 @@ static __always_inline void pass_on_kick(struct cpu_state *state)
 	wake_cpu_for(number, state->now);
 }
 
-/* Returns false if no queue can have work for the CPU, which is far cheaper than ranking them. */
+/* Returns false if no queue can have work for the CPU, which is far cheaper than comparing them. */
 static __always_inline bool may_have_work(s32 cpu)
 {
 	u32 owner = cpu_spec(cpu)->owner;
 
-	cpu_state(cpu)->best.rank = RANK_NONE;
-	if (owner == SYSTEM_GROUP ? hinted(HAS_UPPER_TIERS_WAITING)
-				  : READ_ONCE(group_state(owner)->queued_domains))
+	cpu_state(cpu)->best.priority = PRIORITY_NONE;
+	if (owner == SYSTEM_ENTITY ? hinted(HAS_UPPER_TIERS_WAITING)
+				   : READ_ONCE(entity_state(owner)->queued_domains) ||
+					     entity_spec(owner)->next_in_account)
 		return true;
 	return hinted(HAS_LOW_TIERS_WAITING) && low_tiers_can_win(cpu);
 }
 
+/* Has a CPU that is going idle dispatch again after a time, or at once if the timer fails. */
+static __always_inline void dispatch_again_in(s32 cpu, u64 delay)
+{
+	if (!start_timer(CPU_TIMER(cpu), delay))
+		scx_bpf_kick_cpu(cpu, 0);
+}
+
 /*
- * Withdraws the CPU's published rank, and returns true. If a waker has reserved the CPU, its task
- * is on its way to the local DSQ, so the CPU must stay free and this returns false. The kernel can
- * still send that task elsewhere, so a timer ends the wait.
+ * Withdraws the CPU's published priority, and returns true. If a waker has reserved the CPU, its
+ * task is on its way to the local DSQ, so the CPU must stay free and this returns false. The kernel
+ * can still send that task elsewhere, so a timer ends the wait.
  */
-static __always_inline bool withdraw_rank(s32 cpu)
+static __always_inline bool withdraw_priority(s32 cpu)
 {
 	struct cpu_state *state = cpu_state(cpu);
-	u32 rank = published_rank(state);
+	u32 priority = published_priority(state);
 
-	if (rank != RANK_NONE && !reserve_cpu(cpu, rank)) {
+	if (priority != PRIORITY_NONE && !reserve_cpu(cpu, priority)) {
 		state->awaits_task = true;
-		start_timer(CPU_TIMER(cpu), MIN_SLICE);
+		dispatch_again_in(cpu, MIN_SLICE);
 		return false;
 	}
 	state->published = 0;
@@ -254,37 +270,36 @@ global int go_idle(s32 cpu, u64 now)
 
 	/* A claim can come between the choice of this CPU and its dispatch. */
 	if (state->kicked_for && is_kept_clear(cpu, now) &&
-	    is_low_tier(group_spec((state->kicked_for - 1) % MAX_GROUPS)->tier))
+	    is_low_tier(entity_spec((state->kicked_for - 1) % MAX_ENTITIES)->tier))
 		pass_on_kick(state);
 	state->kicked_for = 0;
-	if (!withdraw_rank(cpu))
+	if (!withdraw_priority(cpu))
 		return 0;
 	if (has_claim(cpu) && !awaits_sleeper(cpu, now))
 		release_claim(cpu);
-	publish_rank(cpu, RANK_IDLE);
+	publish_priority(cpu, PRIORITY_IDLE);
 	if (nr_domains > 1 && (is_shared(cpu) || is_lent(cpu))) {
 		set_hint(HAS_IDLE_CPU, domain);
-		if (!(core_of(cpu) & ~READ_ONCE(domain_state(domain)->running[RANK_IDLE])))
+		if (!(core_of(cpu) & ~READ_ONCE(domain_state(domain)->running[PRIORITY_IDLE])))
 			set_hint(HAS_IDLE_CORE, domain);
 	}
 	if (has_claim(cpu))
 		watch_claims(domain, now);
 
 	if (may_have_work(cpu))
-		pick_group(cpu, NO_GROUP);
+		pick_entity(cpu, NULL);
 	/* After a miss the timer brings it back, or two CPUs could keep each other looking. */
-	if (state->best.rank != RANK_NONE && state->has_missed)
+	if (state->best.priority != PRIORITY_NONE && state->has_missed)
 		state->retry_at = now;
-	if (state->best.rank != RANK_NONE && !state->has_missed) {
-		u32 number = queue_number(state->best.group, state->best.domain);
+	if (state->best.priority != PRIORITY_NONE && !state->has_missed) {
+		u32 number = queue_number(state->best.entity, state->best.domain);
 
-		if (reserve_cpu(cpu, RANK_IDLE))
+		if (reserve_cpu(cpu, PRIORITY_IDLE))
 			kick_for(number, cpu);
 		else
 			wake_cpu_for(number, now);
 	} else if (state->retry_at != NEVER) {
-		start_timer(CPU_TIMER(cpu),
-			    min(max(state->retry_at, now + MIN_SLICE) - now, SECOND));
+		dispatch_again_in(cpu, max(state->retry_at, now + MIN_SLICE) - now);
 	}
 	return 0;
 }
@@ -309,20 +324,59 @@ static __always_inline u64 dispatch_time(struct cpu_state *state, const struct t
 	return slept_at && prev && prev->pid == state->pid ? slept_at : bpf_ktime_get_ns();
 }
 
+/* Finds a rescue for the CPU, and returns whether there was one. A spare CPU has no other work. */
+global bool take_any_rescue(s32 cpu, bool is_spare, u64 now)
+{
+	struct cpu_state *state = cpu_state(cpu);
+	u32 here = cpu_spec(cpu)->domain, there = (state->kicked_for - 1) / MAX_ENTITIES;
+
+	if (is_spare ? state->rescue_at : rescue_is_due(state, now)) {
+		if (take_rescue(cpu, now))
+			return true;
+	}
+	/* An overrun does not delay a task that the CPU was kicked for. */
+	if (!is_spare && (!is_shared(cpu) || state->kicked_for || state->rescue_clock > now))
+		return false;
+	if (!take_overrun(here, cpu, is_spare) &&
+	    !(there < nr_domains && there != here && take_overrun(there, cpu, is_spare)))
+		return false;
+	state->rescue_began = now;
+	return true;
+}
+
+/*
+ * Returns false if no rescue can be waiting for the CPU, which is the usual case. Some `background`
+ * task has nearly always just woken, and a thread that sleeps at a barrier should not pay for that.
+ */
+static __always_inline bool may_have_rescue(s32 cpu)
+{
+	const volatile u64 *summary = domain_state(cpu_spec(cpu)->domain)->list_summary;
+	const struct cpu_state *state = cpu_state(cpu);
+
+	return (state->rescue_at | state->kicked_for | summary[KERNEL_LIST(INTERRUPTED)]) ||
+	       (summary[KERNEL_LIST(WOKEN)] && !has_claim(cpu));
+}
+
 /* Decides what the CPU runs next. `prev` is the task that it has been running, if any. */
 static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 {
 	struct cpu_state *state = cpu_state(cpu);
 	bool runnable = prev && (prev->scx.flags & SCX_TASK_QUEUED);
-	struct task_state *task = prev && runnable ? task_state(prev) : NULL;
+	struct task_state *task = prev && runnable ? ensure_task_state(prev) : NULL;
 	u64 now = dispatch_time(state, prev);
 	int outcome = NOTHING;
 
 	if (!runnable && continue_turn(cpu, now))
 		return;
+	/*
+	 * Whether an overrun must go on is known only once its task is off the CPU. So the CPU goes
+	 * idle without saying so, and temper_update_idle() makes it dispatch again.
+	 */
+	if (task && task->running_rescue >= OVERRUNS_LIMIT && !stays_in_local_dsq(prev))
+		return;
 	if (state->kicked_for || state->awaits_task)
-		publish_rank(cpu, RANK_NONE);
-	else if (published_rank(state) == RANK_IDLE && !withdraw_rank(cpu))
+		publish_priority(cpu, PRIORITY_NONE);
+	else if (published_priority(state) == PRIORITY_IDLE && !withdraw_priority(cpu))
 		return;
 
 	state->now = now;
@@ -332,10 +386,11 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 	state->arrivals_seen = READ_ONCE(domain_state(cpu_spec(cpu)->domain)->arrivals);
 	if (prev && task) {
 		if (!is_per_cpu_kthread(prev))
-			account(prev, task, cpu, true);
+			account(prev, task, cpu);
 		refresh_task(prev, task);
-		recount_runnable(task);
-		/* Such a task needs no rank. It takes every other turn, or every turn if alone. */
+		if (!is_per_cpu_kthread(prev))
+			recount_runnable(prev, task);
+		/* Such a task takes every other turn, or every turn if it is alone. */
 		if (skips_queues(prev))
 			task = NULL;
 		else
@@ -347,13 +402,14 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 	end_turn(state);
 
 	charge_rescue(state, now);
-	if (sweep_due.value && is_shared(cpu) && clear_bits(&sweep_due.value, 1))
-		sweep(cpu, now);
-	if ((rescue_is_due(state, now) && take_rescue(cpu, now)) ||
-	    (state->blocked_at && take_suspect(cpu, now)))
+	if (sweep_is_on_owned_cpu.value && is_shared(cpu) &&
+	    clear_bits(&sweep_is_on_owned_cpu.value, 1))
+		start_timer(SWEEP_TIMER, SWEEP_PERIOD);
+	if (may_have_rescue(cpu) && take_any_rescue(cpu, false, now))
 		outcome = TOOK_ANOTHER;
 	else if (task || state->cpu_queue_length || may_have_work(cpu))
 		outcome = choose(cpu, task);
+	state->dispatched_at = now;
 
 	if (outcome == KEPT_CURRENT && prev && task) {
 		if (!has_better_cpu(task, cpu, now)) {
@@ -366,12 +422,12 @@ static __always_inline void dispatch(s32 cpu, struct task_struct *prev)
 		release_quota(state);
 		outcome = choose(cpu, NULL);
 	}
-	if (outcome == NOTHING && !(state->rescue_at && take_rescue(cpu, now))) {
+	if (outcome == NOTHING && !(may_have_rescue(cpu) && take_any_rescue(cpu, true, now))) {
 		if (!prev || !runnable) {
 			go_idle(cpu, now);
 			return;
 		}
-		prev->scx.slice = SLICE;
+		set_slice(prev, SLICE);
 	}
 	if (!prev)
 		keep_clock_running(cpu);

@@ -10,7 +10,7 @@
 
 #include "state.h"
 
-#define running_at(state, rank) (state)->running[within(rank, 16)]
+#define running_at(state, priority) (state)->running[within(priority, 16)]
 
 static __always_inline s32 cpu_at(u32 domain, u32 index)
 {
@@ -54,8 +54,8 @@ static __always_inline u64 siblings_of(s32 cpu)
 /* Returns the domain's CPUs that run `low` or `background`. */
 static __always_inline u64 running_low_tiers(const struct domain_state *state)
 {
-	return state->running[RANK_LOW_FLOOR] | state->running[RANK_SURPLUS + TIER_LOW] |
-	       state->running[RANK_SURPLUS + TIER_BACKGROUND];
+	return state->running[PRIORITY_LOW_FLOOR] | state->running[PRIORITY_SURPLUS + TIER_LOW] |
+	       state->running[PRIORITY_SURPLUS + TIER_BACKGROUND];
 }
 
 /* Returns the domain's CPUs that run `tier` or a lower one. */
@@ -68,14 +68,14 @@ global u64 running_from_tier(u32 domain, u32 tier)
 	for (u32 t = TIER_CRITICAL; t < NR_TIERS; t++) {
 		if (t < tier)
 			continue;
-		mask |= running[RANK_SURPLUS + t];
+		mask |= running[PRIORITY_SURPLUS + t];
 		if (t <= TIER_NORMAL)
-			mask |= running[RANK_REQUEST + t];
+			mask |= running[PRIORITY_REQUEST + t];
 	}
 	if (tier <= TIER_NORMAL)
-		mask |= running[RANK_NORMAL_FLOOR];
+		mask |= running[PRIORITY_NORMAL_FLOOR];
 	if (tier <= TIER_BACKGROUND)
-		mask |= running[RANK_LOW_FLOOR];
+		mask |= running[PRIORITY_LOW_FLOOR];
 	return mask;
 }
 
@@ -102,9 +102,9 @@ static __always_inline bool hint_holds(enum hint hint, u32 domain)
 
 	switch (hint) {
 	case HAS_IDLE_CPU:
-		return READ_ONCE(state->running[RANK_IDLE]) & (spec->shared | spec->lent);
+		return READ_ONCE(state->running[PRIORITY_IDLE]) & (spec->shared | spec->lent);
 	case HAS_IDLE_CORE:
-		return cores_inside(spec, READ_ONCE(state->running[RANK_IDLE])) &
+		return cores_inside(spec, READ_ONCE(state->running[PRIORITY_IDLE])) &
 		       (spec->shared | spec->lent);
 	case RUNS_LOW_TIERS:
 		return running_low_tiers(state) & spec->shared;
@@ -145,7 +145,7 @@ static __always_inline bool drop_stale_hint(enum hint hint, u32 domain)
 /* Makes every idle CPU of a domain look for work. */
 global int wake_idle_cpus(u32 domain)
 {
-	for_each_bit(index, READ_ONCE(domain_state(domain)->running[RANK_IDLE]))
+	for_each_bit(index, READ_ONCE(domain_state(domain)->running[PRIORITY_IDLE]))
 		scx_bpf_kick_cpu(cpu_at(domain, index), SCX_KICK_IDLE);
 	return 0;
 }

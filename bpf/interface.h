@@ -11,21 +11,25 @@ enum constant {
 	MAX_CPUS = 1024,
 	MAX_DOMAINS = 32,
 	DOMAIN_CPUS = 64,
-	MAX_GROUPS = 8192,
-	MAX_LIMIT_DEPTH = 6,
+	MAX_ENTITIES = 8192,
+	MAX_LIMIT_DEPTH = 8,
+	MAX_WEIGHTED_CGROUPS = 16384,
+	MAX_WEIGHT_DEPTH = 12,
+	/* This slot of `cgroup_weights` stands for none. */
+	NO_CGROUP = 0,
 	/*
 	 * Tasks outside pods. It has no limit and owns nothing, so its slot also stands for none.
 	 */
-	SYSTEM_GROUP = 0,
+	SYSTEM_ENTITY = 0,
 	/* Kernel threads that are not bound to a CPU. The scheduler fills in this slot itself. */
-	KERNEL_GROUP = 1,
-	FIRST_FREE_GROUP = 2,
+	KERNEL_ENTITY = 1,
+	FIRST_FREE_ENTITY = 2,
 	WAIT_BUCKETS = 20,
 };
 
 enum tier { TIER_CRITICAL, TIER_HIGH, TIER_NORMAL, TIER_LOW, TIER_BACKGROUND, NR_TIERS };
 
-/* Inside a group, the lower class runs first. */
+/* Inside an entity, the lower class runs first. */
 enum thread_class { CLASS_LATENCY = -1, CLASS_PLAIN, CLASS_YIELD };
 
 /* Where a CPU is, and who owns it. */
@@ -57,19 +61,21 @@ struct domain_spec {
 };
 
 /* A container, or another cgroup that has a limit. Rates are in millicores. */
-struct group_spec {
+struct entity_spec {
 	/* The domains where it owns CPUs. */
 	u64 owned_domains;
 	/* The domains next to its GPUs and NICs. */
 	u64 near_domains;
 	u32 tier;
-	/* The group whose request and shares this one draws on. A container names itself. */
+	/* The entity whose request, shares and cores this one uses. A container names itself. */
 	u32 account;
+	/* The entities of one account form a list that starts at the account. */
+	u32 next_in_account;
 	u32 shares;
 	/* What it is promised of the shared pool. */
 	u32 request;
 	/* While it has no more runnable threads than this, each may claim a whole core. */
-	u32 spread;
+	u32 max_claims;
 	/* These three come from cpu.max and cpu.max.burst. A limit of 0 means none. */
 	u32 limit;
 	u32 period_us;
@@ -85,7 +91,20 @@ struct group_spec {
 	u8 narrows_affinity;
 	/* However many threads it has, each claims whichever core it runs on, until it stops. */
 	u8 claims_while_running;
-	u8 padding[7];
+	u8 padding[3];
+};
+
+/* A cgroup whose cpu.weight counts, or the container or the system at the root of such cgroups. */
+struct cgroup_weight {
+	u32 weight;
+	u32 parent;
+	u32 root;
+};
+
+/* Where the tasks of a cgroup belong, with those of its descendants that are not listed. */
+struct membership {
+	u32 entity;
+	u32 weighted_cgroup;
 };
 
 /* What user space has decided for one thread. */
@@ -97,7 +116,7 @@ struct thread_role {
 	u64 gpu_domains;
 };
 
-/* What has happened to a thread, or to all the threads of a group. */
+/* What has happened to a thread, or to all the threads of an entity. */
 struct thread_counters {
 	u64 wait_ns;
 	u64 throttled_ns;
@@ -109,7 +128,7 @@ struct thread_counters {
 };
 
 /* The first three fields stand in for cpu.stat, which counts no throttling under sched_ext. */
-struct group_stats {
+struct entity_stats {
 	u64 throttled_ns;
 	u64 periods;
 	u64 throttled_periods;
@@ -151,30 +170,33 @@ fixed_at_load struct {
 
 struct cpu_spec cpu_specs[MAX_CPUS];
 struct domain_spec domain_specs[MAX_DOMAINS];
-struct group_spec group_specs[MAX_GROUPS];
+struct entity_spec entity_specs[MAX_ENTITIES];
+struct cgroup_weight cgroup_weights[MAX_WEIGHTED_CGROUPS];
 struct exit_record exit_record;
 
 /* The slots below this number have their queues. */
-u32 nr_groups;
-/* User space raises this after any change, so that each task looks up its group again. */
+u32 nr_entities;
+/* User space raises this after any change, so that each task looks up its entity again. */
 u32 generation;
-/* The plugin's own threads belong to SYSTEM_GROUP, even when it runs in a pod. */
+/* The plugin's own threads belong to SYSTEM_ENTITY, even when it runs in a pod. */
 s32 plugin_tgid;
+/* How often the kernel had no memory for a task's state or for a timer. Each is tried again. */
+u64 failed_allocations;
 
-/* Maps cgroup ids to groups. A task belongs to the group of its nearest listed cgroup. */
+/* Its keys are cgroup ids. A task belongs where its nearest listed cgroup does. */
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
-	__uint(max_entries, 2 * MAX_GROUPS);
+	__uint(max_entries, 2 * MAX_ENTITIES + MAX_WEIGHTED_CGROUPS);
 	__type(key, u64);
-	__type(value, u32);
-} cgroup_groups SEC(".maps");
+	__type(value, struct membership);
+} memberships SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_GROUPS);
+	__uint(max_entries, MAX_ENTITIES);
 	__type(key, u32);
-	__type(value, struct group_stats);
-} group_stats SEC(".maps");
+	__type(value, struct entity_stats);
+} entity_stats SEC(".maps");
 
 /* User space names a thread by a pidfd, and the kernel drops its role when it exits. */
 struct {

@@ -31,11 +31,13 @@ enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_TASK_STORAGE 
 #define SCX_DSQ_LOCAL_ON (3ULL << 62)
 #define SCX_ENQ_WAKEUP 1ULL
 #define SCX_ENQ_PREEMPT (1ULL << 32)
+#define SCX_WAKE_FORK 0x04
 #define SCX_WAKE_SYNC 0x10
 #define SCX_KICK_IDLE 1
 #define SCX_KICK_PREEMPT 2
 #define SCX_TASK_QUEUED 1
 #define SCX_OPS_ENQ_LAST 2
+#define SCX_CPUPERF_ONE 1024
 
 #ifdef __bpf__
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
@@ -93,7 +95,6 @@ struct task_struct {
 	unsigned in_iowait : 1;
 	struct sigpending pending;
 	struct css_set *cgroups;
-	void *journal_info;
 };
 
 struct rq {
@@ -139,6 +140,9 @@ struct sched_ext_ops {
 };
 
 bool bpf_cpumask_test_cpu(u32 cpu, const struct cpumask *mask) __ksym;
+void bpf_rcu_read_lock(void) __ksym;
+void bpf_rcu_read_unlock(void) __ksym;
+void scx_bpf_cpuperf_set(s32 cpu, u32 performance) __ksym;
 s32 scx_bpf_create_dsq(u64 dsq, s32 node) __ksym;
 s32 scx_bpf_dsq_nr_queued(u64 dsq) __ksym;
 void scx_bpf_kick_cpu(s32 cpu, u64 flags) __ksym;
@@ -224,6 +228,17 @@ static __always_inline bool dsq_move(struct bpf_iter_scx_dsq *it, struct task_st
 static __always_inline bool waits_for_io(const struct task_struct *sleeper)
 {
 	return BPF_CORE_READ_BITFIELD(sleeper, in_iowait);
+}
+
+bool scx_bpf_task_set_slice(struct task_struct *p, u64 slice) optional;
+
+/* Sets the slice of a task whose run queue is locked. Newer kernels deprecate a direct store. */
+static __always_inline void set_slice(struct task_struct *p, u64 slice)
+{
+	if (bpf_ksym_exists(scx_bpf_task_set_slice))
+		scx_bpf_task_set_slice(p, slice);
+	else
+		p->scx.slice = slice;
 }
 
 struct rq *scx_bpf_locked_rq(void) optional;

@@ -103,6 +103,14 @@ static __always_inline u32 next_bit(u64 bits, u32 start)
 	return lowest_bit((bits & BITS_FROM(start)) ?: bits);
 }
 
+/* Returns the number of set bits, by adding up ever wider fields of the word. */
+static __always_inline u32 count_bits(u64 bits)
+{
+	bits -= (bits >> 1) & 0x5555555555555555ULL;
+	bits = (bits & 0x3333333333333333ULL) + ((bits >> 2) & 0x3333333333333333ULL);
+	return (((bits + (bits >> 4)) & 0x0f0f0f0f0f0f0f0fULL) * 0x0101010101010101ULL) >> 56;
+}
+
 /* Returns false once the kernel's loop budget is spent, which proves that the loop ends. */
 static __always_inline bool may_loop(void)
 {

@@ -2,7 +2,7 @@
 /*
  * Where a task waits when it finds no CPU.
  *
- * Each group has a queue in each domain, ordered by its threads' virtual time. CPUs choose between
+ * Each entity has a queue in each domain, ordered by its threads' virtual time. CPUs choose between
  * queues and not between tasks, so starting more threads gains a container nothing.
  */
 #pragma once
@@ -64,6 +64,19 @@ static __always_inline u64 count_joining(u64 *word, u32 affinity)
 	return before;
 }
 
+static __always_inline u32 *in_kernel_count(struct queue *queue, enum kernel_state state)
+{
+	return &queue->nr_in_kernel[within(state - WOKEN, 2)];
+}
+
+/* Stops counting the task as one that waits inside the kernel. */
+static __always_inline void uncount_in_kernel(struct task_state *task, struct queue *queue)
+{
+	if (task->counted_as != IN_USER_MODE)
+		__sync_fetch_and_sub(in_kernel_count(queue, task->counted_as), 1);
+	task->counted_as = IN_USER_MODE;
+}
+
 /* Stops counting the task as waiting, in whichever queue it was. */
 static __always_inline void leave_queue(struct task_state *task)
 {
@@ -74,21 +87,22 @@ static __always_inline void leave_queue(struct task_state *task)
 	task->queue = task->cpu_queue = 0;
 	if (!queue)
 		return;
+	uncount_in_kernel(task, queue);
 	if (nr_domains > 1)
 		count_leaving(&queue->domains);
 	count_leaving(&queue->cpus);
 }
 
 /*
- * Puts the task in its group's queue. Returns false if the queue is listed as throttled, in which
+ * Puts the task in its entity's queue. Returns false if the queue is listed as throttled, in which
  * case no CPU needs to hear of it.
  */
 static __always_inline bool join_queue(struct task_struct *p, struct task_state *task, u32 domain,
 				       bool waking, u64 now)
 {
-	u32 group = task->group, number = queue_number(group, domain);
+	u32 entity = task->entity, number = queue_number(entity, domain);
 	u32 affinity = fold_cpus(allowed_in(task, domain));
-	const struct group_spec *spec = group_spec(group);
+	const struct entity_spec *spec = entity_spec(entity);
 	struct queue *queue = queue_at(number);
 	u64 before, throttled_until = 0;
 
@@ -97,7 +111,7 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 		return false;
 	}
 	task->queue = number + 1;
-	task_vtime(p, task);
+	clamp_task_vtime(task);
 	/*
 	 * The kernel carries this out after the callback returns, and before it delivers any kick.
 	 */
@@ -110,19 +124,16 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 	queue->missed_by = 0;
 	if (!(u32)before)
 		queue->filled_at = queue->served_at = now;
-	if (!task->note.keeps_node)
-		queue->keeps_node_until = 0;
-	else if (!(u32)before)
-		queue->keeps_node_until = now + NODE_WAIT;
-	if (spec->spread)
-		set_bits(&group_state(group)->queued_domains, BIT(domain));
-	if (is_limited(spec) && release_time(group, true) > now)
-		throttled_until = relisting_time(group, domain, now);
+	queue->keeps_node = task->note.keeps_node && (queue->keeps_node || !(u32)before);
+	if (spec->max_claims || is_limited(spec))
+		set_bits(&entity_state(entity)->queued_domains, BIT(domain));
+	if (is_limited(spec) && release_time(entity, true) > now)
+		throttled_until = relisting_time(entity, domain, now);
 	if (throttled_until > now) {
-		list_as_throttled(group, domain, throttled_until, now);
+		list_as_throttled(entity, domain, throttled_until, now);
 		return false;
 	}
-	list_queue(group, domain, spec->tier);
+	list_queue(entity, domain, spec->tier);
 	if (affinity & ~(before >> 32)) {
 		atomic_add(&domain_state(domain)->arrivals, 1);
 		/* The CPU that has just chosen another task over this one need not think again. */
@@ -132,27 +143,31 @@ static __always_inline bool join_queue(struct task_struct *p, struct task_state 
 	return true;
 }
 
-/* Puts the task in a queue that only that CPU takes from. */
+/*
+ * Puts the task in a queue that only that CPU takes from. A task that was sent there goes before
+ * the pinned outsiders, since it has passed up other CPUs and they have no other.
+ */
 static __always_inline void join_cpu_queue(struct task_struct *p, struct task_state *task, s32 cpu)
 {
 	atomic_add(&cpu_state(cpu)->cpu_queue_length, 1);
 	task->cpu_queue = cpu + 1;
-	dsq_append(p, CPU_QUEUE(cpu), SLICE, 0);
+	dsq_sort_in(p, CPU_QUEUE(cpu), SLICE,
+		    task->queued_at + (task->fallback_cpu == NO_CPU ? SECOND : 0));
 }
 
 /*
- * Returns the domain's idle CPUs that the group may use, those on wholly idle cores if there are
+ * Returns the domain's idle CPUs that the entity may use, those on wholly idle cores if there are
  * any.
  */
-static __always_inline u64 idle_cpus_for(u32 group, u32 domain, u64 allowed)
+static __always_inline u64 idle_cpus_for(u32 entity, u32 domain, u64 allowed)
 {
 	const struct domain_state *state = domain_state(domain);
-	const struct group_spec *spec = group_spec(group);
-	u64 idle = READ_ONCE(state->running[RANK_IDLE]), usable = open_to(domain, spec->tier);
+	const struct entity_spec *spec = entity_spec(entity);
+	u64 idle = READ_ONCE(state->running[PRIORITY_IDLE]), usable = open_to(domain, spec->tier);
 
 	if (spec->owned_domains & BIT(domain)) {
 		for_each_bit(index, idle & allowed & ~usable) {
-			if (owns(group, cpu_at(domain, index)))
+			if (owns(entity, cpu_at(domain, index)))
 				return BIT(index);
 		}
 	}
@@ -166,24 +181,24 @@ static __always_inline u64 idle_cpus_for(u32 group, u32 domain, u64 allowed)
  */
 global int wake_cpu_for(u32 number, u64 now)
 {
-	u32 group = number % MAX_GROUPS, origin = number / MAX_GROUPS;
+	u32 entity = number % MAX_ENTITIES, origin = number / MAX_ENTITIES;
 	const struct queue *queue = queue_at(number);
 
 	if (!queue || !queue_length(queue))
 		return 0;
-	for_each_domain(domain, hinted(HAS_IDLE_CPU) | group_spec(group)->owned_domains, origin) {
+	for_each_domain(domain, hinted(HAS_IDLE_CPU) | entity_spec(entity)->owned_domains, origin) {
 		/* Starting at a changing place gives threads that are pinned to each CPU a turn. */
 		u32 start =
 			look_ahead(0, now) % (lowest_bit(~domain_spec(domain)->all) ?: DOMAIN_CPUS);
 
-		for_range(searches, MAX_SEARCHES) {
-			u64 idle =
-				idle_cpus_for(group, domain, queue_affinity(queue, origin, domain));
+		for_range(searches, DOMAIN_CPUS) {
+			u64 idle = idle_cpus_for(entity, domain,
+						 queue_affinity(queue, origin, domain));
 			s32 cpu = cpu_at(domain, next_bit(idle, start));
 
 			if (!idle)
 				break;
-			if (reserve_cpu(cpu, RANK_IDLE)) {
+			if (reserve_cpu(cpu, PRIORITY_IDLE)) {
 				kick_for(number, cpu);
 				return 0;
 			}
@@ -193,23 +208,56 @@ global int wake_cpu_for(u32 number, u64 now)
 	return 0;
 }
 
-/* Wakes a CPU for each listed queue of a domain, after they were out of some CPUs' sight. */
-global int wake_cpus_for_domain(u32 domain)
+/* Wakes one idle CPU that some task of the queue may really run on, unlike the last one woken. */
+global int wake_cpu_for_a_waiter(u32 number)
 {
-	for_range(tier, NR_TIERS) {
-		for_each_listed(group, domain, tier)
-			wake_cpu_for(queue_number(group, domain), bpf_ktime_get_ns());
+	struct task_struct *p;
+
+	for_each_queued(p, it, number) {
+		const struct task_state *task = task_state(p);
+
+		if (!task)
+			continue;
+		for_each_domain(domain, task->domains, number / MAX_ENTITIES) {
+			u64 idle = idle_cpus_for(task->entity, domain, allowed_in(task, domain));
+			s32 cpu = cpu_at(domain, lowest_bit(idle));
+
+			if (idle && reserve_cpu(cpu, PRIORITY_IDLE)) {
+				kick_for(number, cpu);
+				return 0;
+			}
+		}
 	}
 	return 0;
 }
 
-/* Creates the DSQs of a range of groups. They are never destroyed, since slots are used again. */
-static __always_inline s32 create_queues(u32 from_group, u32 to_group)
+/* Wakes a CPU for each listed queue of a domain, after they were out of some CPUs' sight. */
+global int wake_cpus_for_domain(u32 domain)
+{
+	for_range(tier, NR_TIERS) {
+		for_each_listed(entity, domain, tier)
+			wake_cpu_for(queue_number(entity, domain), bpf_ktime_get_ns());
+	}
+	return 0;
+}
+
+/* Returns the key of the queue's first task, or NEVER if it has none. */
+global u64 first_key(u32 number)
+{
+	struct task_struct *first;
+
+	for_each_queued(first, it, number)
+		return first->scx.dsq_vtime;
+	return NEVER;
+}
+
+/* Creates the DSQs of a range of entities. They are never destroyed, since slots are used again. */
+static __always_inline s32 create_queues(u32 from_entity, u32 to_entity)
 {
 	s32 error = 0;
 
-	for_range(i, (to_group - from_group) * nr_domains) {
-		u32 number = queue_number(from_group + i / nr_domains, i % nr_domains);
+	for_range(i, (to_entity - from_entity) * nr_domains) {
+		u32 number = queue_number(from_entity + i / nr_domains, i % nr_domains);
 
 		error = scx_bpf_create_dsq(number, -1);
 		if (error)

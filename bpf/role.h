@@ -1,21 +1,25 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* How profiles and nice values order the threads of a group. Nothing here changes its rank. */
+/*
+ * How profiles and nice values order the threads of an entity. Nothing here changes its priority.
+ */
 #pragma once
 
-#include "rank.h"
+#include "priority.h"
 #include "task.h"
 
-/* Returns the thread's dedicated CPU, or NO_CPU if it has none or real-time work runs there. */
+/* Returns the thread's dedicated CPU, or NO_CPU if it has none or cannot have it now. */
 static __always_inline s32 dedicated_cpu_of(const struct task_state *task, u64 now)
 {
 	s32 cpu = (s32)task->dedicated_cpu - 1;
 
-	return cpu != NO_CPU && !runs_real_time(cpu, now) ? cpu : NO_CPU;
+	if (cpu == NO_CPU || runs_real_time(cpu, now) || !may_use_own_cores(task->entity, now))
+		return NO_CPU;
+	return cpu;
 }
 
 /*
  * Returns the key that the thread is queued by. Its class shifts that by a bounded amount while the
- * group's clock moves on, so no class can starve another.
+ * entity's clock moves on, so no class can starve another.
  */
 static __always_inline u64 queue_key(const struct task_state *task, bool waking)
 {
@@ -23,7 +27,7 @@ static __always_inline u64 queue_key(const struct task_state *task, bool waking)
 		return task->vtime + 4 * TASK_LAG;
 	/* At the head of the queue, a consumer would be woken again for every few messages. */
 	if (task->class == CLASS_PLAIN && task->note.waits_for_batch)
-		return group_state(task->group)->task_clock + 2 * SLICE;
+		return account_state(task->entity)->task_clock + 2 * SLICE;
 	return task->vtime - (waking && task->class == CLASS_LATENCY ? 2 * TASK_LAG : 0);
 }
 
@@ -41,29 +45,29 @@ static __always_inline bool gives_way_to(const struct task_state *task, struct t
 }
 
 /*
- * Returns whether a waking thread that found no CPU may preempt a lower class of its own group. If
+ * Returns whether a waking thread that found no CPU may preempt a lower class of its own entity. If
  * a plain thread did so while its waker was about to sleep, each message would displace a worker.
  */
-static __always_inline bool preempts_own_group(const struct task_state *task)
+static __always_inline bool preempts_own_entity(const struct task_state *task)
 {
-	return group_spec(task->group)->has_roles &&
+	return entity_spec(task->entity)->has_roles &&
 	       (task->class == CLASS_LATENCY ||
 		(task->class == CLASS_PLAIN && !task->note.waker_will_sleep));
 }
 
 /*
- * Returns a CPU of the domain where a lesser thread of the same group runs, or NO_CPU. That is one
+ * Returns a CPU of the domain where a lesser thread of the same entity runs, or NO_CPU. That is one
  * of a lower class or, if a weight is given, one of the same class that weighs less.
  */
 global s32 find_lesser_thread(const struct task_state *task __arg_nonnull, u32 weight, u32 domain)
 {
-	u32 tier = group_spec(task->group)->tier;
+	u32 tier = entity_spec(task->entity)->tier;
 
 	for_each_bit(index, running_from_tier(domain, tier) & allowed_in(task, domain)) {
 		s32 cpu = cpu_at(domain, index);
 		struct cpu_state *state = cpu_state(cpu);
 
-		if (state->group == task->group &&
+		if (state->entity == task->entity &&
 		    (weight ? state->class == task->class && state->weight < weight
 			    : state->class > task->class)) {
 			/* This keeps the next thread from choosing the same CPU. */
@@ -76,19 +80,19 @@ global s32 find_lesser_thread(const struct task_state *task __arg_nonnull, u32 w
 }
 
 /*
- * Returns a CPU that a queued thread should take from another of its group, or NO_CPU.
+ * Returns a CPU that a queued thread should take from another of its entity, or NO_CPU.
  *
  * CPUs tick together, so one can dispatch while this thread is between another CPU and the queue,
  * and take a nicer thread in its place. That can recur at every tick, until this one has fallen
  * further behind than virtual time remembers.
  */
-static __always_inline s32 victim_in_own_group(const struct task_struct *p,
-					       const struct task_state *task, u32 domain,
-					       bool waking)
+static __always_inline s32 victim_in_own_entity(const struct task_state *task, u32 domain,
+						bool waking)
 {
 	if (waking)
-		return preempts_own_group(task) ? find_lesser_thread(task, 0, domain) : NO_CPU;
-	if (task->yielded || (s64)(group_state(task->group)->task_clock - task->vtime) < (s64)SLICE)
+		return preempts_own_entity(task) ? find_lesser_thread(task, 0, domain) : NO_CPU;
+	if (task->yielded ||
+	    (s64)(account_state(task->entity)->task_clock - task->vtime) < (s64)SLICE)
 		return NO_CPU;
-	return find_lesser_thread(task, p->scx.weight, domain);
+	return find_lesser_thread(task, task->weight, domain);
 }

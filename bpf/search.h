@@ -9,10 +9,6 @@
 
 /* A preference is tried in this many domains. Only the search for any idle CPU tries them all. */
 #define MAX_DOMAINS_PER_CHOICE 3
-/*
- * After a thread has changed NUMA node, only having no CPU at all moves it again within this time.
- */
-#define NODE_SETTLING_TIME (2 * SECOND)
 
 /*
  * A thread on a shared core that it has claimed moves once a whole core has been better this long.
@@ -35,21 +31,20 @@ enum choice {
 	/* Preempting `low` or `background` is better than taking an idle CPU of a claimed core. */
 	LOW_TIER_CPU,
 	IDLE_CPU,
-	/* This takes the place of OWN_CPU in a group whose cores each have a dedicated thread. */
+	/* This takes the place of OWN_CPU in an entity whose cores each have a dedicated thread. */
 	BESIDE_DEDICATED_CPU,
 };
 
 struct search {
 	u64 now;
-	/* The domains in which it looks for any idle CPU, and for anything else. */
-	u64 idle_domains;
+	/* The domains in which it looks. */
 	u64 domains;
 	u32 tier;
-	/* With RANK_NONE, it looks only at the group's own cores. */
-	u32 rank;
+	/* With PRIORITY_NONE, it looks only at the entity's own cores. */
+	u32 priority;
 	/* This CPU wins among equals, since the task's caches are there. */
 	s32 previous;
-	/* The domain to start in: that of `previous`, unless the group's devices are elsewhere. */
+	/* The domain to start in: that of `previous`, unless the entity's devices are elsewhere. */
 	u32 origin;
 	/* Any claim of `previous` is the task's own. */
 	bool has_previous;
@@ -57,24 +52,23 @@ struct search {
 	bool is_running;
 };
 
-/* Returns whether the CPU is away from the devices of the task's group. */
+/* Returns whether the CPU is away from the devices of the task's entity. */
 static __always_inline bool is_far(const struct task_state *task, s32 cpu)
 {
-	return task->near && !(group_spec(task->group)->near_domains & BIT(cpu_spec(cpu)->domain));
+	return task->near &&
+	       !(entity_spec(task->entity)->near_domains & BIT(cpu_spec(cpu)->domain));
 }
 
 /* Describes a search for a task that last ran on `cpu`. */
 static __always_inline struct search search_from(const struct task_state *task, s32 cpu, u64 now)
 {
 	u32 domain = cpu_spec(cpu)->domain, origin = is_far(task, cpu) ? task->near - 1 : domain;
-	bool stays = nr_domains > 1 && now < task->changed_node_at + NODE_SETTLING_TIME;
 
 	return (struct search){
 		.now = now,
-		.idle_domains = task->domains,
-		.domains = task->domains & (stays ? domain_spec(origin)->same_node : ~0ULL),
-		.tier = group_spec(task->group)->tier,
-		.rank = rank_in(task->group, domain, now),
+		.domains = task->domains,
+		.tier = entity_spec(task->entity)->tier,
+		.priority = priority_in(task->entity, domain, now),
 		.previous = cpu,
 		.origin = origin,
 	};
@@ -96,7 +90,7 @@ global u64 cpus_offering(const struct search *search __arg_nonnull, u32 choice, 
 	const struct domain_spec *spec = domain_spec(domain);
 	const struct domain_state *state = domain_state(domain);
 	u64 own = search->has_previous ? previous_in(search, domain) : 0;
-	u64 idle = state->running[RANK_IDLE] | (search->is_running ? own : 0);
+	u64 idle = state->running[PRIORITY_IDLE] | (search->is_running ? own : 0);
 	u64 open = open_to(domain, search->tier);
 	/* A core whose thread is asleep for a moment does not count as free. */
 	u64 free = idle & (~state->claimed | own);
@@ -135,20 +129,23 @@ global s32 pick_cpu(const struct task_state *task __arg_nonnull,
 		    const struct search *search __arg_nonnull, u32 domain, u64 mask)
 {
 	mask &= allowed_in(task, domain);
-	if ((mask & previous_in(search, domain)) && fence_admits(task->group, search->previous))
+	if ((mask & previous_in(search, domain)) && fence_admits(task->entity, search->previous))
 		return search->previous;
-	for_each_bit(index, mask) {
+	/* If every search started at the first CPU, wakers that run at once would all collide. */
+	while (mask && may_loop()) {
+		u32 index = next_bit(mask, lowest_bit(cpu_spec(search->previous)->bit));
 		s32 cpu = cpu_at(domain, index);
 
-		if (fence_admits(task->group, cpu))
+		if (fence_admits(task->entity, cpu))
 			return cpu;
+		mask &= ~BIT(index);
 	}
 	return NO_CPU;
 }
 
 /*
  * Returns a CPU that the task may preempt, or NO_CPU. That is the nearest one that runs `low` or
- * `background`, or else the one with the worst rank in its own domain.
+ * `background`, or else the one with the worst priority in its own domain.
  */
 global s32 find_victim(const struct task_state *task __arg_nonnull,
 		       const struct search *search __arg_nonnull, u32 domain)
@@ -156,7 +153,8 @@ global s32 find_victim(const struct task_state *task __arg_nonnull,
 	const struct domain_state *state = domain_state(domain);
 	u64 usable = open_to(domain, search->tier) & allowed_in(task, domain), worst = 0;
 	/* A floor gives `low` and `background` a turn, not the right to preempt. */
-	u32 own_rank = search->rank == RANK_LOW_FLOOR ? RANK_SURPLUS + search->tier : search->rank;
+	u32 own_priority = search->priority == PRIORITY_LOW_FLOOR ? PRIORITY_SURPLUS + search->tier
+								  : search->priority;
 
 	if (nr_domains > 1 && !is_low_tier(search->tier) && !(running_low_tiers(state) & usable)) {
 		u64 others = hinted(RUNS_LOW_TIERS) & search->domains & ~BIT(domain);
@@ -172,9 +170,9 @@ global s32 find_victim(const struct task_state *task __arg_nonnull,
 		}
 	}
 #pragma unroll
-	for (u32 rank = RANK_IDLE - 1; rank > RANK_REQUEST; rank--) {
-		if (rank > own_rank && !worst)
-			worst = state->running[rank] & usable;
+	for (u32 priority = PRIORITY_IDLE - 1; priority > PRIORITY_REQUEST; priority--) {
+		if (priority > own_priority && !worst)
+			worst = state->running[priority] & usable;
 	}
 	return worst ? pick_cpu(task, search, domain, worst) : NO_CPU;
 }
@@ -182,24 +180,24 @@ global s32 find_victim(const struct task_state *task __arg_nonnull,
 /* Returns the set of choices that apply to the search, leaving out those that cannot succeed. */
 static __always_inline u64 choices_for(const struct task_state *task, const struct search *search)
 {
-	const struct group_spec *spec = group_spec(task->group);
+	const struct entity_spec *spec = entity_spec(task->entity);
 	const struct domain_state *origin = domain_state(search->origin);
 	u64 choices = 0;
 
-	if (spec->owned_domains)
+	if (spec->owned_domains && may_use_own_cores(task->entity, search->now))
 		choices |= BIT(OWN_CORE) |
 			   BIT(spec->has_dedicated_cpus ? BESIDE_DEDICATED_CPU : OWN_CPU);
-	if (search->rank == RANK_NONE)
+	if (search->priority == PRIORITY_NONE)
 		return choices;
-	if (may_claim(task->group, search->rank, task->is_hot))
+	if (may_claim(task->entity, search->priority, task->is_hot))
 		choices |= BIT(UNRESERVED_CORE) | BIT(CLEARABLE_CORE);
 	else if (spec->claims_while_running)
 		choices |= BIT(CLEARABLE_CORE);
-	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & search->idle_domains))
+	if (!search->is_running && !(hinted(HAS_IDLE_CPU) & search->domains))
 		return choices;
 	if (search->is_running || (hinted(HAS_IDLE_CORE) & search->domains))
 		choices |= BIT(IDLE_CORE);
-	if (smt_width > 1 && (search->is_running || origin->running[RANK_IDLE]))
+	if (smt_width > 1 && (search->is_running || origin->running[PRIORITY_IDLE]))
 		choices |= BIT(IDLE_BESIDE_LOWER_TIER) | BIT(IDLE_BESIDE_SAME_TIER);
 	if (origin->claimed && !search->is_running && !is_low_tier(search->tier))
 		choices |= BIT(LOW_TIER_CPU);
@@ -217,14 +215,14 @@ static __always_inline u64 domains_for(const struct task_state *task, const stru
 	case OWN_CORE:
 	case OWN_CPU:
 	case BESIDE_DEDICATED_CPU:
-		return group_spec(task->group)->owned_domains;
+		return entity_spec(task->entity)->owned_domains;
 	case UNRESERVED_CORE:
 	case CLEARABLE_CORE:
 		return (at_hand | hinted(HAS_IDLE_CORE) | hinted(RUNS_LOW_TIERS)) & search->domains;
 	case IDLE_CORE:
 		return (at_hand | hinted(HAS_IDLE_CORE)) & search->domains;
 	case IDLE_CPU:
-		return (at_hand | hinted(HAS_IDLE_CPU)) & search->idle_domains;
+		return (at_hand | hinted(HAS_IDLE_CPU)) & search->domains;
 	default:
 		/* A better sibling is not worth a cold cache. */
 		return BIT(search->origin);
@@ -276,7 +274,7 @@ global s32 find_cpu(const struct task_state *task __arg_nonnull,
 		if (cpu != NO_CPU)
 			return cpu;
 	}
-	if (search->rank == RANK_NONE || search->is_running)
+	if (search->priority == PRIORITY_NONE || search->is_running)
 		return NO_CPU;
 	cpu = find_victim(task, search, search->origin);
 	if (cpu == NO_CPU && search->origin != previous_domain)
@@ -285,15 +283,57 @@ global s32 find_cpu(const struct task_state *task __arg_nonnull,
 }
 
 /*
+ * Returns the CPU that a new thread's search starts from: one in the domain with the most idle
+ * CPUs. It has no cache to lose yet, and threads that fill one domain after another would share a
+ * small part of the machine's caches and memory bandwidth.
+ */
+global s32 cpu_for_new_thread(const struct task_state *task __arg_nonnull, s32 cpu)
+{
+	u64 near = task->domains & entity_spec(task->entity)->near_domains;
+	u32 most = unknown_zero, origin = cpu_spec(cpu)->domain;
+
+	for_each_domain(domain, (near ?: task->domains) & hinted(HAS_IDLE_CPU), origin) {
+		u64 idle = domain_state(domain)->running[PRIORITY_IDLE] &
+			   domain_spec(domain)->shared & allowed_in(task, domain);
+
+		if (count_bits(idle) <= most)
+			continue;
+		most = count_bits(idle);
+		if (domain != origin)
+			cpu = cpu_at(domain, lowest_bit(idle));
+	}
+	return cpu;
+}
+
+/*
+ * Reserves an owned core whose owner is not using it, for an unbound kernel thread that finds no
+ * shared core idle. Returns one of its CPUs, or NO_CPU. The owner may be waiting for that thread.
+ */
+global s32 borrow_idle_core(const struct task_state *task __arg_nonnull, s32 previous)
+{
+	u32 domain = cpu_spec(previous)->domain;
+	const struct domain_spec *spec = domain_spec(domain);
+	const struct domain_state *state = domain_state(domain);
+	u64 free = cores_inside(spec, READ_ONCE(state->running[PRIORITY_IDLE]) & ~state->claimed);
+	u64 allowed = allowed_in(task, domain);
+	u64 owned = free & ~spec->shared & allowed;
+	s32 cpu = cpu_at(domain, next_bit(owned, lowest_bit(cpu_spec(previous)->bit)));
+
+	if (!owned || (free & spec->shared & allowed))
+		return NO_CPU;
+	return reserve_cpu(cpu, PRIORITY_IDLE) ? cpu : NO_CPU;
+}
+
+/*
  * Returns whether a running task is where it should be: alone on a core, and on its own if it has
  * any.
  */
 static __always_inline bool is_well_placed(const struct task_state *task, s32 cpu)
 {
-	u64 idle = domain_state(cpu_spec(cpu)->domain)->running[RANK_IDLE];
+	u64 idle = domain_state(cpu_spec(cpu)->domain)->running[PRIORITY_IDLE];
 
 	return !is_far(task, cpu) && !(siblings_of(cpu) & ~idle) &&
-	       (!group_spec(task->group)->owned_domains || owns(task->group, cpu));
+	       (!entity_spec(task->entity)->owned_domains || owns(task->entity, cpu));
 }
 
 /* Returns whether a thread that has claimed a shared core has had a better CPU for long enough. */
@@ -301,7 +341,7 @@ static __always_inline bool gives_up_claim(struct task_state *task, s32 better)
 {
 	u32 domain = cpu_spec(better)->domain;
 	const struct domain_state *state = domain_state(domain);
-	u64 busy = ~(state->running[RANK_IDLE] & ~state->claimed) & ~running_low_tiers(state);
+	u64 busy = ~(state->running[PRIORITY_IDLE] & ~state->claimed) & ~running_low_tiers(state);
 
 	return ++task->misplaced_slices >=
 	       (core_of(better) & busy ? SLICES_BEFORE_STACKING : SLICES_BEFORE_MOVING);
@@ -316,9 +356,9 @@ global bool has_better_cpu(struct task_state *task __arg_nonnull, s32 cpu, u64 n
 
 	if (better != NO_CPU)
 		return better != cpu;
-	/* With no idle CPU anywhere, only a group that can claim a core has anything to gain. */
+	/* With no idle CPU anywhere, only an entity that can claim a core has anything to gain. */
 	if (!is_well_placed(task, cpu) &&
-	    (group_spec(task->group)->spread || hinted(HAS_IDLE_CPU))) {
+	    (entity_spec(task->entity)->max_claims || hinted(HAS_IDLE_CPU))) {
 		search = search_from(task, cpu, now);
 		search.has_previous = search.is_running = true;
 		better = find_cpu(task, &search);
@@ -327,7 +367,7 @@ global bool has_better_cpu(struct task_state *task __arg_nonnull, s32 cpu, u64 n
 		task->misplaced_slices = 0;
 		return false;
 	}
-	if (has_firm_claim(task->group, cpu) && is_shared(cpu) && !gives_up_claim(task, better))
+	if (has_lasting_claim(task->entity, cpu) && is_shared(cpu) && !gives_up_claim(task, better))
 		return false;
 
 	/* Siblings tick together, and only one of them needs to leave. */

@@ -1,11 +1,11 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0 */
-/* What the scheduler knows about a task: its group, its role, and how it has behaved lately. */
+/* What the scheduler knows about a task: its entity, its role, and how it has behaved lately. */
 #pragma once
 
 #include "affinity.h"
 #include "claim.h"
+#include "weight.h"
 
-#define MAX_CGROUP_DEPTH 4096
 /* Each sleep halves `recent_runtime`, so only runs of a slice or more can take it this high. */
 #define HOT (2 * SLICE)
 #define MAX_RECENT_RUNTIME (8 * HOT)
@@ -36,41 +36,69 @@ static __always_inline bool skips_queues(const struct task_struct *p)
 	return is_per_cpu_kthread(p) || (p->flags & PF_EXITING) || cannot_migrate(p);
 }
 
-/* Returns the group of the task's nearest listed cgroup, so that child cgroups are no escape. */
-static __always_inline u32 find_group(const struct task_struct *p)
+/* Returns where the task's nearest listed cgroup belongs, so that child cgroups are no escape. */
+static __always_inline struct membership find_membership(const struct task_struct *p)
 {
 	struct cgroup *cgroup = p->cgroups->dfl_cgrp;
+	struct membership found = { SYSTEM_ENTITY, NO_CGROUP };
 
 	if (p->tgid == plugin_tgid)
-		return SYSTEM_GROUP;
-	for_range(depth, MAX_CGROUP_DEPTH) {
+		return found;
+	while (may_loop()) {
 		u64 id = cgroup->kn->id;
-		const u32 *group = bpf_map_lookup_elem(&cgroup_groups, &id);
+		const struct membership *listed = bpf_map_lookup_elem(&memberships, &id);
 
-		if (group && *group != SYSTEM_GROUP)
-			return *group;
-		if (group || !cgroup->self.parent)
+		if (listed)
+			found = *listed;
+		if (listed || !cgroup->self.parent)
 			break;
 		cgroup = cgroup->self.parent->cgroup;
 	}
-	return p->flags & PF_KTHREAD ? KERNEL_GROUP : SYSTEM_GROUP;
+	if (found.entity == SYSTEM_ENTITY && (p->flags & PF_KTHREAD))
+		return (struct membership){ KERNEL_ENTITY, NO_CGROUP };
+	return found;
 }
 
-/* Works out the task's group, and what follows from that and its affinity. */
+/*
+ * Returns the task's state, which it creates if need be. The kernel's allocator for that fails
+ * easily while many tasks fork at once, and a task with no state has no limit and no tier.
+ */
+static __always_inline struct task_state *ensure_task_state(struct task_struct *p)
+{
+	struct task_state *task = task_state(p);
+
+	if (task)
+		return task;
+	task = bpf_task_storage_get(&tasks, p, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
+	if (!task) {
+		__sync_fetch_and_add(&failed_allocations, 1);
+		return NULL;
+	}
+	task->charged_runtime = task->runtime_at_wakeup = p->se.sum_exec_runtime;
+	task->longest_run = SLICE;
+	task->weight = DEFAULT_WEIGHT;
+	return task;
+}
+
+/* Works out the task's entity, and what follows from that and its affinity. */
 global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *task __arg_nonnull)
 {
+	struct membership membership;
+
 	task->generation = READ_ONCE(generation);
 	task->cgroup_id = p->cgroups->dfl_cgrp->kn->id;
-	task->group = find_group(p);
+	membership = find_membership(p);
+	task->entity = membership.entity;
+	task->weighted_cgroup = membership.weighted_cgroup;
 	if (!task->domains || task->is_narrowed)
 		read_affinity(p, task);
-	if (group_spec(task->group)->is_confined)
-		narrow_affinity(task, group_spec(task->group)->owned_domains, true);
+	if (entity_spec(task->entity)->is_confined)
+		narrow_affinity(task, entity_spec(task->entity)->owned_domains, true);
 	if (task->gpu_domains)
 		narrow_affinity(task, task->gpu_domains, false);
-	task->home = find_home(task, p->pid);
+	task->fallback_cpu = find_fallback_cpu(task, p->pid);
 	task->near = 0;
-	for_each_domain(domain, group_spec(task->group)->near_domains, p->pid % nr_domains) {
+	for_each_domain(domain, entity_spec(task->entity)->near_domains, p->pid % nr_domains) {
 		if (allowed_in(task, domain) & domain_spec(domain)->shared) {
 			task->near = domain + 1;
 			break;
@@ -79,32 +107,35 @@ global int look_up_task(struct task_struct *p __arg_trusted, struct task_state *
 	return 0;
 }
 
-/* Adds the task to its group's counts of runnable and hot threads, or takes it off them. */
+/* Adds the task to its entity's counts of runnable and hot threads, or takes it off them. */
 static __always_inline void count_runnable(const struct task_state *task, s32 change)
 {
-	struct group_state *state;
+	struct entity_state *state;
 
 	if (!task->runnable_in)
 		return;
-	state = group_state(task->runnable_in - 1);
+	state = entity_state(task->runnable_in - 1);
 	__sync_fetch_and_add(&state->nr_runnable, change);
 	if (task->is_hot)
 		__sync_fetch_and_add(&state->nr_hot, change);
 }
 
-/* Takes a task that is no longer runnable off its group's counts. */
+/* Takes a task that is no longer runnable off its entity's counts. */
 static __always_inline void uncount_runnable(struct task_state *task)
 {
 	count_runnable(task, -1);
 	task->runnable_in = 0;
+	unweigh(task);
 }
 
-/* Makes sure that a runnable task is counted in its present group, and as hot if it is. */
-static __always_inline void recount_runnable(struct task_state *task)
+/* Makes sure that a runnable task is counted in its present entity, and as hot if it is. */
+static __always_inline void recount_runnable(const struct task_struct *p, struct task_state *task)
 {
-	u32 runnable_in = group_spec(task->group)->spread ? task->group + 1 : 0;
+	const struct entity_spec *spec = entity_spec(task->entity);
+	u32 runnable_in = spec->max_claims ? spec->account + 1 : 0;
 	bool is_hot = task->recent_runtime >= HOT;
 
+	weigh(p, task);
 	if (task->runnable_in == runnable_in && task->is_hot == is_hot)
 		return;
 	count_runnable(task, -1);
@@ -113,14 +144,14 @@ static __always_inline void recount_runnable(struct task_state *task)
 	count_runnable(task, 1);
 }
 
-/* Reads what user space has decided for the thread, if its group has roles. */
+/* Reads what user space has decided for the thread, if its entity has roles. */
 static __always_inline void read_role(struct task_struct *p, struct task_state *task)
 {
 	const struct thread_role *role = NULL;
 	u64 gpu_domains;
 	s32 cpu;
 
-	if (group_spec(task->group)->has_roles)
+	if (entity_spec(task->entity)->has_roles)
 		role = bpf_task_storage_get(&thread_roles, p, NULL, 0);
 	task->class = role ? role->class : CLASS_PLAIN;
 	cpu = role ? (s32)role->dedicated_cpu - 1 : NO_CPU;
@@ -130,7 +161,7 @@ static __always_inline void read_role(struct task_struct *p, struct task_state *
 		look_up_task(p, task);
 	}
 	task->dedicated_cpu =
-		cpu != NO_CPU && owns(task->group, cpu) && may_run_on(task, cpu) ? cpu + 1 : 0;
+		cpu != NO_CPU && owns(task->entity, cpu) && may_run_on(task, cpu) ? cpu + 1 : 0;
 }
 
 /*
@@ -156,7 +187,7 @@ static __always_inline void refresh_task(struct task_struct *p, struct task_stat
 {
 	if (task->generation != generation || task->cgroup_id != p->cgroups->dfl_cgrp->kn->id)
 		look_up_task(p, task);
-	else if (!group_spec(task->group)->has_roles)
+	else if (!entity_spec(task->entity)->has_roles)
 		return;
 	read_role(p, task);
 }
@@ -170,12 +201,14 @@ static __always_inline void note_sleep(const struct task_struct *p, struct task_
 	/* One long run is remembered for up to 260 short ones, so a wrong guess is that rare. */
 	task->longest_run = max(run, task->longest_run - task->longest_run / 64);
 	task->recent_runtime /= 2;
-	task->slept_uninterruptibly =
-		(p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE;
+	task->kernel_state =
+		(p->__state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE
+			? INTERRUPTED
+			: WOKEN;
 }
 
 /* Returns where a task that finds no CPU should wait: on `cpu`, if it may run there. */
 static __always_inline s32 waiting_place(const struct task_state *task, s32 cpu)
 {
-	return task->home == NO_CPU || may_run_on(task, cpu) ? cpu : task->home;
+	return task->fallback_cpu == NO_CPU || may_run_on(task, cpu) ? cpu : task->fallback_cpu;
 }

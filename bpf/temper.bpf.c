@@ -23,13 +23,13 @@ s32 OP(temper_select_cpu, struct task_struct *p, s32 previous, u64 wake_flags)
 	if (!task)
 		return previous;
 	refresh_task(p, task);
-	return select_cpu(p, task, previous, wake_flags & SCX_WAKE_SYNC);
+	return select_cpu(p, task, previous, wake_flags);
 }
 
 /* The kernel hands us a runnable task that has no CPU. */
 void OP(temper_enqueue, struct task_struct *p, u64 flags)
 {
-	struct task_state *task = task_state(p);
+	struct task_state *task = ensure_task_state(p);
 	s32 cpu = scx_bpf_task_cpu(p);
 
 	if (task)
@@ -39,11 +39,13 @@ void OP(temper_enqueue, struct task_struct *p, u64 flags)
 	if (is_per_cpu_kthread(p) && (flags & SCX_ENQ_WAKEUP)) {
 		cpu_state(cpu)->interrupted = true;
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, SCX_ENQ_PREEMPT);
+	} else if (task && skips_queues(p) && !(flags & SCX_ENQ_WAKEUP)) {
+		requeue_on_own_cpu(p, task, cpu);
 	} else if (!task || skips_queues(p) || is_dying(p)) {
 		dsq_append(p, SCX_DSQ_LOCAL, SLICE, 0);
 	} else {
 		refresh_task(p, task);
-		recount_runnable(task);
+		recount_runnable(p, task);
 		enqueue(p, task, cpu, flags & SCX_ENQ_WAKEUP);
 		task->note = (struct enqueue_note){};
 	}
@@ -62,6 +64,8 @@ void OP(temper_running, struct task_struct *p)
 
 	if (task && !is_per_cpu_kthread(p))
 		task_starts(p, task, scx_bpf_task_cpu(p));
+	else if (task && task->cpu_queue)
+		leave_queue(task);
 }
 
 /* The task stops running. */
@@ -75,6 +79,20 @@ void OP(temper_stopping, struct task_struct *p, bool runnable)
 		task_stops(p, task, scx_bpf_task_cpu(p), runnable);
 	if (!runnable)
 		uncount_runnable(task);
+}
+
+/*
+ * A CPU switches tasks. No sched_ext callback says where a task was stopped, but `preempted` does:
+ * it is false on the way out to user mode, where the kernel calls schedule() as a sleeper would.
+ */
+SEC("tp_btf/sched_switch")
+int BPF_PROG(temper_switch, bool preempted, struct task_struct *prev, struct task_struct *next)
+{
+	struct task_state *task = preempted ? task_state(prev) : NULL;
+
+	if (task)
+		task_stopped_in_kernel(task, !next->pid);
+	return 0;
 }
 
 /*
@@ -101,7 +119,7 @@ bool OP(temper_yield, struct task_struct *p, struct task_struct *to)
 		return false;
 	if (task)
 		task->yielded = true;
-	p->scx.slice = 0;
+	set_slice(p, 0);
 	return false;
 }
 
@@ -120,11 +138,11 @@ void OP(temper_set_cpumask, struct task_struct *p, const struct cpumask *mask)
 void OP(temper_update_idle, s32 cpu, bool idle)
 {
 	struct cpu_state *state = cpu_state(cpu);
-	bool seems_idle = published_rank(state) == RANK_IDLE;
+	bool seems_idle = published_priority(state) == PRIORITY_IDLE;
 
 	if (!idle) {
 		if (seems_idle)
-			publish_rank(cpu, RANK_NONE);
+			publish_priority(cpu, PRIORITY_NONE);
 		return;
 	}
 	/* The task that just left may have been put straight back, which wakes nobody. */
@@ -137,27 +155,23 @@ void OP(temper_update_idle, s32 cpu, bool idle)
 /* A task is forked, or existed before the scheduler was attached. */
 s32 SLEEPABLE_OP(temper_init_task, struct task_struct *p, void *args)
 {
-	struct task_state *task =
-		bpf_task_storage_get(&tasks, p, NULL, BPF_LOCAL_STORAGE_GET_F_CREATE);
-
-	/* An error would fail the fork. A task without state runs all the same. */
-	if (task) {
-		task->charged_runtime = task->runtime_at_wakeup = p->se.sum_exec_runtime;
-		task->longest_run = 2 * BRIEF_RUN_WHEN_FULL;
-	}
+	/*
+	 * An error would fail the fork, so if this fails it is tried again when the task is queued.
+	 */
+	ensure_task_state(p);
 	inherit_gpu(p);
 	return 0;
 }
 
 /*
- * Gives unbound kernel threads their group. They encrypt, write back and journal for every pod, so
- * they rank with `high` and have a request that grows with the pool, apart from the system's.
+ * Gives unbound kernel threads their entity. They encrypt, write back and journal for every pod, so
+ * they are `high` and have a request that grows with the pool, apart from the system's.
  */
-static __always_inline void describe_kernel_group(void)
+static __always_inline void describe_kernel_entity(void)
 {
-	struct group_spec *spec = &group_specs[KERNEL_GROUP];
+	struct entity_spec *spec = &entity_specs[KERNEL_ENTITY];
 
-	spec->account = KERNEL_GROUP;
+	spec->account = KERNEL_ENTITY;
 	spec->tier = TIER_HIGH;
 	spec->shares = 1024;
 	spec->request = 0;
@@ -165,16 +179,18 @@ static __always_inline void describe_kernel_group(void)
 		spec->request += domain_spec(domain)->nr_shared * KERNEL_REQUEST;
 }
 
-/* The scheduler is being attached. User space has already described the machine and the groups. */
+/*
+ * The scheduler is being attached. User space has already described the machine and the entities.
+ */
 s32 SLEEPABLE_OP(temper_init)
 {
-	describe_kernel_group();
+	describe_kernel_entity();
 	for_range(cpu, nr_cpus) {
 		if (scx_bpf_create_dsq(RESCUE_QUEUE(cpu), -1) ||
 		    scx_bpf_create_dsq(CPU_QUEUE(cpu), -1))
 			return -ENOMEM;
 	}
-	return create_timers() ? create_queues(0, nr_groups) : -ENOMEM;
+	return create_timers() ? create_queues(0, nr_entities) : -ENOMEM;
 }
 
 /* The scheduler has been unloaded, and user space will want to know why. */
@@ -202,22 +218,22 @@ int adopt_caller(void *unused)
 
 /* Creates the queues of further slots, before any task is sent to them. */
 SEC("syscall")
-int grow_groups(const u32 *count)
+int grow_entities(const u32 *count)
 {
-	s32 error = create_queues(nr_groups, *count);
+	s32 error = create_queues(nr_entities, *count);
 
 	if (!error)
-		nr_groups = *count;
+		nr_entities = *count;
 	return error;
 }
 
-/* Forgives debt that was run up by a slot's last group, or at rates that no longer apply. */
+/* Forgives debt that was run up by a slot's last entity, or at rates that no longer apply. */
 SEC("syscall")
-int forgive_debt(const u32 *group)
+int forgive_debt(const u32 *entity)
 {
-	struct group_state *state = group_state(*group);
+	struct entity_state *state = entity_state(*entity);
 
-	state->request_clock = state->limit_clock = bpf_ktime_get_ns();
+	state->request_clock = state->limit_clock = state->overrun_clock = bpf_ktime_get_ns();
 	state->active_period = state->throttled_period = 0;
 	return 0;
 }
@@ -226,7 +242,7 @@ int forgive_debt(const u32 *group)
 SEC("syscall")
 int kick_every_cpu(void *unused)
 {
-	describe_kernel_group();
+	describe_kernel_entity();
 	for_range(domain, nr_domains)
 		preempt_all(domain, domain_spec(domain)->all);
 	return 0;

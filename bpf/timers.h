@@ -6,7 +6,7 @@
 
 #include "rescue.h"
 
-/* Ends a slice that is shorter than a tick, or wakes an idle CPU when a limit has new credit. */
+/* Ends a slice that is shorter than a tick, or makes an idle CPU look for work again. */
 static int on_cpu_timer(void *map, const u32 *key, struct timer *entry)
 {
 	preempt((s32)*key);
@@ -14,22 +14,22 @@ static int on_cpu_timer(void *map, const u32 *key, struct timer *entry)
 }
 
 /* Brings a throttled queue back to its tier's list, if its limit is about to release it. */
-global int release_if_due(u32 group, u32 domain, u64 now)
+global int release_if_due(u32 entity, u32 domain, u64 now)
 {
-	const struct queue *queue = queue_at(queue_number(group, domain));
+	const struct queue *queue = queue_at(queue_number(entity, domain));
 	u64 throttled_until;
 
 	if (!queue)
 		return 0;
-	throttled_until = queue_length(queue) ? relisting_time(group, domain, now) : 0;
+	throttled_until = queue_length(queue) ? relisting_time(entity, domain, now) : 0;
 	if (throttled_until > now)
-		return list_as_throttled(group, domain, throttled_until, now);
-	unlist_queue(group, domain, THROTTLED_LIST);
+		return list_as_throttled(entity, domain, throttled_until, now);
+	unlist_queue(entity, domain, THROTTLED_LIST);
 	if (!queue_length(queue))
 		return 0;
-	list_queue(group, domain, group_spec(group)->tier);
+	list_queue(entity, domain, entity_spec(entity)->tier);
 	atomic_add(&domain_state(domain)->arrivals, 1);
-	return wake_cpu_for(queue_number(group, domain), now);
+	return wake_cpu_for(queue_number(entity, domain), now);
 }
 
 /*
@@ -43,18 +43,22 @@ global int review_domain(u32 domain)
 	ordered(__sync_lock_test_and_set(&domain_state(domain)->timer_at, 0));
 	expire_claims(domain, now);
 	watch_claims(domain, now);
-	if (domain_state(domain)->has_kept_work) {
-		domain_state(domain)->has_kept_work = false;
+	if (domain_state(domain)->has_deferred_work) {
+		domain_state(domain)->has_deferred_work = false;
 		wake_cpus_for_domain(domain);
 	}
-	for_each_listed(group, domain, THROTTLED_LIST) {
-		const struct queue *queue = queue_at(queue_number(group, domain));
+	for_each_listed(entity, domain, THROTTLED_LIST) {
+		const struct queue *queue = queue_at(queue_number(entity, domain));
 		u64 review_at = queue ? READ_ONCE(queue->review_at) : 0;
 
 		if (review_at <= now)
-			release_if_due(group, domain, now);
+			release_if_due(entity, domain, now);
 		else
 			next = min(next, review_at);
+	}
+	for (u32 state = WOKEN; state <= INTERRUPTED; state++) {
+		if (READ_ONCE(*list_summary(domain, KERNEL_LIST(state))))
+			next = min(next, review_overruns(domain, state, now));
 	}
 	return next == NEVER ? 0 : wake_domain_by(domain, next, now);
 }
@@ -66,28 +70,17 @@ static int on_domain_timer(void *map, const u32 *key, struct timer *entry)
 	return 0;
 }
 
-/* Asks for a sweep. That needs a dispatch to run in, and a node that is all throttled has none. */
+/* Sweeps the queues. If that has delayed an owner, the next shared CPU to dispatch takes over. */
 static int on_sweep_timer(void *map, const u32 *key, struct timer *entry)
 {
-	bool has_kicked = false;
-
-	sweep_due.value = 1;
+	bpf_timer_start(&entry->timer, SWEEP_PERIOD, BPF_F_TIMER_CPU_PIN);
+	sweep_is_on_owned_cpu.value = !is_shared((s32)bpf_get_smp_processor_id());
+	/* A domain's timer can fail to start, or be left at the later of two times. */
 	for_range(domain, nr_domains) {
-		const struct domain_state *state = domain_state(domain);
-		u64 idle = state->running[RANK_IDLE] & domain_spec(domain)->shared;
-
-		/* Two CPUs that set a domain's timer at once can leave it at the later time. */
-		if (state->timer_at)
+		if (domain_state(domain)->timer_at)
 			review_domain(domain);
-		if (idle && !has_kicked) {
-			u64 unclaimed = idle & ~cores_touching(domain_spec(domain), state->claimed);
-
-			scx_bpf_kick_cpu(cpu_at(domain, lowest_bit(unclaimed ?: idle)),
-					 SCX_KICK_IDLE);
-			has_kicked = true;
-		}
 	}
-	bpf_timer_start(&entry->timer, SWEEP_PERIOD, 0);
+	sweep(bpf_ktime_get_ns());
 	return 0;
 }
 

@@ -51,12 +51,12 @@ impl Counters {
 
     /// Estimates a quantile of the waits in seconds, by interpolating inside its bucket.
     pub fn wait_quantile(&self, quantile: f64) -> Option<f64> {
-        let mut rank = quantile * self.waits.iter().sum::<u64>() as f64;
+        let mut position = quantile * self.waits.iter().sum::<u64>() as f64;
         self.waits.iter().enumerate().filter(|(_, count)| **count > 0).find_map(
             |(bucket, &count)| {
-                let (part, high) = (rank / count as f64, Self::wait_bound(bucket));
+                let (part, high) = (position / count as f64, Self::wait_bound(bucket));
                 let low = if bucket == 0 { 0.0 } else { high / 2.0 };
-                rank -= count as f64;
+                position -= count as f64;
                 (part <= 1.0).then_some(low + (high - low) * part)
             },
         )
@@ -71,6 +71,8 @@ pub struct ContainerCounters {
     pub rescues: u64,
     /// The sum over its threads.
     pub threads: Counters,
+    /// It has more cgroups than the scheduler follows.
+    pub has_untracked_cgroups: bool,
 }
 
 /// How much a CPU limit has held a cgroup back, in the terms of its `cpu.stat`.

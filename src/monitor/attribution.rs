@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     policy::{
+        cgroup_tree::CgroupId,
         findings::{Culprit, Traced},
-        groups::CgroupId,
         placement::PlacedContainer,
     },
     sys::cgroup,

@@ -36,6 +36,7 @@ pub struct Reading {
     pod_throttling: Throttling,
     pub pressure: Option<Pressure>,
     counters: Option<Counters>,
+    has_untracked_cgroups: bool,
     /// The threads in the order of their numbers, if they were read.
     threads: Option<Vec<Thread>>,
     thread_counters: HashMap<Tid, Counters>,
@@ -73,6 +74,7 @@ impl Reading {
             pod_throttling,
             pressure: everything.then(|| cgroup::or_log(cgroup::pressure(&folder))).flatten(),
             counters: counters.map(|counters| counters.threads),
+            has_untracked_cgroups: counters.is_some_and(|it| it.has_untracked_cgroups),
             thread_counters: counted
                 .filter_map(|it| Some((it.tid, source.thread(it.tid)?)))
                 .collect(),
@@ -119,6 +121,7 @@ impl Reading {
                 counters.map_or(throttling.throttled_ns, |it| it.throttled_ns),
             ),
             throttled_periods: throttling.share_of_periods(),
+            has_untracked_cgroups: self.has_untracked_cgroups,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Duration};
 
 use super::tracer::{Entry, IDLE, UNLISTED};
-use crate::policy::{findings::Times, groups::CgroupId};
+use crate::policy::{cgroup_tree::CgroupId, findings::Times};
 
 /// Containers can make any number of cgroups, and those beyond this many are not counted.
 const MAX_VICTIMS: usize = 4096;

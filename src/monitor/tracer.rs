@@ -15,7 +15,7 @@ use self::skeleton::{
 };
 use crate::{
     model::topology::Topology,
-    policy::{findings::Times, groups::CgroupId},
+    policy::{cgroup_tree::CgroupId, findings::Times},
     sys::cgroup,
 };
 

@@ -1,8 +1,9 @@
 //! The decisions, as pure functions with no I/O and no clock.
 
+pub mod cgroup_tree;
 pub mod enforcement;
+pub mod entities;
 pub mod findings;
-pub mod groups;
 pub mod interrupts;
 pub mod placement;
 pub mod ranks;

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::{Context, bail, ensure};
 use libbpf_rs::{
-    Link, MapCore, MapFlags, MapHandle, OpenObject, PrintLevel, ProgramInput, ProgramMut,
+    Link, MapCore, MapFlags, MapHandle, OpenObject, ProgramInput, ProgramMut,
+    libbpf_sys::BPF_F_MMAPABLE,
     skel::{OpenSkel, SkelBuilder},
 };
 use rustix::time::{ClockId, clock_getres};
@@ -22,12 +23,17 @@ use self::skeleton::{TemperSkel, TemperSkelBuilder, types::constant};
 use super::{
     kernel,
     layout::{self, Domain},
-    maps::{Handles, SharedMaps},
+    load_error,
+    maps::{ContainerSlots, Handles, SharedMaps},
     rcu,
+    weight_slots::WeightSlots,
 };
 use crate::{
     model::{counters::Counters, cpuset::CpuSet, topology::Topology},
-    policy::groups::{CgroupId, Group, GroupKey, Groups},
+    policy::{
+        cgroup_tree::CgroupId,
+        entities::{Entities, Entity, EntityKey},
+    },
 };
 
 #[allow(clippy::all, clippy::restriction)]
@@ -35,12 +41,12 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/temper.skel.rs"));
 }
 
-const MAX_GROUPS: usize = constant::MAX_GROUPS.0 as usize;
-const SYSTEM_SLOT: Slot = constant::SYSTEM_GROUP.0;
+const MAX_ENTITIES: usize = constant::MAX_ENTITIES.0 as usize;
+const SYSTEM_SLOT: Slot = constant::SYSTEM_ENTITY.0;
 /// This bit of an exit code means that the kernel asks for a reload, as it does after hotplug.
 const RESTART: i64 = 1 << 48;
 
-/// The index of a group in the scheduler's arrays.
+/// The index of an entity in the scheduler's arrays.
 pub type Slot = u32;
 
 /// Why the kernel unloaded the scheduler.
@@ -55,13 +61,17 @@ pub struct Ejection {
 pub struct Loaded<'a> {
     /// This comes first, so that it detaches before the maps go.
     link: Option<Link>,
+    /// It tells the scheduler which tasks were stopped inside the kernel.
+    tracepoint: Option<Link>,
     skeleton: TemperSkel<'a>,
     handles: Arc<Handles>,
     domains: Vec<Domain>,
-    slots: HashMap<GroupKey, Slot>,
+    slots: HashMap<EntityKey, Slot>,
     free_slots: BTreeSet<Slot>,
-    members: HashMap<CgroupId, Slot>,
-    applied: Groups,
+    weight_slots: WeightSlots,
+    /// Each listed cgroup's entity, and its slot among the weights.
+    members: HashMap<CgroupId, [Slot; 2]>,
+    applied: Entities,
 }
 
 impl<'a> Loaded<'a> {
@@ -71,7 +81,7 @@ impl<'a> Loaded<'a> {
         topology: &Topology,
         hotplug_sequence: u64,
     ) -> anyhow::Result<Self> {
-        libbpf_rs::set_print(Some((PrintLevel::Warn, log_libbpf)));
+        load_error::listen_to_libbpf();
         let domains = layout::domains(topology).map_err(anyhow::Error::msg)?;
         let mut open = TemperSkelBuilder::default().open(storage)?;
         let constants = open.maps.rodata_data.as_deref_mut().context("no constants")?;
@@ -82,20 +92,18 @@ impl<'a> Loaded<'a> {
         constants.tick_ns = clock_getres(ClockId::MonotonicCoarse).tv_nsec as u64;
         constants.first_wait_bound_ns = (Counters::wait_bound(0) * 1e9).round() as u64;
         constants.may_copy_strings = kernel::lets_bpf_copy_strings().into();
-        open.maps.queues.set_max_entries((MAX_GROUPS * domains.len()) as u32)?;
+        open.maps.queues.set_max_entries((MAX_ENTITIES * domains.len()) as u32)?;
         open.struct_ops.temper_mut().hotplug_seq = hotplug_sequence;
         // The waker then hands a wake-up to the idle CPU, as it does under the default scheduler.
         open.struct_ops.temper_mut().flags |= kernel::ops_flag("SCX_OPS_ALLOW_QUEUED_WAKEUP");
 
-        let skeleton = open.load().map_err(|error| match error.kind() {
-            libbpf_rs::ErrorKind::PermissionDenied => {
-                // The verifier refuses a program with the same kind of error.
-                anyhow::anyhow!("{error}; it needs root, or CAP_BPF and CAP_PERFMON, and if it has those, the log says why the kernel refused it")
-            }
-            _ => error.into(),
-        })?;
+        for map in [&mut open.maps.bss_internal, &mut open.maps.queues] {
+            map.set_map_flags(BPF_F_MMAPABLE)?;
+        }
+
+        let skeleton = open.load().map_err(load_error::explain)?;
         let handles = Handles {
-            group_stats: MapHandle::try_from(&skeleton.maps.group_stats)?,
+            entity_stats: MapHandle::try_from(&skeleton.maps.entity_stats)?,
             tasks: MapHandle::try_from(&skeleton.maps.tasks)?,
             thread_roles: MapHandle::try_from(&skeleton.maps.thread_roles)?,
             domains: domains.clone(),
@@ -103,12 +111,14 @@ impl<'a> Loaded<'a> {
         let mut loaded = Self {
             handles: handles.into(),
             link: None,
+            tracepoint: None,
             skeleton,
             domains,
-            slots: HashMap::from([(GroupKey::System, SYSTEM_SLOT)]),
-            free_slots: (constant::FIRST_FREE_GROUP.0..MAX_GROUPS as Slot).collect(),
+            slots: HashMap::from([(EntityKey::System, SYSTEM_SLOT)]),
+            free_slots: (constant::FIRST_FREE_ENTITY.0..MAX_ENTITIES as Slot).collect(),
+            weight_slots: WeightSlots::new(),
             members: HashMap::new(),
-            applied: Groups::default(),
+            applied: Entities::default(),
         };
         call(&loaded.skeleton.progs.adopt_caller, 0)?;
         loaded.describe_machine(topology)?;
@@ -121,7 +131,7 @@ impl<'a> Loaded<'a> {
 
     fn describe_machine(&mut self, topology: &Topology) -> anyhow::Result<()> {
         let shared = shared_memory(&mut self.skeleton)?;
-        shared.nr_groups = constant::FIRST_FREE_GROUP.0;
+        shared.nr_entities = constant::FIRST_FREE_ENTITY.0;
         for ((number, domain), spec) in (0..).zip(&self.domains).zip(&mut shared.domain_specs) {
             spec.all = domain.mask(topology.cpus());
             spec.first_of_core = domain.mask(&domain.first_of_core);
@@ -147,7 +157,7 @@ impl<'a> Loaded<'a> {
         self.link.is_some()
     }
 
-    /// Takes over scheduling. Call it after [`Self::apply`], so that no task runs without its group.
+    /// Takes over scheduling. Call it after [`Self::apply`], so that no task runs without its entity.
     pub fn attach(&mut self) -> anyhow::Result<()> {
         if let Err(error) = rcu::protect_grace_periods() {
             warn!(
@@ -155,6 +165,8 @@ impl<'a> Loaded<'a> {
                  boot it with rcutree.kthread_prio=1"
             );
         }
+        let tracepoint = self.skeleton.progs.temper_switch.attach();
+        self.tracepoint = Some(tracepoint.context("cannot trace sched_switch")?);
         let link = self.skeleton.maps.temper.attach_struct_ops();
         if link.is_err() && kernel::isolates_cpus() {
             bail!(
@@ -195,106 +207,145 @@ impl<'a> Loaded<'a> {
         Some(Ejection { reason, asks_for_restart: record.code & RESTART != 0 })
     }
 
-    /// Makes the maps describe `next`. The scheduler runs meanwhile, so this writes a group before
+    /// Returns how often the kernel has had no memory for a task's state or for a timer.
+    pub fn failed_allocations(&self) -> u64 {
+        let read = |shared: &types::bss| {
+            // SAFETY: a reference is valid for reads. It is volatile because the kernel writes there.
+            unsafe { std::ptr::read_volatile(&shared.failed_allocations) }
+        };
+        self.skeleton.maps.bss_data.as_deref().map_or(0, read)
+    }
+
+    /// Makes the maps describe `next`. The scheduler runs meanwhile, so this writes an entity before
     /// anything points at it, and frees a slot only after nothing does.
-    pub fn apply(&mut self, next: Groups) -> anyhow::Result<()> {
+    pub fn apply(&mut self, next: Entities) -> anyhow::Result<()> {
         if next == self.applied {
             return Ok(());
         }
-        let kept = next.groups.iter().filter(|group| self.slots.contains_key(&group.key)).count();
-        ensure!(next.groups.len() - kept <= self.free_slots.len(), TooManyGroups);
+        let kept =
+            next.entities.iter().filter(|entity| self.slots.contains_key(&entity.key)).count();
+        ensure!(next.entities.len() - kept <= self.free_slots.len(), TooManyEntities);
         let before = replace(&mut self.applied, next.clone());
-        let before: HashMap<&GroupKey, &Group> =
-            before.groups.iter().map(|group| (&group.key, group)).collect();
+        let before: HashMap<&EntityKey, &Entity> =
+            before.entities.iter().map(|entity| (&entity.key, entity)).collect();
 
-        for group in &next.groups {
-            if !self.slots.contains_key(&group.key) {
-                self.open_slot(&group.key)?;
+        for entity in &next.entities {
+            if !self.slots.contains_key(&entity.key) {
+                self.open_slot(&entity.key)?;
             }
         }
-        for group in next.groups.iter().filter(|&group| before.get(&group.key) != Some(&group)) {
-            let (slot, spec) = (self.slot(&group.key), self.spec_of(group));
-            self.shared()?.group_specs[slot as usize] = spec;
+        for entity in
+            next.entities.iter().filter(|&entity| before.get(&entity.key) != Some(&entity))
+        {
+            let (slot, spec) = (self.slot(&entity.key), self.spec_of(entity));
+            let entry = &mut self.shared()?.entity_specs[slot as usize];
+            let is_new = !before.contains_key(&entity.key);
+            let next_in_account = if is_new { SYSTEM_SLOT } else { entry.next_in_account };
+            *entry = types::entity_spec { next_in_account, ..spec };
             if before
-                .get(&group.key)
-                .is_none_or(|old| (old.limit, old.shares) != (group.limit, group.shares))
+                .get(&entity.key)
+                .is_none_or(|old| (old.limit, old.shares) != (entity.limit, entity.shares))
             {
                 call(&self.skeleton.progs.forgive_debt, slot)?;
             }
         }
+        self.link_accounts(&next)?;
+        self.weight_slots
+            .write(&next.weights, &mut shared_memory(&mut self.skeleton)?.cgroup_weights);
         self.map_cgroups(&next)?;
         let fence_moved = self.move_fence(&next)?;
         fence(Ordering::SeqCst);
         let generation = &mut self.shared()?.generation;
         *generation = generation.wrapping_add(1);
 
-        let live: HashSet<&GroupKey> = next.groups.iter().map(|group| &group.key).collect();
+        let live: HashSet<&EntityKey> = next.entities.iter().map(|entity| &entity.key).collect();
         self.free_slots
             .extend(self.slots.extract_if(|key, _| !live.contains(key)).map(|(_, slot)| slot));
         if fence_moved && self.is_attached() { self.kick() } else { Ok(()) }
     }
 
-    fn slot(&self, key: &GroupKey) -> Slot {
+    fn slot(&self, key: &EntityKey) -> Slot {
         self.slots.get(key).copied().unwrap_or(SYSTEM_SLOT)
     }
 
-    /// Gives the group the lowest free slot, which keeps the scheduler's bitmaps short.
-    fn open_slot(&mut self, key: &GroupKey) -> anyhow::Result<()> {
-        let slot = self.free_slots.pop_first().context(TooManyGroups)?;
+    /// Gives the entity the lowest free slot, which keeps the scheduler's bitmaps short.
+    fn open_slot(&mut self, key: &EntityKey) -> anyhow::Result<()> {
+        let slot = self.free_slots.pop_first().context(TooManyEntities)?;
         self.slots.insert(key.clone(), slot);
-        let zeros = [0; size_of::<types::group_stats>()];
-        self.handles.group_stats.update(&slot.to_ne_bytes(), &zeros, MapFlags::ANY)?;
-        if slot < self.shared()?.nr_groups {
+        let zeros = [0; size_of::<types::entity_stats>()];
+        self.handles.entity_stats.update(&slot.to_ne_bytes(), &zeros, MapFlags::ANY)?;
+        if slot < self.shared()?.nr_entities {
             Ok(())
         } else if self.is_attached() {
-            call(&self.skeleton.progs.grow_groups, slot + 1)
+            call(&self.skeleton.progs.grow_entities, slot + 1)
         } else {
-            self.shared()?.nr_groups = slot + 1;
+            self.shared()?.nr_entities = slot + 1;
             Ok(())
         }
     }
 
-    fn spec_of(&self, group: &Group) -> types::group_spec {
-        types::group_spec {
-            owned_domains: layout::touching(&self.domains, &group.owned),
-            near_domains: layout::touching(&self.domains, &group.near),
-            has_roles: group.has_roles.into(),
-            claims_while_running: group.claims_while_running.into(),
+    fn spec_of(&self, entity: &Entity) -> types::entity_spec {
+        types::entity_spec {
+            owned_domains: layout::touching(&self.domains, &entity.owned),
+            near_domains: layout::touching(&self.domains, &entity.near),
+            has_roles: entity.has_roles.into(),
+            claims_while_running: entity.claims_while_running.into(),
             padding: Default::default(),
-            has_dedicated_cpus: group.has_dedicated_cpus.into(),
-            is_confined: group.is_confined.into(),
-            narrows_affinity: (group.is_confined || group.has_ranks).into(),
-            tier: group.tier as u32,
-            account: self.slot(&group.account),
-            shares: group.shares,
-            request: group.promise.0,
-            spread: group.spread,
-            limit: group.limit.map_or(0, |limit| limit.rate.0),
-            period_us: group.limit.map_or(0, |limit| limit.period.as_micros() as u32),
-            burst_us: group.burst.as_micros().try_into().unwrap_or(u32::MAX),
-            parent: group.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
+            has_dedicated_cpus: entity.has_dedicated_cpus.into(),
+            is_confined: entity.is_confined.into(),
+            narrows_affinity: (entity.is_confined || entity.has_ranks).into(),
+            tier: entity.tier as u32,
+            account: self.slot(&entity.account),
+            next_in_account: SYSTEM_SLOT,
+            shares: entity.shares,
+            request: entity.promise.0,
+            max_claims: entity.max_claims,
+            limit: entity.limit.map_or(0, |limit| limit.rate.0),
+            period_us: entity.limit.map_or(0, |limit| limit.period.as_micros() as u32),
+            burst_us: entity.burst.as_micros().try_into().unwrap_or(u32::MAX),
+            parent: entity.parent.as_ref().map_or(SYSTEM_SLOT, |parent| self.slot(parent)),
         }
     }
 
-    fn map_cgroups(&mut self, next: &Groups) -> anyhow::Result<()> {
-        let map = &self.skeleton.maps.cgroup_groups;
-        let members: HashMap<CgroupId, Slot> =
-            next.members.iter().map(|(&id, key)| (id, self.slot(key))).collect();
+    /// Links the entities of each account into a list. Its slots always fall, so a CPU that follows
+    /// the list while it changes cannot go round in a circle.
+    fn link_accounts(&mut self, next: &Entities) -> anyhow::Result<()> {
+        let slots = |entity: &Entity| (self.slot(&entity.key), self.slot(&entity.account));
+        let entities: BTreeSet<_> = next.entities.iter().map(slots).collect();
+        let (specs, mut first) = (&mut self.shared()?.entity_specs, HashMap::new());
+        for &(slot, account) in entities.iter().filter(|(slot, account)| slot != account) {
+            specs[slot as usize].next_in_account =
+                first.insert(account, slot).unwrap_or(SYSTEM_SLOT);
+        }
+        for &(slot, _) in entities.iter().filter(|(slot, account)| slot == account) {
+            specs[slot as usize].next_in_account = first.get(&slot).copied().unwrap_or(SYSTEM_SLOT);
+        }
+        Ok(())
+    }
+
+    fn map_cgroups(&mut self, next: &Entities) -> anyhow::Result<()> {
+        let map = &self.skeleton.maps.memberships;
+        let member = |(&id, key)| (id, [self.slot(key), self.weight_slots.of(id)]);
+        let members: HashMap<CgroupId, _> = next.members.iter().map(member).collect();
         for id in self.members.keys().filter(|id| !members.contains_key(id)) {
             map.delete(&id.to_ne_bytes())?;
         }
         for (id, slot) in members.iter().filter(|&(id, slot)| self.members.get(id) != Some(slot)) {
-            map.update(&id.to_ne_bytes(), &slot.to_ne_bytes(), MapFlags::ANY)?;
+            map.update(
+                &id.to_ne_bytes(),
+                slot.map(Slot::to_ne_bytes).as_flattened(),
+                MapFlags::ANY,
+            )?;
         }
         self.members = members;
         Ok(())
     }
 
-    fn move_fence(&mut self, next: &Groups) -> anyhow::Result<bool> {
+    fn move_fence(&mut self, next: &Entities) -> anyhow::Result<bool> {
         let owners: HashMap<usize, Slot> = next
-            .groups
+            .entities
             .iter()
-            .flat_map(|group| group.owned.iter().map(|cpu| (cpu, self.slot(&group.key))))
+            .flat_map(|entity| entity.owned.iter().map(|cpu| (cpu, self.slot(&entity.account))))
             .collect();
         let owned: CpuSet = owners.keys().copied().collect();
         let shared = shared_memory(&mut self.skeleton)?;
@@ -315,26 +366,28 @@ impl<'a> Loaded<'a> {
 
     /// Returns a handle with which another thread can read counters and set roles.
     pub fn shared_maps(&self) -> SharedMaps {
-        let slots = |group: &Group| {
-            let GroupKey::Container(id) = &group.key else { return None };
-            Some((
-                id.clone(),
-                (self.slot(&group.key), group.parent.as_ref().map(|key| self.slot(key))),
-            ))
+        let slots = |entity: &Entity| {
+            let EntityKey::Container(id) = &entity.key else { return None };
+            let slots = ContainerSlots {
+                own: self.slot(&entity.key),
+                pod: entity.parent.as_ref().map(|key| self.slot(key)),
+                has_untracked_cgroups: entity.has_untracked_cgroups,
+            };
+            Some((id.clone(), slots))
         };
         SharedMaps {
             handles: self.handles.clone(),
-            slots: self.applied.groups.iter().filter_map(slots).collect(),
+            slots: self.applied.entities.iter().filter_map(slots).collect(),
         }
     }
 }
 
-/// The node has more groups than the scheduler has slots.
+/// The node has more entities than the scheduler has slots.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "the scheduler handles {MAX_GROUPS} containers and limited cgroups, and this node has more"
+    "the scheduler handles {MAX_ENTITIES} containers and limited cgroups, and this node has more"
 )]
-pub struct TooManyGroups;
+pub struct TooManyEntities;
 
 fn shared_memory<'a>(skeleton: &'a mut TemperSkel) -> anyhow::Result<&'a mut types::bss> {
     skeleton.maps.bss_data.as_deref_mut().context("the scheduler's memory is not mapped")
@@ -349,13 +402,5 @@ fn call(program: &ProgramMut, argument: u32) -> anyhow::Result<()> {
         0 => Ok(()),
         errno => Err(std::io::Error::from_raw_os_error(errno.saturating_neg()))
             .context(format!("{:?} failed", program.name())),
-    }
-}
-
-/// The verifier's log is long, and its end says what is wrong.
-fn log_libbpf(_: PrintLevel, message: String) {
-    let lines: Vec<&str> = message.lines().collect();
-    for line in &lines[lines.len().saturating_sub(40)..] {
-        tracing::warn!("{}", crate::model::text::printable(line));
     }
 }

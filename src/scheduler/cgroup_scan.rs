@@ -1,21 +1,22 @@
-//! Reading what only the cgroup tree knows: cgroup IDs, and the limits of pods and systemd units.
+//! Reading what only the cgroup tree knows: cgroup IDs, the limits of pods, and the limits and
+//! weights of systemd units and of cgroups inside containers.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, VecDeque},
     path::Path,
-    time::Duration,
 };
 
 use super::tree_watch::TreeWatch;
 use crate::{
     policy::{
+        cgroup_tree::{
+            CgroupId, CgroupTree, MAX_CGROUPS_IN_CONTAINER, MAX_CGROUPS_ON_NODE, MAX_DEPTH,
+        },
         enforcement::EnforcedContainer,
-        groups::{CgroupId, CgroupScan, ScannedCgroup},
+        entities::{CgroupScan, ScannedCgroup},
     },
     sys::cgroup,
 };
-
-const MAX_DEPTH: usize = 12;
 
 /// Keeps a [`CgroupScan`] current.
 pub struct CgroupScanner<'a> {
@@ -43,12 +44,16 @@ impl<'a> CgroupScanner<'a> {
                 // A walk may have met its cgroup before the runtime said whose it was.
                 self.scan.others.retain(|other, _| !other.starts_with(path));
                 if let Some(pod) = container.pod_cgroup() {
+                    self.scan.system.cgroups.retain(|other, _| !other.starts_with(pod));
                     self.visit(pod, true);
                 }
+                self.watch.add(&self.root.join(path));
+                self.read_inside(container, path);
                 Some(id)
             });
             found.extend(id.map(|id| (container.id.clone(), id)));
         }
+        self.scan.inside.retain(|id, _| found.contains_key(id));
         self.scan.containers = found;
         &self.scan
     }
@@ -58,8 +63,8 @@ impl<'a> CgroupScanner<'a> {
         containers.iter().any(|it| it.has_started && !self.scan.containers.contains_key(&it.id))
     }
 
-    /// Walks the tree if it may have changed, and returns whether it did. The walk does not enter
-    /// known pods, inside which a container could make the tree as large as it liked.
+    /// Walks the tree if it may have changed, and returns whether it did. A container could make the
+    /// tree as large as it liked, so inside known pods this reads only a bounded part.
     pub fn walk_if_due(&mut self, containers: &[EnforcedContainer]) -> bool {
         if !self.watch.calls_for_walk() {
             return false;
@@ -68,12 +73,17 @@ impl<'a> CgroupScanner<'a> {
         let known: HashSet<_> = containers.iter().filter_map(|it| it.cgroup.as_deref()).collect();
         self.scan.others.clear();
         self.scan.bursts.clear();
-        // NRI does not report a burst, and the agents that set one write it to the cgroup.
-        for container in containers.iter().filter(|container| container.limit.is_some()) {
+        self.scan.inside.clear();
+        self.scan.system.cgroups.clear();
+        for container in containers {
             if let (Some(path), Some(&id)) =
                 (&container.cgroup, self.scan.containers.get(&container.id))
             {
-                self.read_burst(path, id);
+                // NRI does not report a burst, and the agents that set one write it to the cgroup.
+                if container.limit.is_some() {
+                    self.read_burst(path, id);
+                }
+                self.read_inside(container, path);
             }
         }
         // Every cgroup has this file but the kernel's root.
@@ -89,13 +99,57 @@ impl<'a> CgroupScanner<'a> {
                 let is_pod = pods.contains(path);
                 let name = path.file_name().unwrap_or_default().to_string_lossy();
                 self.watch.add(&folder);
-                self.visit(path, is_pod || name.contains("kubepods"));
-                if !is_pod && path.iter().count() < MAX_DEPTH {
+                let holds_pods = is_pod || name.contains("kubepods");
+                self.visit(path, holds_pods);
+                if !holds_pods {
+                    self.read_unit(path);
+                }
+                if !is_pod && path.iter().count() < MAX_DEPTH && !cgroup::is_leaf(&folder) {
                     parents.push(folder);
                 }
             }
         }
         true
+    }
+
+    /// Reads the weight of a cgroup whose ancestors are all outside pods.
+    fn read_unit(&mut self, path: &Path) {
+        let units = &mut self.scan.system.cgroups;
+        let has_parent =
+            path.parent().is_none_or(|it| it == Path::new("") || units.contains_key(it));
+        if has_parent && units.len() < MAX_CGROUPS_ON_NODE {
+            units.extend(cgroup::cpu_settings(&self.root.join(path)).map(|it| (path.into(), it)));
+        }
+    }
+
+    /// Reads the cgroups inside a container, those nearest its root first.
+    fn read_inside(&mut self, container: &EnforcedContainer, path: &Path) {
+        let root = self.root.join(path);
+        if container.sandboxed || cgroup::is_leaf(&root) {
+            return;
+        }
+        let on_node: usize = self.scan.inside.values().map(|tree| tree.cgroups.len()).sum();
+        let room = MAX_CGROUPS_IN_CONTAINER.min(MAX_CGROUPS_ON_NODE.saturating_sub(on_node));
+        let (mut tree, mut parents) = (CgroupTree::default(), VecDeque::from([root.clone()]));
+        while let Some(parent) = parents.pop_front() {
+            for folder in cgroup::or_log(cgroup::children(&parent)).into_iter().flatten() {
+                // Siblings all have the cpu controller or all lack it, and so do their descendants.
+                if !folder.join("cpu.weight").exists() {
+                    break;
+                }
+                let path = folder.strip_prefix(&root).unwrap_or(&folder);
+                if tree.cgroups.len() >= room || path.iter().count() > MAX_DEPTH {
+                    tree.is_partial = true;
+                    break;
+                }
+                self.watch.add(&folder);
+                if let Some(settings) = cgroup::cpu_settings(&folder) {
+                    tree.cgroups.insert(path.into(), settings);
+                    parents.extend((!cgroup::is_leaf(&folder)).then_some(folder));
+                }
+            }
+        }
+        self.scan.inside.insert(container.id.clone(), tree);
     }
 
     fn visit(&mut self, path: &Path, holds_pods: bool) {
@@ -112,9 +166,7 @@ impl<'a> CgroupScanner<'a> {
     }
 
     fn read_burst(&mut self, path: &Path, id: CgroupId) {
-        let burst = cgroup::read(&self.root.join(path), "cpu.max.burst", |text| text.parse().ok());
-        let burst = cgroup::or_log(burst).filter(|&micros| micros > 0);
-        self.scan.bursts.extend(burst.map(|micros| (id, Duration::from_micros(micros))));
+        self.scan.bursts.insert(id, cgroup::burst(&self.root.join(path)));
     }
 }
 
@@ -126,7 +178,7 @@ mod tests {
     use crate::{model::container::Tier, policy::enforcement::enforced};
 
     #[test]
-    fn limits_are_found_on_units_and_pods_but_not_inside_containers() {
+    fn limits_are_found_on_units_on_pods_and_inside_containers() {
         let root = tempfile::tempdir().unwrap();
         let tree = [
             ("system.slice", "max"),
@@ -140,6 +192,9 @@ mod tests {
         for (path, quota) in tree {
             fs::create_dir(root.path().join(path)).unwrap();
             fs::write(root.path().join(path).join("cpu.max"), format!("{quota} 100000\n")).unwrap();
+        }
+        for (path, _) in tree {
+            fs::write(root.path().join(path).join("cpu.weight"), "0\n").unwrap();
         }
         let containers =
             [enforced("poda", "a", Tier::Normal, 0), enforced("podb", "unborn", Tier::Normal, 0)];
@@ -163,5 +218,28 @@ mod tests {
             ]
         );
         assert_eq!(scan.containers.keys().collect::<Vec<_>>(), ["a"]);
+        let units: Vec<_> = scan.system.cgroups.keys().map(|it| it.to_str().unwrap()).collect();
+        assert_eq!(units, ["system.slice", "system.slice/a.service", "system.slice/b.service"]);
+        let child = scan.inside["a"].cgroups[Path::new("child")];
+        assert_eq!((child.limit.unwrap().rate.0, child.weight), (50, 1));
+    }
+
+    #[test]
+    fn only_so_many_cgroups_are_read_in_one_container_and_on_the_node() {
+        let root = tempfile::tempdir().unwrap();
+        let sizes = [200].into_iter().chain([128; 16]);
+        let container = |(number, size)| {
+            for child in 0..size {
+                let folder = root.path().join(format!("kubepods/poda/{number}/{child}"));
+                fs::create_dir_all(&folder).unwrap();
+                fs::write(folder.join("cpu.weight"), "100\n").unwrap();
+            }
+            enforced("poda", &format!("{number}"), Tier::Normal, 0)
+        };
+        let containers: Vec<_> = sizes.enumerate().map(container).collect();
+        let mut scanner = CgroupScanner::new(root.path());
+        let scan = scanner.find_containers(&containers);
+        let read = |id: &str| (scan.inside[id].cgroups.len(), scan.inside[id].is_partial);
+        assert_eq!(["0", "1", "16"].map(read), [(128, true), (128, false), (0, true)]);
     }
 }

@@ -3,8 +3,8 @@
 use std::{ffi::OsStr, fs, path::Path};
 
 use libbpf_rs::{
-    Btf, ProgramType,
-    btf::types::{Enum, Enum64},
+    Btf, ProgramType, ReferencesType,
+    btf::types::{Enum, Enum64, Func, FuncProto},
     libbpf_sys::BPF_FUNC_probe_read_kernel_str,
 };
 
@@ -49,6 +49,16 @@ pub fn ops_flag(name: &str) -> u64 {
         }
     };
     Btf::from_vmlinux().ok().and_then(value).unwrap_or(0)
+}
+
+/// Whether the kernel's BTF shows the argument that sched_ext's kfuncs take implicitly from Linux
+/// 7.1. The verifier then finds no prototype to call them by, however a program declares them.
+pub fn has_unusable_kfuncs() -> bool {
+    let arguments = |btf: Btf| {
+        let prototype = btf.type_by_name::<Func>("scx_bpf_create_dsq")?.referenced_type();
+        Some(FuncProto::try_from(prototype).ok()?.len())
+    };
+    Btf::from_vmlinux().ok().and_then(arguments).is_some_and(|count| count > 2)
 }
 
 /// Returns whether BPF may copy strings out of the kernel, which `lockdown=confidentiality` forbids.

@@ -44,7 +44,7 @@ impl From<types::thread_counters> for Counters {
 
 /// Open handles on the maps, which outlive the scheduler while another thread still has them.
 pub(super) struct Handles {
-    pub group_stats: MapHandle,
+    pub entity_stats: MapHandle,
     pub tasks: MapHandle,
     pub thread_roles: MapHandle,
     pub domains: Vec<Domain>,
@@ -53,14 +53,22 @@ pub(super) struct Handles {
 /// The maps of one load of the scheduler, and the slots that its containers had at one moment.
 pub struct SharedMaps {
     pub(super) handles: Arc<Handles>,
-    /// A container's own slot, and its pod's if that has a limit.
-    pub(super) slots: HashMap<ContainerId, (Slot, Option<Slot>)>,
+    pub(super) slots: HashMap<ContainerId, ContainerSlots>,
+}
+
+/// How the scheduler holds one container.
+#[derive(Clone, Copy)]
+pub(super) struct ContainerSlots {
+    pub own: Slot,
+    /// Its pod has a slot only if that has a limit.
+    pub pod: Option<Slot>,
+    pub has_untracked_cgroups: bool,
 }
 
 /// A struct of the scheduler's that holds only integers.
 trait Integers: Copy {}
 impl Integers for types::thread_counters {}
-impl Integers for types::group_stats {}
+impl Integers for types::entity_stats {}
 
 /// Reads the start of a map's value as a `T`.
 fn look_up<T: Integers>(map: &MapHandle, key: [u8; 4]) -> Option<T> {
@@ -84,16 +92,21 @@ impl SharedMaps {
     /// Reads a container's counters. It is throttled when its pod is, so that counts too.
     pub fn counters(&self, id: &str) -> Option<ContainerCounters> {
         let stats = |slot: Slot| {
-            look_up::<types::group_stats>(&self.handles.group_stats, slot.to_ne_bytes())
+            look_up::<types::entity_stats>(&self.handles.entity_stats, slot.to_ne_bytes())
         };
-        let &(own, pod) = self.slots.get(id)?;
+        let &ContainerSlots { own, pod, has_untracked_cgroups } = self.slots.get(id)?;
         let (own, pod) = (stats(own)?, pod.and_then(stats).unwrap_or_default());
         let throttling = Throttling {
             periods: own.periods.max(pod.periods),
             throttled_periods: own.throttled_periods.max(pod.throttled_periods),
             throttled_ns: own.throttled_ns.max(pod.throttled_ns),
         };
-        Some(ContainerCounters { throttling, rescues: own.rescues, threads: own.threads.into() })
+        Some(ContainerCounters {
+            throttling,
+            rescues: own.rescues,
+            threads: own.threads.into(),
+            has_untracked_cgroups,
+        })
     }
 
     /// Reads one thread's counters, unless it has exited.

@@ -8,12 +8,14 @@ mod classifier;
 mod fallback;
 mod kernel;
 mod layout;
+mod load_error;
 mod maps;
 mod rcu;
 mod retry;
 mod supervisor;
 mod takeover;
 mod tree_watch;
+mod weight_slots;
 
 use std::{
     path::Path,

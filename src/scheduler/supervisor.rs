@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use super::{
     SharedMaps, Update,
-    bpf::{Loaded, TooManyGroups},
+    bpf::{Loaded, TooManyEntities},
     cgroup_scan::CgroupScanner,
     fallback::Fallback,
     kernel,
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     model::{text::printable, topology::Topology},
-    policy::{enforcement::Enforcement, groups},
+    policy::{enforcement::Enforcement, entities},
     state::{Event, Health, NodeHandle, SchedulerState},
     sys::{cgroup, hwloc::online_cpus},
 };
@@ -36,7 +36,7 @@ const TICK: Duration = Duration::from_millis(500);
 const FALLBACK_PERIOD: Duration = Duration::from_secs(2);
 /// Another scheduler may only be restarting, and must then find the kernel free.
 const AFTER_OTHER_SCHEDULER: Retry = Retry::WhenFreeFor(Duration::from_secs(30));
-const AFTER_TOO_MANY_GROUPS: Retry = Retry::After(Duration::from_secs(60));
+const AFTER_TOO_MANY_ENTITIES: Retry = Retry::After(Duration::from_secs(60));
 /// How long an earlier process may take to detach, or the topology to catch up with hotplug, before
 /// the status says `fallback`.
 const SETTLING: Duration = Duration::from_secs(10);
@@ -243,8 +243,16 @@ impl Supervisor {
         self.failures.loaded();
         self.takeover.iter_mut().for_each(Signals::loaded);
         let mut scanner = CgroupScanner::new(Path::new(cgroup::ROOT));
+        let mut next_to_log = 1;
         loop {
             let changed = self.receive()?;
+            let failed = loaded.failed_allocations();
+            if failed >= next_to_log {
+                warn!(
+                    "the kernel refused the scheduler memory {failed} times; it asks again each time"
+                );
+                next_to_log = failed.saturating_mul(10);
+            }
             if let Some(ejection) = loaded.ejection() {
                 return Ok(self.after_ejection(ejection.reason, ejection.asks_for_restart));
             }
@@ -267,7 +275,7 @@ impl Supervisor {
                 !self.waiters.is_empty() && scanner.lacks_any(&enforcement.containers);
             if scanner.walk_if_due(&enforcement.containers) || changed || may_find_more {
                 let scan = scanner.find_containers(&enforcement.containers);
-                let applied = loaded.apply(groups::build(enforcement, scan));
+                let applied = loaded.apply(entities::build(enforcement, scan));
                 let result = applied.and_then(|()| self.attach(&mut loaded));
                 if let Some(outage) = self.outage_after(result, &loaded) {
                     return Ok(outage);
@@ -303,8 +311,8 @@ impl Supervisor {
             return Some(self.after_ejection(ejection.reason, ejection.asks_for_restart));
         }
         let error = result.err()?;
-        Some(if error.is::<TooManyGroups>() {
-            Outage::lasting(error.to_string(), AFTER_TOO_MANY_GROUPS)
+        Some(if error.is::<TooManyEntities>() {
+            Outage::lasting(error.to_string(), AFTER_TOO_MANY_ENTITIES)
         } else if !loaded.is_attached() {
             let reason = format!("the scheduler cannot be attached: {error:#}");
             Outage::lasting(reason, AFTER_OTHER_SCHEDULER)

@@ -1,6 +1,7 @@
 //! Knowing when the cgroup tree is worth walking again, so that a quiet node costs nothing.
 
 use std::{
+    ffi::CStr,
     mem::MaybeUninit,
     os::fd::OwnedFd,
     path::Path,
@@ -9,11 +10,20 @@ use std::{
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+const SETTINGS: [&CStr; 7] = [
+    c"cpu.max",
+    c"cpu.max.burst",
+    c"cpu.weight",
+    c"cpu.weight.nice",
+    c"cpu.idle",
+    c"cgroup.subtree_control",
+    c"cgroup.type",
+];
 const SHORTEST_GAP: Duration = Duration::from_secs(1);
 /// A walk comes at least this often, for what inotify misses when the node has run out of watches.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 
-/// Watches cgroups for new children and changed limits.
+/// Watches cgroups for new children and changed settings.
 pub struct TreeWatch {
     inotify: Option<OwnedFd>,
     last_walk: Option<Instant>,
@@ -59,7 +69,7 @@ impl TreeWatch {
         let mut changed = false;
         while let Ok(event) = events.next() {
             changed |= event.events().intersects(ReadFlags::ISDIR | ReadFlags::QUEUE_OVERFLOW)
-                || event.file_name() == Some(c"cpu.max");
+                || event.file_name().is_some_and(|name| SETTINGS.contains(&name));
         }
         changed
     }

@@ -529,8 +529,8 @@ fn containers_that_own_nothing_are_promised_equal_parts_of_a_pod_level_request()
     for container in &mut enforcement.containers {
         container.cgroup = Some(format!("kubepods/pod1/{}", container.id).into());
     }
-    let groups = crate::policy::groups::build(&enforcement, &Default::default()).groups;
-    assert_eq!([groups[2].promise, groups[3].promise], [Millicores(2000); 2]);
+    let entities = crate::policy::entities::build(&enforcement, &Default::default()).entities;
+    assert_eq!([entities[2].promise, entities[3].promise], [Millicores(2000); 2]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
     sync::Mutex,
+    time::Duration,
 };
 
 use procfs_core::parse_pressure_record;
@@ -23,7 +24,7 @@ use crate::{
         millicores::Limit,
         text::printable,
     },
-    policy::groups::CgroupId,
+    policy::cgroup_tree::{CgroupId, CpuSettings},
 };
 
 /// Where the cgroup tree is mounted.
@@ -168,6 +169,31 @@ pub fn limit(folder: &Path) -> Access<Limit> {
         (quota, period) => Some(Limit::new(quota.parse().ok()?, period.parse().ok()?)),
     };
     read(folder, "cpu.max", parse).map(Option::flatten)
+}
+
+/// Returns `cpu.max.burst`, which is zero where the kernel has no such file.
+pub fn burst(folder: &Path) -> Duration {
+    let micros = or_log(read(folder, "cpu.max.burst", |text| text.parse().ok()));
+    Duration::from_micros(micros.unwrap_or(0))
+}
+
+/// Returns all the settings of the cgroup's cpu controller, or `None` if that is not enabled.
+pub fn cpu_settings(folder: &Path) -> Option<CpuSettings> {
+    // A cgroup with `cpu.idle` shows the lowest weight here, or on some kernels 0.
+    let weight = or_log(read(folder, "cpu.weight", |text| text.parse::<u32>().ok()))?.max(1);
+    let limit = or_log(limit(folder));
+    Some(CpuSettings {
+        id: or_log(id(folder))?,
+        limit,
+        burst: limit.map_or(Duration::ZERO, |_| burst(folder)),
+        weight,
+        is_threaded: or_log(read(folder, "cgroup.type", |it| Some(it == "threaded"))) == Some(true),
+    })
+}
+
+/// Whether the cgroup is known to have no children, which is far quicker to ask than to list it.
+pub fn is_leaf(folder: &Path) -> bool {
+    fs::metadata(folder).is_ok_and(|folder| folder.nlink() == 2)
 }
 
 fn own_cpuset(folder: &Path) -> Access<CpuSet> {

@@ -5,7 +5,7 @@
  * Events that fall at the same instant on different CPUs normally happen one after another. With
  * `races` set, each CPU's events run in a coroutine, and these switch at random inside the
  * callbacks. With `races_in_step` too, they switch in a fixed order, and only before a task is
- * queued.
+ * queued. With `races_at_every_step`, they switch in that order wherever they can.
  */
 #pragma once
 
@@ -17,7 +17,8 @@
 /* More passes than this at one instant mean that CPUs are kicking each other for ever. */
 #define MAX_PASSES 200
 
-static bool races, races_in_step, is_racing;
+static struct task_struct idle_task;
+static bool races, races_in_step, races_at_every_step, is_racing;
 static ucontext_t racing_cpus[MAX_RACING_CPUS], race_control;
 /* A test's check, which is made whenever every CPU has finished what it had to do. */
 static void (*check_when_settled)(void);
@@ -42,7 +43,7 @@ static void switch_cpu(void)
 
 void let_another_cpu_run(void)
 {
-	if (is_racing && !races_in_step && !random_below(40))
+	if (is_racing && (races_at_every_step || (!races_in_step && !random_below(40))))
 		switch_cpu();
 }
 
@@ -90,8 +91,8 @@ static void enqueue_thread(struct thread *t, u64 flags)
 	if (is_racing && (races_in_step || !random_below(3)))
 		switch_cpu();
 	t->insertion.is_pending = false;
-	trace("thread %d of group %u, affinity %llx, on CPU %d joins DSQ %llx", t->task.pid,
-	      t->group, t->affinity[0], t->cpu, t->insertion.dsq);
+	trace("thread %d of entity %u, affinity %llx, on CPU %d joins DSQ %llx", t->task.pid,
+	      t->entity, t->affinity[0], t->cpu, t->insertion.dsq);
 	preempts = t->insertion.flags & SCX_ENQ_PREEMPT;
 	add_to_dsq(find_dsq(t->insertion.dsq, t->cpu), t,
 		   t->insertion.is_sorted ? BY_VTIME
@@ -120,6 +121,8 @@ static void wake(struct thread *t, u64 wake_flags)
 	if (is_runnable(t) || t->is_waking)
 		return;
 	t->is_waking = true;
+	wake_flags |= t->has_started ? 0 : SCX_WAKE_FORK;
+	t->has_started = true;
 	t->wakes_at = 0;
 	nr_wakeups++;
 	while (is_running(t))
@@ -198,22 +201,27 @@ static void schedule(bool sleeps)
 			start_thread(next);
 		else if (!was_idle && !cpu->runs_real_time)
 			CALL(false, temper_update_idle(this_cpu, true));
+		if (prev && prev != next)
+			CALL(false, temper_switch(!sleeps && is_in_kernel(prev), &prev->task,
+						  next ? &next->task : &idle_task));
 	}
 	unlock(this_cpu);
 	send_kicks();
 }
 
-/* Returns whether the thread sleeps at its group's barrier. The last to arrive wakes the others. */
+/*
+ * Returns whether the thread sleeps at its entity's barrier. The last to arrive wakes the others.
+ */
 static bool waits_at_barrier(struct thread *t)
 {
-	static u32 arrived[MAX_GROUPS];
+	static u32 arrived[MAX_ENTITIES];
 
-	if (++arrived[t->group] < t->does.barrier)
+	if (++arrived[t->entity] < t->does.barrier)
 		return true;
-	arrived[t->group] = 0;
+	arrived[t->entity] = 0;
 	for_each_thread(other)
 	{
-		if (other != t && other->group == t->group && other->does.barrier)
+		if (other != t && other->entity == t->entity && other->does.barrier)
 			wake(other, 0);
 	}
 	return false;
@@ -231,7 +239,7 @@ static void finish_run(struct thread *t)
 		schedule(false);
 		return;
 	}
-	if (t->does.transaction || (t->does.barrier && !waits_at_barrier(t)))
+	if ((t->does.in_kernel && !t->does.sleep) || (t->does.barrier && !waits_at_barrier(t)))
 		return;
 	if (t->does.wakes)
 		wake(t->does.wakes, SCX_WAKE_SYNC);
@@ -287,7 +295,7 @@ static void race_cpus(u32 set)
 		makecontext(&racing_cpus[cpu], race, 0);
 	}
 	for (u32 turn = 0; unfinished_cpus;) {
-		u32 from = races_in_step ? turn : random_below(nr_cpus);
+		u32 from = races_in_step || races_at_every_step ? turn : random_below(nr_cpus);
 
 		this_cpu = (s32)next_bit(unfinished_cpus, from);
 		turn = this_cpu + 1;
@@ -336,9 +344,8 @@ static u64 next_event(u64 until)
 		u64 done = t ? t->does.run - t->run_left : 0;
 
 		if (t && t->does.run)
-			next = min(next,
-				   now + (done < t->does.transaction ? t->does.transaction - done
-								     : t->run_left));
+			next = min(next, now + (done < t->does.in_kernel ? t->does.in_kernel - done
+									 : t->run_left));
 		if (model_cpus[cpu].runs_real_time)
 			next = min(next, model_cpus[cpu].real_time_until);
 		next = min(next, model_timers[CPU_TIMER(cpu)].fires_at ?: next);
@@ -358,13 +365,6 @@ static bool is_alone_on_core(s32 cpu)
 	return true;
 }
 
-static bool is_in_transaction(const struct thread *t)
-{
-	u64 done = t->does.run - t->run_left;
-
-	return t->run_left && done && done < t->does.transaction;
-}
-
 static void pass_time(u64 time)
 {
 	now += time;
@@ -381,9 +381,6 @@ static void pass_time(u64 time)
 		t->task.scx.slice -= min(t->task.scx.slice, time);
 		t->run_left -= min(t->run_left, time);
 		t->time_alone_on_core += is_alone_on_core(cpu) ? time : 0;
-		t->task.journal_info =
-			is_in_transaction(t) && t->does.run - t->run_left >= t->does.opening ? t
-											     : NULL;
 		if (now % tick_ns == 0 && !t->task.scx.slice)
 			model_cpus[cpu].must_reschedule = true;
 	}
@@ -396,6 +393,7 @@ static void fire_if_due(u32 key)
 	if (!timer->fires_at || timer->fires_at > now)
 		return;
 	timer->fires_at = 0;
+	nr_timers_fired++;
 	this_cpu = timer->cpu;
 	CALL(false, timer->callback(&timers, &key, &timer->entry));
 	send_kicks();

@@ -54,11 +54,11 @@ static struct cost count(struct machine machine, u32 containers, struct load loa
 		u32 wanted = nr_cpus * load.percent * 10 / containers,
 		    share = nr_cpus * 500 / containers;
 		u32 tier = TIER_HIGH + i % 4;
-		u32 group = add_group(.tier = tier, .request = is_low_tier(tier) ? 0 : share,
-				      .limit = load.is_limited ? share : 0);
+		u32 entity = add_entity(.tier = tier, .request = is_low_tier(tier) ? 0 : share,
+					.limit = load.is_limited ? share : 0);
 
 		for (u32 thread = 0; thread < 3; thread++) {
-			struct thread *t = spawn(group, 1, .run = run + random_below(50) * US,
+			struct thread *t = spawn(entity, 1, .run = run + random_below(50) * US,
 						 .sleep = run * 3000 / wanted - run);
 
 			t->cpu = (s32)random_below(nr_cpus);

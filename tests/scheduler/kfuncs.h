@@ -3,12 +3,14 @@
 
 #include "model.h"
 
-static struct dsq group_dsqs[MAX_DOMAINS * MAX_GROUPS], rescue_dsqs[MAX_CPUS], cpu_dsqs[MAX_CPUS];
+static struct dsq entity_dsqs[MAX_DOMAINS * MAX_ENTITIES], rescue_dsqs[MAX_CPUS],
+	cpu_dsqs[MAX_CPUS];
 static struct dsq global_dsq;
-static struct queue queue_map[MAX_DOMAINS * MAX_GROUPS];
-static struct group_stats stats_map[MAX_GROUPS];
-/* Each group has one cgroup, whose id is its slot. */
-static u32 cgroup_map[MAX_GROUPS];
+static struct queue queue_map[MAX_DOMAINS * MAX_ENTITIES];
+static struct entity_stats stats_map[MAX_ENTITIES];
+/* Each entity has a cgroup whose id is its slot. The ids of weighted cgroups follow those. */
+#define MAX_CGROUPS (MAX_ENTITIES + MAX_WEIGHTED_CGROUPS)
+static struct membership cgroup_map[MAX_CGROUPS];
 
 static struct dsq *find_dsq(u64 id, s32 local_cpu)
 {
@@ -20,7 +22,7 @@ static struct dsq *find_dsq(u64 id, s32 local_cpu)
 		return &model_cpus[(u32)id].local;
 	if (id >> 32)
 		return id >> 32 == 1 ? &rescue_dsqs[(u32)id] : &cpu_dsqs[(u32)id];
-	return &group_dsqs[id];
+	return &entity_dsqs[id];
 }
 
 enum place { AT_HEAD, AT_TAIL, BY_VTIME };
@@ -112,6 +114,25 @@ s32 scx_bpf_task_cpu(const struct task_struct *p)
 	return ((const struct thread *)p)->cpu;
 }
 
+bool scx_bpf_task_set_slice(struct task_struct *p, u64 slice)
+{
+	p->scx.slice = slice;
+	return true;
+}
+
+void scx_bpf_cpuperf_set(s32 cpu, u32 performance)
+{
+	model_cpus[cpu].governor_calls++;
+}
+
+void bpf_rcu_read_lock(void)
+{
+}
+
+void bpf_rcu_read_unlock(void)
+{
+}
+
 /* The model has one clock, which is always right. */
 struct rq *scx_bpf_locked_rq(void)
 {
@@ -191,11 +212,11 @@ void *bpf_map_lookup_elem(void *map, const void *key)
 	u32 index = *(const u32 *)key;
 
 	if (map == &queues)
-		return index < nr_domains * MAX_GROUPS ? &queue_map[index] : NULL;
+		return index < nr_domains * MAX_ENTITIES ? &queue_map[index] : NULL;
 	if (map == &timers)
 		return index <= SWEEP_TIMER ? &model_timers[index].entry : NULL;
-	if (map == &group_stats)
-		return index < MAX_GROUPS ? &stats_map[index] : NULL;
+	if (map == &entity_stats)
+		return index < MAX_ENTITIES ? &stats_map[index] : NULL;
 	return &cgroup_map[index];
 }
 
@@ -205,7 +226,13 @@ void *bpf_task_storage_get(void *map, struct task_struct *p, void *value, u64 fl
 
 	if (!t)
 		return NULL;
-	return map == &tasks ? (void *)&t->state : &t->role;
+	if (map != &tasks)
+		return &t->role;
+	if (t->has_no_state && flags) {
+		t->has_no_state = t->allocations_to_fail;
+		t->allocations_to_fail -= t->has_no_state;
+	}
+	return t->has_no_state ? NULL : &t->state;
 }
 
 u64 bpf_ktime_get_ns(void)
@@ -246,6 +273,9 @@ long bpf_timer_set_callback(struct bpf_timer *timer, void *callback)
 
 long bpf_timer_start(struct bpf_timer *timer, u64 delay, u64 flags)
 {
+	/* The kernel allocates only where it cannot start the timer at once, as under a lock. */
+	if (timers_fail && model_cpus[this_cpu].is_locked)
+		return -ENOMEM;
 	trace("sets timer %td to %llu µs", (struct model_timer *)timer - model_timers, delay / US);
 	((struct model_timer *)timer)->fires_at = now + delay;
 	((struct model_timer *)timer)->cpu = this_cpu;

@@ -6,11 +6,14 @@
 #include <unistd.h>
 
 #include "test_cores.h"
+#include "test_faults.h"
+#include "test_kernel_mode.h"
 #include "test_limits.h"
 #include "test_numa.h"
 #include "test_properties.h"
 #include "test_shares.h"
 #include "test_waits.h"
+#include "test_weights.h"
 
 #define MAX_TESTS 128
 /* A case takes milliseconds, so this only ends one that loops for ever. */

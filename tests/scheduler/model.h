@@ -53,14 +53,15 @@ struct behaviour {
 	/* It wakes this thread as it goes to sleep, as a write to a pipe would. */
 	struct thread *wakes;
 	/*
-	 * It sleeps until this many threads of its group do, and the last to arrive wakes them all.
+	 * It sleeps until this many threads of its entity do, and the last to arrive wakes them
+	 * all.
 	 */
 	u32 barrier;
-	/* It has a file system transaction open for the first part of each run. */
-	u64 transaction;
-	/* The transaction does not show in `journal_info` for this long after it has been opened.
+	/*
+	 * It is inside the kernel for this first part of each run. Without `sleep`, it never
+	 * sleeps.
 	 */
-	u64 opening;
+	u64 in_kernel;
 	/* It holds no lock and does not sleep between runs, but calls sched_yield(). */
 	bool yields;
 };
@@ -72,7 +73,7 @@ struct thread {
 	struct thread_role role;
 	struct css_set css_set;
 	struct behaviour does;
-	u32 group;
+	u32 entity;
 	u64 affinity[MAX_CPUS / 64];
 
 	s32 cpu;
@@ -86,6 +87,12 @@ struct thread {
 	u64 run_left;
 	u64 wakes_at;
 	bool is_waking;
+	bool has_started;
+	/*
+	 * The scheduler has no storage for it, and this many more attempts to get some will fail.
+	 */
+	bool has_no_state;
+	u32 allocations_to_fail;
 
 	/* What the tests look at. */
 	u64 waiting_since;
@@ -116,6 +123,7 @@ struct model_cpu {
 	struct thread *to_wake[64];
 	int nr_to_wake;
 	u64 busy_time;
+	u64 governor_calls;
 };
 
 struct model_timer {
@@ -133,7 +141,8 @@ static struct model_timer model_timers[SWEEP_TIMER + 1];
 /* The CPU whose code is running. */
 static s32 this_cpu;
 static bool is_tracing;
-static u64 nr_dispatches, nr_wakeups;
+static bool timers_fail;
+static u64 nr_dispatches, nr_wakeups, nr_timers_fired;
 
 #define for_each_thread(t) for (struct thread *t = threads; t < threads + nr_threads; t++)
 #define for_each_cpu(cpu) for (s32 cpu = 0; cpu < (s32)nr_cpus; cpu++)
@@ -156,6 +165,14 @@ static bool is_allowed(const struct thread *t, s32 cpu)
 static bool is_idle(s32 cpu)
 {
 	return !model_cpus[cpu].current && !model_cpus[cpu].runs_real_time;
+}
+
+/* Returns whether the thread is in the middle of a system call, or has woken in one. */
+static bool is_in_kernel(const struct thread *t)
+{
+	u64 done = t->does.run - t->run_left;
+
+	return t->run_left && (done || t->does.sleep) && done < t->does.in_kernel;
 }
 
 static u64 random_state = 1;

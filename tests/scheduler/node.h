@@ -7,18 +7,24 @@ struct machine {
 	u32 nodes, caches_per_node, cores_per_cache, threads_per_core;
 };
 
-static struct kernfs_node kernfs_nodes[MAX_GROUPS];
-static struct cgroup cgroups[MAX_GROUPS];
+static struct kernfs_node kernfs_nodes[MAX_CGROUPS];
+static struct cgroup cgroups[MAX_CGROUPS];
 
-static void register_group(u32 group, struct group_spec spec)
+static void register_cgroup(u32 id, struct membership membership)
 {
-	spec.account = spec.account ?: group;
+	kernfs_nodes[id].id = id;
+	cgroup_map[id] = membership;
+	cgroups[id].kn = &kernfs_nodes[id];
+}
+
+static void register_entity(u32 entity, struct entity_spec spec)
+{
+	spec.account = spec.account ?: entity;
 	spec.shares = spec.shares ?: max(spec.request * 1024 / 1000, 2);
 	spec.period_us = spec.period_us ?: 100000;
-	group_specs[group] = spec;
-	kernfs_nodes[group].id = cgroup_map[group] = group;
-	cgroups[group].kn = &kernfs_nodes[group];
-	forgive_debt(&group);
+	entity_specs[entity] = spec;
+	register_cgroup(entity, (struct membership){ entity, NO_CGROUP });
+	forgive_debt(&entity);
 }
 
 /*
@@ -55,8 +61,8 @@ static void attach(struct machine machine)
 	global_dsq.exists = true;
 	plugin_tgid = -1;
 	first_wait_bound_ns = 16 * US;
-	nr_groups = FIRST_FREE_GROUP;
-	register_group(SYSTEM_GROUP, (struct group_spec){ .tier = TIER_NORMAL, .request = 500 });
+	nr_entities = FIRST_FREE_ENTITY;
+	register_entity(SYSTEM_ENTITY, (struct entity_spec){ .tier = TIER_NORMAL, .request = 500 });
 	if (temper_init())
 		fail("the scheduler did not attach");
 	kick_every_cpu(NULL);
@@ -69,26 +75,50 @@ static void attach_cores(u32 cores, u32 threads_per_core)
 	attach((struct machine){ 1, 1, cores, threads_per_core });
 }
 
-static u32 add_group_with(struct group_spec spec)
+static u32 add_entity_with(struct entity_spec spec)
 {
-	u32 group = nr_groups, count = group + 1;
+	u32 entity = nr_entities, count = entity + 1;
 
-	grow_groups(&count);
-	register_group(group, spec);
+	grow_entities(&count);
+	register_entity(entity, spec);
 	generation++;
-	return group;
+	return entity;
 }
 
-#define add_group(fields...) add_group_with((struct group_spec){ fields })
+#define add_entity(fields...) add_entity_with((struct entity_spec){ fields })
 
-/* Gives the group the CPUs from `first` to `last`, and lends them if asked. */
-static void give_cpus(u32 group, s32 first, s32 last, bool lent)
+/* Adds the entity of a cgroup with a limit, below a container or below another such entity. */
+static u32 add_nested_limit(u32 parent, u32 limit)
+{
+	struct entity_spec spec = entity_specs[parent], *account = &entity_specs[spec.account];
+
+	spec.limit = limit;
+	spec.request = 0;
+	spec.parent = parent;
+	spec.next_in_account = account->next_in_account;
+	return account->next_in_account = add_entity_with(spec);
+}
+
+/* Adds a cgroup with a weight, whose tasks are in the entity. With NO_CGROUP, it is a root. */
+static u32 add_weighted_cgroup(u32 entity, u32 parent, u32 weight)
+{
+	static u32 last;
+	u32 cgroup = ++last;
+
+	cgroup_weights[cgroup] =
+		(struct cgroup_weight){ weight, parent, cgroup_weights[parent].root ?: cgroup };
+	register_cgroup(MAX_ENTITIES + cgroup, (struct membership){ entity, cgroup });
+	return cgroup;
+}
+
+/* Gives the entity the CPUs from `first` to `last`, and lends them if asked. */
+static void give_cpus(u32 entity, s32 first, s32 last, bool lent)
 {
 	for (s32 cpu = first; cpu <= last; cpu++) {
 		struct domain_spec *domain = &domain_specs[cpu_specs[cpu].domain];
 
-		cpu_specs[cpu].owner = group;
-		group_specs[group].owned_domains |= BIT(cpu_specs[cpu].domain);
+		cpu_specs[cpu].owner = entity;
+		entity_specs[entity].owned_domains |= BIT(cpu_specs[cpu].domain);
 		domain->shared &= ~cpu_specs[cpu].bit;
 		domain->lent |= lent ? cpu_specs[cpu].bit : 0;
 		domain->nr_shared--;
@@ -125,7 +155,7 @@ static void pin(struct thread *t, s32 first, s32 last)
 }
 
 /* Forks threads, which start when time next passes. Returns the first; the others follow it. */
-static struct thread *spawn_with(u32 group, u32 count, struct behaviour does)
+static struct thread *spawn_with(u32 entity, u32 count, struct behaviour does)
 {
 	struct thread *first = &threads[nr_threads];
 
@@ -136,8 +166,8 @@ static struct thread *spawn_with(u32 group, u32 count, struct behaviour does)
 		t->task.scx.weight = 100;
 		t->task.cpus_ptr = &t->task.cpus_mask;
 		t->task.cgroups = &t->css_set;
-		t->css_set.dfl_cgrp = &cgroups[group];
-		t->group = group;
+		t->css_set.dfl_cgrp = &cgroups[entity];
+		t->entity = entity;
 		t->does = does;
 		t->run_left = does.run;
 		t->wakes_at = now;
@@ -147,12 +177,20 @@ static struct thread *spawn_with(u32 group, u32 count, struct behaviour does)
 	return first;
 }
 
-#define spawn(group, count, fields...) spawn_with(group, count, (struct behaviour){ fields })
+#define spawn(entity, count, fields...) spawn_with(entity, count, (struct behaviour){ fields })
+
+/* Moves threads to a cgroup from add_weighted_cgroup(), and returns the first. */
+static struct thread *move_to(u32 cgroup, struct thread *first, u32 count)
+{
+	for (struct thread *t = first; t < first + count; t++)
+		t->css_set.dfl_cgrp = &cgroups[MAX_ENTITIES + cgroup];
+	return first;
+}
 
 /* Makes two threads that pass a message back and forth, each working for `run`. */
-static struct thread *spawn_pair(u32 group, u64 run)
+static struct thread *spawn_pair(u32 entity, u64 run)
 {
-	struct thread *pair = spawn(group, 2, .run = run);
+	struct thread *pair = spawn(entity, 2, .run = run);
 
 	pair[0].does.wakes = &pair[1];
 	pair[1].does.wakes = &pair[0];
@@ -180,7 +218,7 @@ static void measure(u64 warm_up, u64 duration)
 		t->migrations = t->node_changes = 0;
 		t->waiting_since = now;
 	}
-	nr_dispatches = nr_wakeups = 0;
+	nr_dispatches = nr_wakeups = nr_timers_fired = 0;
 	run_for(window = duration);
 }
 
@@ -194,22 +232,31 @@ static double thread_millicores(const struct thread *t)
 	return 1000.0 * (double)runtime_of(t) / (double)window;
 }
 
-static double millicores(u32 group)
+static double threads_millicores(const struct thread *first, u32 count)
 {
 	double sum = 0;
 
-	for_each_thread(t) sum += t->group == group ? thread_millicores(t) : 0;
+	for (const struct thread *t = first; t < first + count; t++)
+		sum += thread_millicores(t);
 	return sum;
 }
 
-/* Returns the longest that one of the group's threads has waited, counting waits that go on. */
-static double longest_wait_ms(u32 group)
+static double millicores(u32 entity)
+{
+	double sum = 0;
+
+	for_each_thread(t) sum += t->entity == entity ? thread_millicores(t) : 0;
+	return sum;
+}
+
+/* Returns the longest that one of the entity's threads has waited, counting waits that go on. */
+static double longest_wait_ms(u32 entity)
 {
 	u64 longest = 0;
 
 	for_each_thread(t)
 	{
-		if (t->group != group)
+		if (t->entity != entity)
 			continue;
 		longest = max(longest, t->longest_wait);
 		if (is_runnable(t) && !is_running(t))

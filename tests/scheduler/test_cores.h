@@ -12,9 +12,9 @@ static u32 owner_of_two_cores(u32 *neighbours)
 	u32 owner;
 
 	attach_cores(4, 2);
-	owner = add_group(.tier = TIER_CRITICAL, .shares = 3072, .limit = 3000, .spread = 3);
+	owner = add_entity(.tier = TIER_CRITICAL, .shares = 3072, .limit = 3000, .max_claims = 3);
 	give_cpus(owner, 2, 5, false);
-	*neighbours = add_group(.tier = TIER_BACKGROUND);
+	*neighbours = add_entity(.tier = TIER_BACKGROUND);
 	spawn(*neighbours, 16);
 	run_for(SECOND);
 	return owner;
@@ -55,39 +55,15 @@ TEST(a_claimed_core_goes_back_to_the_neighbours_when_its_thread_stays_asleep)
 	expect_near(millicores(neighbours), 4000);
 }
 
-/* Starts an unbound kernel thread beside neighbours that fill a node of two cores. */
-static struct thread *kernel_thread_among(u32 *neighbours, struct behaviour does)
-{
-	struct thread *worker;
-
-	attach_cores(2, 2);
-	*neighbours = add_group(.tier = TIER_BACKGROUND);
-	spawn(*neighbours, 8);
-	worker = spawn_with(SYSTEM_GROUP, 1, does);
-	worker->task.flags = PF_KTHREAD;
-	measure(SECOND, SECOND);
-	return worker;
-}
-
-TEST(a_kernel_thread_has_its_core_to_itself_only_while_it_runs)
-{
-	u32 neighbours;
-	struct thread *worker = kernel_thread_among(
-		&neighbours, (struct behaviour){ .run = 100 * US, .sleep = 300 * US });
-
-	expect_at_least(percent_alone_on_core(worker), 95);
-	expect_near(millicores(neighbours), 3500);
-}
-
 TEST(high_with_a_profile_keeps_neighbours_off_its_cores_only_while_it_runs)
 {
 	struct thread *two;
 	u32 neighbours;
 
 	attach_cores(4, 2);
-	neighbours = add_group(.tier = TIER_BACKGROUND);
+	neighbours = add_entity(.tier = TIER_BACKGROUND);
 	spawn(neighbours, 16);
-	two = spawn(add_group(.tier = TIER_HIGH, .request = 100, .claims_while_running = 1), 2,
+	two = spawn(add_entity(.tier = TIER_HIGH, .request = 100, .claims_while_running = 1), 2,
 		    .run = 400 * US, .sleep = 400 * US);
 	measure(SECOND, SECOND);
 	expect_at_least(percent_alone_on_core(&two[0]), 95);
@@ -100,40 +76,15 @@ TEST(high_with_a_profile_shares_with_its_own_tier_evenly)
 	u32 profiled, plain, neighbours;
 
 	attach_cores(4, 2);
-	profiled = add_group(.tier = TIER_HIGH, .request = 500, .claims_while_running = 1);
-	plain = add_group(.tier = TIER_HIGH, .request = 500);
-	neighbours = add_group(.tier = TIER_BACKGROUND);
+	profiled = add_entity(.tier = TIER_HIGH, .request = 500, .claims_while_running = 1);
+	plain = add_entity(.tier = TIER_HIGH, .request = 500);
+	neighbours = add_entity(.tier = TIER_BACKGROUND);
 	spawn(profiled, 12);
 	spawn(plain, 12);
 	spawn(neighbours, 4);
 	measure(SECOND, 5 * SECOND);
 	expect_near(millicores(profiled), millicores(plain));
 	expect_near(millicores(neighbours), 80);
-}
-
-TEST(a_brief_kernel_thread_clears_no_sibling)
-{
-	u32 neighbours;
-	struct thread *worker = kernel_thread_among(
-		&neighbours, (struct behaviour){ .run = 20 * US, .sleep = 380 * US });
-
-	expect_at_most(percent_alone_on_core(worker), 1);
-}
-
-TEST(kernel_threads_clear_siblings_only_within_their_request)
-{
-	struct thread *workers;
-	u32 neighbours;
-
-	attach_cores(4, 2);
-	neighbours = add_group(.tier = TIER_BACKGROUND);
-	spawn(neighbours, 16);
-	workers = spawn(SYSTEM_GROUP, 4);
-	for (u32 i = 0; i < 4; i++)
-		workers[i].task.flags = PF_KTHREAD;
-	measure(SECOND, 3 * SECOND);
-	/* They run on four CPUs, and their request of two lets them clear no more than that. */
-	expect_at_least(millicores(neighbours), 1950);
 }
 
 TEST(hot_threads_return_to_their_own_cores_after_real_time_work)
@@ -154,10 +105,10 @@ TEST(a_lent_core_serves_background_until_its_owner_wakes)
 	u32 owner, borrower, normal;
 
 	attach_cores(2, 2);
-	owner = add_group(.tier = TIER_CRITICAL, .spread = 2);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 2);
 	give_cpus(owner, 2, 3, true);
-	borrower = add_group(.tier = TIER_BACKGROUND);
-	normal = add_group(.tier = TIER_NORMAL, .request = 100);
+	borrower = add_entity(.tier = TIER_BACKGROUND);
+	normal = add_entity(.tier = TIER_NORMAL, .request = 100);
 	spawn(borrower, 8);
 	spawn(normal, 8);
 	server = spawn(owner, 1, .run = 2 * MS, .sleep = 8 * MS);
@@ -174,10 +125,10 @@ TEST(a_task_pinned_to_anothers_core_gets_five_percent_of_it)
 	u32 owner;
 
 	attach_cores(2, 1);
-	owner = add_group(.tier = TIER_CRITICAL, .spread = 1);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 1);
 	give_cpus(owner, 1, 1, false);
 	pin(spawn(owner, 1), 1, 1);
-	outsider = spawn(SYSTEM_GROUP, 1);
+	outsider = spawn(SYSTEM_ENTITY, 1);
 	pin(outsider, 1, 1);
 	measure(SECOND, 10 * SECOND);
 	expect_between(thread_millicores(outsider), 45, 55);
@@ -189,8 +140,8 @@ TEST(a_dedicated_thread_keeps_its_cpu_among_the_others_of_its_container)
 	u32 owner;
 
 	attach_cores(2, 2);
-	owner = add_group(.tier = TIER_CRITICAL, .spread = 2, .has_roles = 1,
-			  .has_dedicated_cpus = 1);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 2, .has_roles = 1,
+			   .has_dedicated_cpus = 1);
 	give_cpus(owner, 2, 3, false);
 	spawn(owner, 6);
 	dedicated = spawn(owner, 1, .run = MS, .sleep = MS);
@@ -205,7 +156,7 @@ TEST(busy_threads_take_a_core_each_before_they_share_one)
 	struct thread *eight;
 
 	attach((struct machine){ 2, 2, 2, 2 });
-	eight = spawn(add_group(.tier = TIER_NORMAL, .request = 1000), 8);
+	eight = spawn(add_entity(.tier = TIER_NORMAL, .request = 1000), 8);
 	measure(20 * MS, SECOND);
 	for (u32 i = 0; i < 8; i++)
 		expect_at_least(percent_alone_on_core(&eight[i]), 100);
@@ -213,16 +164,16 @@ TEST(busy_threads_take_a_core_each_before_they_share_one)
 
 TEST(pairs_that_pass_messages_stay_on_one_cpu_each_and_rarely_dispatch)
 {
-	u32 group, neighbours;
+	u32 entity, neighbours;
 
 	attach_cores(4, 2);
-	group = add_group(.tier = TIER_NORMAL, .request = 2000);
-	neighbours = add_group(.tier = TIER_BACKGROUND);
+	entity = add_entity(.tier = TIER_NORMAL, .request = 2000);
+	neighbours = add_entity(.tier = TIER_BACKGROUND);
 	for (u32 i = 0; i < 4; i++)
-		spawn_pair(group, 10 * US);
+		spawn_pair(entity, 10 * US);
 	spawn(neighbours, 16);
 	measure(100 * MS, 200 * MS);
-	expect_near(millicores(group), 4000);
+	expect_near(millicores(entity), 4000);
 	expect_near(millicores(neighbours), 4000);
 	expect_at_most(100.0 * nr_dispatches / nr_wakeups, 2);
 }
@@ -232,7 +183,7 @@ TEST(a_thread_moves_next_to_its_containers_devices)
 	struct thread *feeder;
 
 	attach((struct machine){ 2, 1, 2, 1 });
-	feeder = spawn(add_group(.tier = TIER_HIGH, .request = 500, .near_domains = BIT(1)), 1);
+	feeder = spawn(add_entity(.tier = TIER_HIGH, .request = 500, .near_domains = BIT(1)), 1);
 	pin(feeder, 0, 0);
 	run_for(100 * MS);
 	pin(feeder, 0, 3);
@@ -246,8 +197,8 @@ static u32 owner_that_sees_every_cpu(void)
 	u32 owner;
 
 	attach((struct machine){ 2, 1, 2, 2 });
-	owner = add_group(.tier = TIER_CRITICAL, .spread = 2, .is_confined = 1,
-			  .narrows_affinity = 1);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 2, .is_confined = 1,
+			   .narrows_affinity = 1);
 	give_cpus(owner, 2, 3, false);
 	return owner;
 }
@@ -271,8 +222,8 @@ TEST(a_confined_container_that_loses_its_cores_goes_on_in_the_shared_pool)
 
 	spawn(owner, 6);
 	run_for(100 * MS);
-	group_specs[owner].owned_domains = group_specs[owner].is_confined = 0;
-	give_cpus(add_group(.tier = TIER_CRITICAL, .spread = 2), 2, 3, false);
+	entity_specs[owner].owned_domains = entity_specs[owner].is_confined = 0;
+	give_cpus(add_entity(.tier = TIER_CRITICAL, .max_claims = 2), 2, 3, false);
 	measure(2 * SWEEP_PERIOD, SECOND);
 	expect_near(millicores(owner), 6000);
 }
@@ -283,8 +234,8 @@ TEST(each_rank_stays_next_to_its_gpu_even_beside_idle_cpus)
 	u32 trainer;
 
 	attach((struct machine){ 2, 1, 2, 1 });
-	trainer = add_group(.tier = TIER_HIGH, .request = 1000, .has_roles = 1,
-			    .narrows_affinity = 1);
+	trainer = add_entity(.tier = TIER_HIGH, .request = 1000, .has_roles = 1,
+			     .narrows_affinity = 1);
 	ranks = spawn(trainer, 5);
 	run_for(100 * MS);
 	for (u32 i = 0; i < 5; i++)
@@ -300,4 +251,70 @@ TEST(each_rank_stays_next_to_its_gpu_even_beside_idle_cpus)
 		ranks[i].role.gpu_domains = 0;
 	measure(50 * MS, SECOND);
 	expect_near(millicores(trainer), 4000);
+}
+
+TEST(a_kernel_thread_uses_an_owned_core_only_while_its_owner_does_not)
+{
+	struct thread *reader, *worker;
+	u32 owner, neighbours;
+
+	attach_cores(2, 2);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 2);
+	give_cpus(owner, 2, 3, false);
+	neighbours = add_entity(.tier = TIER_NORMAL, .request = 1000);
+	spawn(neighbours, 4);
+	reader = spawn(owner, 1, .run = 300 * US, .sleep = 2700 * US);
+	worker = spawn(SYSTEM_ENTITY, 1, .run = 200 * US, .sleep = 910 * US);
+	worker->task.flags = PF_KTHREAD;
+	measure(100 * MS, 2 * SECOND);
+	expect_at_least(percent_alone_on_core(worker), 80);
+	expect_at_least(percent_alone_on_core(reader), 100);
+	expect_at_most(longest_wait_ms(owner), 0);
+	expect_at_least(millicores(neighbours), 1960);
+}
+
+TEST(a_kernel_thread_does_not_borrow_the_core_of_a_thread_that_waits_at_a_barrier)
+{
+	u32 neighbours, owner = owner_of_two_cores(&neighbours);
+	struct thread *three = spawn(owner, 3, .run = 100 * US, .barrier = 3);
+
+	three[0].does.run = 200 * US;
+	run_for(100 * MS);
+	spawn(SYSTEM_ENTITY, 1, .run = 50 * US, .sleep = 1370 * US)->task.flags = PF_KTHREAD;
+	measure(100 * MS, SECOND);
+	for (u32 i = 0; i < 3; i++)
+		expect_at_most(three[i].migrations, 0);
+}
+
+TEST(the_frequency_governor_hears_of_a_busy_cpu_about_once_a_tick)
+{
+	struct thread *busy, *pair;
+
+	attach_cores(2, 1);
+	busy = spawn(SYSTEM_ENTITY, 1);
+	pair = spawn(SYSTEM_ENTITY, 1, .run = 10 * US, .sleep = 10 * US);
+	run_for(SECOND);
+	expect_between(model_cpus[busy->cpu].governor_calls, 245, 340);
+	expect_between(model_cpus[pair->cpu].governor_calls, 245, 340);
+}
+
+/* A kick can come before the task that it is for has reached the queue, so it says nothing here. */
+TEST(a_task_that_was_sent_to_a_cpu_goes_before_one_that_is_pinned_there)
+{
+	struct thread *outsider, *sent;
+	u32 owner;
+
+	attach_cores(2, 1);
+	owner = add_entity(.tier = TIER_CRITICAL, .max_claims = 1);
+	give_cpus(owner, 1, 1, false);
+	outsider = spawn(SYSTEM_ENTITY, 2);
+	sent = spawn(owner, 1, .run = 10 * US, .sleep = SECOND);
+	pin(&outsider[0], 1, 1);
+	pin(&outsider[1], 1, 1);
+	run_for(10 * MS);
+	sent->state.queued_at = now;
+	join_cpu_queue(&sent->task, &sent->state, 1);
+	sent->cpu = 1;
+	enqueue_thread(sent, 0);
+	expect_at_least(cpu_dsqs[1].first == sent, 1);
 }

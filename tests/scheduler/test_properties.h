@@ -33,24 +33,24 @@ static void build_random_node(bool is_plain)
 				 1 + random_below(2) });
 	unowned = (s32)nr_cpus;
 	for (u32 count = 1 + random_below(5); count; count--) {
-		struct group_spec spec = { .tier = random_below(NR_TIERS), .shares = 100 };
+		struct entity_spec spec = { .tier = random_below(NR_TIERS), .shares = 100 };
 		bool is_owner = spec.tier == TIER_CRITICAL && unowned > (s32)smt_width;
-		u32 group;
+		u32 entity;
 
 		spec.request = is_low_tier(spec.tier) || is_owner ? 0 : 50 + random_below(100);
 		spec.limit = is_plain || random_below(2) ? 0 : 50 + random_below(1500);
-		spec.spread = is_owner || spec.tier == TIER_CRITICAL ? 1 : 0;
+		spec.max_claims = is_owner || spec.tier == TIER_CRITICAL ? 1 : 0;
 		spec.is_confined = is_owner && !random_below(3);
 		spec.has_roles = !random_below(3);
 		spec.claims_while_running = spec.has_roles && spec.tier == TIER_HIGH;
 		spec.narrows_affinity = spec.is_confined || spec.has_roles;
-		group = add_group_with(spec);
+		entity = add_entity_with(spec);
 		if (is_owner) {
 			unowned -= (s32)smt_width;
-			give_cpus(group, unowned, unowned + (s32)smt_width - 1, random_below(2));
+			give_cpus(entity, unowned, unowned + (s32)smt_width - 1, random_below(2));
 		}
 		for (u32 size = 1 + random_below(nr_cpus); size; size--) {
-			struct thread *t = spawn(group, 1, .run = STEP * random_below(8),
+			struct thread *t = spawn(entity, 1, .run = STEP * random_below(8),
 						 .sleep = STEP * (1 + random_below(8)));
 
 			if (!random_below(4))
@@ -60,7 +60,7 @@ static void build_random_node(bool is_plain)
 				t->task.flags = random_below(2) ? PF_EXITING : PF_KTHREAD;
 			t->task.__state = t->task.flags == PF_KTHREAD ? TASK_UNINTERRUPTIBLE : 0;
 			if (!is_plain && has_kernel_tasks && !random_below(4))
-				t->does.transaction = t->does.run / 2;
+				t->does.in_kernel = t->does.run / 2;
 		}
 	}
 }
@@ -76,7 +76,7 @@ static void run_with_churn(u64 duration)
 
 static bool may_use(const struct thread *t, s32 cpu)
 {
-	return is_allowed(t, cpu) && fence_admits(t->group, cpu) &&
+	return is_allowed(t, cpu) && fence_admits(t->entity, cpu) &&
 	       (!t->state.is_narrowed || affinity_has(&t->state, cpu));
 }
 
@@ -97,7 +97,7 @@ static void check_fence(void)
 		const struct thread *t = model_cpus[cpu].current;
 
 		if (t && !(is_allowed(t, cpu) && (may_use(t, cpu) || is_pinned_outsider(t))))
-			fail("thread %d of group %u runs on CPU %d", t->task.pid, t->group, cpu);
+			fail("thread %d of entity %u runs on CPU %d", t->task.pid, t->entity, cpu);
 	}
 }
 
@@ -135,7 +135,7 @@ static void check_no_idle_cpu_beside_work(void)
 		{
 			if (is_runnable(t) && !is_running(t) && is_idle(cpu) && may_use(t, cpu) &&
 			    !waits_for_its_node(t, cpu) &&
-			    !(is_low_tier(group_specs[t->group].tier) && was_claimed_lately(cpu)))
+			    !(is_low_tier(entity_specs[t->entity].tier) && was_claimed_lately(cpu)))
 				idle = cpu;
 		}
 		if (idle == NO_CPU)
@@ -143,8 +143,8 @@ static void check_no_idle_cpu_beside_work(void)
 		else if (!since[t - threads])
 			since[t - threads] = now;
 		else if (now > since[t - threads] + MIN_SLICE)
-			fail("CPU %d has been idle for %llu µs while thread %d of group %u waits",
-			     idle, (now - since[t - threads]) / US, t->task.pid, t->group);
+			fail("CPU %d has been idle for %llu µs while thread %d of entity %u waits",
+			     idle, (now - since[t - threads]) / US, t->task.pid, t->entity);
 	}
 }
 
@@ -160,8 +160,8 @@ static void check_counts(void)
 	for_each_thread(t)
 	{
 		if (t->state.queue)
-			waiting[(t->state.queue - 1) / MAX_GROUPS][t->group]++;
-		runnable[t->group] += is_runnable(t) && group_specs[t->group].spread;
+			waiting[(t->state.queue - 1) / MAX_ENTITIES][t->entity]++;
+		runnable[t->entity] += is_runnable(t) && entity_specs[t->entity].max_claims;
 	}
 	for_each_cpu(cpu)
 	{
@@ -171,17 +171,17 @@ static void check_counts(void)
 		if (cpus[cpu].cpu_queue_length != (u64)cpu_dsqs[cpu].length)
 			fail("the count of CPU %d's own queue is wrong", cpu);
 	}
-	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++) {
-		if (groups[group].nr_runnable != runnable[group] ||
-		    groups[group].limit_reserved != reserved[group])
-			fail("the counts of group %u are wrong", group);
+	for (u32 entity = FIRST_FREE_ENTITY; entity < nr_entities; entity++) {
+		if (entities[entity].nr_runnable != runnable[entity] ||
+		    entities[entity].limit_reserved != reserved[entity])
+			fail("the counts of entity %u are wrong", entity);
 		for (u32 domain = 0; domain < nr_domains; domain++) {
-			u64 lists = *list_word(domain, group_specs[group].tier, 0) |
+			u64 lists = *list_word(domain, entity_specs[entity].tier, 0) |
 				    *list_word(domain, THROTTLED_LIST, 0);
-			u32 length = queue_length(&queue_map[queue_number(group, domain)]);
+			u32 length = queue_length(&queue_map[queue_number(entity, domain)]);
 
-			if (length != waiting[domain][group] || (length && !(lists & BIT(group))))
-				fail("the queue of group %u is miscounted or not listed", group);
+			if (length != waiting[domain][entity] || (length && !(lists & BIT(entity))))
+				fail("the queue of entity %u is miscounted or not listed", entity);
 		}
 	}
 }
@@ -212,7 +212,7 @@ TEST(a_waiting_thread_that_moves_to_another_class_is_no_longer_counted)
 	struct thread *pair, *waiting;
 
 	attach_cores(1, 1);
-	pair = spawn(add_group(.tier = TIER_CRITICAL, .request = 500, .spread = 1), 2);
+	pair = spawn(add_entity(.tier = TIER_CRITICAL, .request = 500, .max_claims = 1), 2);
 	run_for(10 * MS);
 	waiting = is_running(pair) ? pair + 1 : pair;
 	remove_from_dsq(waiting);
@@ -220,7 +220,7 @@ TEST(a_waiting_thread_that_moves_to_another_class_is_no_longer_counted)
 	temper_disable(&waiting->task);
 	check_when_settled = check_counts;
 	run_for(10 * MS);
-	expect_between(queue_length(&queue_map[queue_number(waiting->group, 0)]), 0, 0);
+	expect_between(queue_length(&queue_map[queue_number(waiting->entity, 0)]), 0, 0);
 }
 
 TEST_CASES(no_mix_of_tasks_keeps_the_cpus_rescheduling_or_one_thread_waiting, SEEDS)
@@ -239,8 +239,8 @@ TEST_CASES(no_mix_of_tasks_keeps_the_cpus_rescheduling_or_one_thread_waiting, SE
 	}
 	races = false;
 	measure(0, 7 * SECOND);
-	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++)
-		expect_at_most(longest_wait_ms(group), 5000);
+	for (u32 entity = FIRST_FREE_ENTITY; entity < nr_entities; entity++)
+		expect_at_most(longest_wait_ms(entity), 5000);
 }
 
 TEST_CASES(nobody_exceeds_a_limit_and_busy_containers_get_their_request, SEEDS)
@@ -248,17 +248,17 @@ TEST_CASES(nobody_exceeds_a_limit_and_busy_containers_get_their_request, SEEDS)
 	build_random_node(false);
 	races = false;
 	measure(500 * MS, 4 * SECOND);
-	for (u32 group = FIRST_FREE_GROUP; group < nr_groups; group++) {
-		const struct group_spec *spec = &group_specs[group];
+	for (u32 entity = FIRST_FREE_ENTITY; entity < nr_entities; entity++) {
+		const struct entity_spec *spec = &entity_specs[entity];
 		bool is_busy = false;
 
-		for_each_thread(t) is_busy |= t->group == group && !t->does.run &&
+		for_each_thread(t) is_busy |= t->entity == entity && !t->does.run &&
 					      t->task.nr_cpus_allowed == (int)nr_cpus;
 		/* Up to a period's quota may have been saved before the window. */
 		if (spec->limit && !spec->owned_domains)
-			expect_at_most(millicores(group), 1.03 * spec->limit);
+			expect_at_most(millicores(entity), 1.03 * spec->limit);
 		if (is_busy)
-			expect_at_least(millicores(group),
+			expect_at_least(millicores(entity),
 					0.95 * min(spec->request, spec->limit ?: -1U));
 	}
 }

@@ -180,10 +180,6 @@ pub fn a_burst_is_saved_up_beside_the_quota(guest: &Guest) -> Result<()> {
         anyhow::Ok(guest.probe(pod.main(), "work 1 0")?[0])
     };
     let without = cpu_time_in_a_second()?;
-    // A new cgroup makes the plugin read the tree at once, where it could otherwise take 30 s.
-    guest.sh(&format!(
-        "echo 50000 >{}/cpu.max.burst; mkdir /sys/fs/cgroup/new",
-        pod.main().cgroup
-    ))?;
+    guest.sh(&format!("echo 50000 >{}/cpu.max.burst", pod.main().cgroup))?;
     expect("what a burst of 50 ms adds, ms", cpu_time_in_a_second()? - without, 40.0..60.0)
 }

@@ -39,14 +39,14 @@ fn await_no_leak(guest: &Guest, [lasting, open]: &[Pod; 2]) -> Result<()> {
         let status = guest.status()?;
         let known = status["containers"].as_array().map(Vec::len);
         ensure!(status["sharedCpus"] == POOL && known == Some(2), "a leak: {status}");
-        let dump = guest.sh("bpftool -j map dump name cgroup_groups")?;
+        let dump = guest.sh("bpftool -j map dump name memberships")?;
         let folders = guest.sh("find /sys/fs/cgroup -type d -printf '%i\\n'")?;
         let entries: Vec<serde_json::Value> = serde_json::from_str(&dump)?;
         let mut slots = Vec::new();
         for entry in entries.iter().map(|entry| &entry["formatted"]) {
             let id = entry["key"].to_string();
             ensure!(folders.lines().any(|folder| folder == id), "cgroup {id} has gone: {dump}");
-            slots.push(number(&entry["value"])?);
+            slots.push(number(&entry["value"]["group"])?);
         }
         // The first three slots are for tasks outside pods, for kernel threads, and for tasks in a
         // pod but in no container.

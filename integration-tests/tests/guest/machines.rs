@@ -67,3 +67,17 @@ pub fn busy_threads_change_node_no_more_than_without_the_plugin(guest: &Guest) -
     }
     expect("ours over the default kernel's", ours / default, ..=1.0)
 }
+
+/// Debian 13 built its Linux 7.2 with a pahole that is too old for sched_ext.
+pub fn a_kernel_with_wrong_btf_is_named(guest: &Guest) -> Result<()> {
+    guest.launch_plugin("auto")?;
+    guest.await_scheduler("fallback")?;
+    expect_output(guest, "temper status", "built with a pahole older than 1.26")
+}
+
+/// The kernel puts the data of any other array a few bytes into a cache line.
+pub fn the_maps_that_cpus_share_are_aligned(guest: &Guest) -> Result<()> {
+    const MAPPABLE: &str = "flags 0x400";
+    expect_output(guest, "bpftool map show name queues", MAPPABLE)?;
+    expect_output(guest, "bpftool map show | grep bss.internal", MAPPABLE)
+}

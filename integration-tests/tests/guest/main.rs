@@ -4,6 +4,7 @@
 
 mod attribution;
 mod budgets;
+mod cgroups;
 mod cheating;
 mod fallback;
 mod faults;
@@ -13,6 +14,7 @@ mod interrupts;
 mod kubectl;
 mod kubernetes;
 mod lifecycle;
+mod locks;
 mod machines;
 mod profiles;
 mod ranks;
@@ -39,6 +41,9 @@ use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 /// These modules are too slow for every change. Each has a target in the Makefile.
 const ON_REQUEST: [&str; 8] =
     ["faults", "machines", "scale", "workloads", "vllm", "runtimes", "kubernetes", "kubectl"];
+
+/// So are the cases on larger machines, which `make test-kernels` runs.
+const MOST_CPUS_UNASKED: usize = 8;
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
 
@@ -81,6 +86,11 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 budgets::nice_orders_threads_inside_a_container,
                 budgets::requests_and_floors_hold_against_high,
                 budgets::a_pinned_container_gets_its_cpu,
+                cgroups::limits_hold_inside_a_container_and_inside_an_owner,
+                cgroups::weights_hold_inside_a_container,
+                cgroups::weights_hold_between_units,
+                cgroups::too_many_cgroups_in_a_container_are_a_finding,
+                locks::living_in_the_kernel_beats_no_limit_and_no_tier,
                 cheating::no_trick_beats_a_limit_or_a_tier,
                 fence::idle_cores_are_lent,
                 profiles::classes_order_threads_inside_a_container,
@@ -91,6 +101,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 healing::busy_threads_that_start_during_an_unload_hang_nothing,
                 healing::a_failed_load_is_tried_again,
                 healing::repeated_ejections_end_in_the_fallback,
+                machines::the_maps_that_cpus_share_are_aligned,
                 faults::a_real_time_hog_strands_no_thread_that_can_move,
             ],
         ),
@@ -107,7 +118,7 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 scale::the_verifier_accepts_the_largest_machines,
                 scale::tracing_hardly_slows_ping_pong,
                 scale::tracing_stays_bounded_among_a_thousand_cgroups,
-                scale::thousands_of_groups_work_and_too_many_fall_back,
+                scale::thousands_of_limits_work_and_too_many_fall_back,
             ],
         ),
         (
@@ -138,6 +149,29 @@ fn lockstep_suites(kernel: &str) -> Vec<(Machine, Start, Vec<Case>)> {
                 lifecycle::rules_reach_running_pods,
                 lifecycle::written_cpusets_survive_whatever_applies_the_spec_again,
             ],
+        ),
+        (
+            machine(4, 1),
+            Start::NoPlugin,
+            cases![
+                locks::eight_shell_loops_at_their_limit_delay_nobody,
+                locks::a_mix_of_system_calls_at_its_limit_delays_nobody,
+                locks::a_starved_background_pod_delays_nobody,
+            ],
+        ),
+        (
+            machine(16, 1),
+            Start::NoPlugin,
+            cases![
+                locks::many_shell_loops_at_their_limit_delay_nobody,
+                locks::a_large_process_that_forks_at_its_limit_delays_nobody,
+            ],
+        ),
+        (machine(16, 1), Start::PluginRunning, cases![cgroups::shares_hold_down_to_ten_millicores]),
+        (
+            Machine::lockstep("7.2", 2, 1),
+            Start::NoPlugin,
+            cases![machines::a_kernel_with_wrong_btf_is_named],
         ),
         (
             two_sockets.clone(),
@@ -312,7 +346,8 @@ fn main() -> Result<ExitCode> {
         let suite = Arc::new(Suite { machine, start, snapshot: OnceLock::new() });
         for case in cases {
             let suite = suite.clone();
-            let on_request = ON_REQUEST.iter().any(|module| case.0.starts_with(module));
+            let on_request = suite.machine.cpus() > MOST_CPUS_UNASKED
+                || ON_REQUEST.iter().any(|module| case.0.starts_with(module));
             let run = move || suite.run(case).map_err(|error| format!("{error:#}").into());
             trials.push(Trial::test(case.0, run).with_kind(&label).with_ignored_flag(on_request));
         }

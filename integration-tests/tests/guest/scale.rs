@@ -7,7 +7,7 @@ use crate::support::{
     BY_ITS_PROCESS, expect, expect_finding, expect_near, expect_output, expect_unloads, note, pod,
 };
 
-pub fn thousands_of_groups_work_and_too_many_fall_back(guest: &Guest) -> Result<()> {
+pub fn thousands_of_limits_work_and_too_many_fall_back(guest: &Guest) -> Result<()> {
     const CROWD: &str = "/sys/fs/cgroup/crowd";
     let add = |names: &str| {
         guest.sh(&format!(
@@ -77,7 +77,7 @@ pub fn tracing_hardly_slows_ping_pong(guest: &Guest) -> Result<()> {
     let untraced = rate("sleep 5.3")?;
     note(format!("round trips a second without tracing: {untraced:.0}"));
     start("")?;
-    eventually(|| guest.sh("bpftool link | grep sched_switch"))?;
+    eventually(|| guest.sh("bpftool link | grep sched_wakeup"))?;
     let slowed = |rate: f64| 100.0 * (1.0 - rate / untraced);
     let watched = rate("temper explain ping-pong --seconds 1")?;
     expect("% slower while `explain` watches", slowed(watched), 1.0..30.0)?;
@@ -90,7 +90,7 @@ pub fn tracing_stays_bounded_among_a_thousand_cgroups(guest: &Guest) -> Result<(
     guest.write("/etc/temper/config.yaml", "mode: observe")?;
     guest.launch_plugin("auto")?;
     guest.run_pod(&pod("web", "normal", "spin 2", 2000))?;
-    eventually(|| guest.sh("bpftool link | grep sched_switch"))?;
+    eventually(|| guest.sh("bpftool link | grep sched_wakeup"))?;
     let megabytes = || {
         guest.explain("web", 4)?;
         anyhow::Ok(
@@ -137,7 +137,7 @@ pub fn the_metrics_are_right_from_samples(guest: &Guest) -> Result<()> {
     ))?;
     expect("CPUs lost to the neighbour", later[series.len()..].trim().parse()?, 0.42..0.55)?;
     let attached =
-        "for i in $(seq 20); do bpftool link | grep -c sched_switch || true; sleep 0.5; done";
+        "for i in $(seq 20); do bpftool link | grep -c sched_wakeup || true; sleep 0.5; done";
     let attached = guest.sh(attached)?.lines().filter(|count| *count != "0").count();
     expect("of 20 looks, those that found it attached", attached as f64, ..=8.0)
 }

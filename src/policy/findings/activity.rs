@@ -57,6 +57,8 @@ pub struct Window {
     pub throttled_thread_seconds: f64,
     /// The share of its limit's periods in which it used up its quota.
     pub throttled_periods: f64,
+    /// It has more cgroups than the scheduler follows.
+    pub has_untracked_cgroups: bool,
 }
 
 impl Window {

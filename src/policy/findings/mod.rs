@@ -19,7 +19,10 @@ pub use self::{
     losses::{Cause, Charge, Culprit, Losses, Times, Traced},
     throttling::binding_throttling,
 };
-use super::placement::PlacedContainer;
+use super::{
+    cgroup_tree::{MAX_CGROUPS_IN_CONTAINER, MAX_CGROUPS_ON_NODE, MAX_DEPTH, MAX_NESTED_LIMITS},
+    placement::PlacedContainer,
+};
 use crate::{
     model::word::words,
     model::{
@@ -52,6 +55,7 @@ words! {
         Throttled = "throttled",
         UnmatchedProfile = "profile-matches-nothing",
         PinnedOutside = "pinned-outside",
+        UntrackedCgroups = "too-many-cgroups",
         UnusedCores = "unused-cores",
         Demoted = "demoted",
         NoContention = "no-contention",
@@ -167,6 +171,7 @@ impl Evidence<'_> {
         let others = [
             self.unmatched_profile(),
             self.pinned_outside(),
+            self.untracked_cgroups(),
             self.unused_cores(),
             demotion(self.usage.placed),
             verdict,
@@ -345,6 +350,20 @@ impl Evidence<'_> {
         );
         let fix = "turn the program's own pinning off, or have it pin threads to those CPUs";
         finding(FindingKind::PinnedOutside, evidence, fix).filter(|_| !outside.is_empty())
+    }
+
+    fn untracked_cgroups(&self) -> Option<Finding> {
+        let evidence =
+            "the limits and weights of some cgroups inside it are not enforced, though its own are";
+        let fix = || {
+            format!(
+                "keep to {MAX_CGROUPS_IN_CONTAINER} cgroups with the cpu controller ({MAX_CGROUPS_ON_NODE} on the node), \
+             {MAX_DEPTH} levels, and {MAX_NESTED_LIMITS} limits inside one another"
+            )
+        };
+        self.window
+            .has_untracked_cgroups
+            .then(|| finding(FindingKind::UntrackedCgroups, evidence.into(), fix()))?
     }
 
     fn unused_cores(&self) -> Option<Finding> {

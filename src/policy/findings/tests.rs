@@ -23,6 +23,7 @@ struct Load {
     stacking: Stacking,
     throttled: f64,
     throttled_periods: f64,
+    has_untracked_cgroups: bool,
     affinity: &'static str,
     mappings: &'static str,
     /// Each has the CPUs that it used and wanted.
@@ -62,6 +63,7 @@ fn measure(container: Container, load: Load) -> (Vec<Finding>, Losses) {
         threads: Some(load.threads.iter().map(thread).collect()),
         throttled_thread_seconds: load.throttled * load.threads.len() as f64,
         throttled_periods: load.throttled_periods,
+        has_untracked_cgroups: load.has_untracked_cgroups,
     };
     let neighbours: Vec<_> = load.neighbours.iter().map(|it| placed_alone(it.0.clone())).collect();
     let others = neighbours.iter().zip(&load.neighbours);
@@ -115,6 +117,14 @@ fn stacking_is_found_with_or_without_the_scheduler() {
     assert!(found[0].evidence.contains("90%") && found[0].fix.contains("CPUs 2-3"), "{found:?}");
     let apart = Load { beside_own: Some(0.1), stacking, ..pair() };
     assert_eq!(kinds(container("a", "", 2000), apart), [FindingKind::NoContention]);
+}
+
+#[test]
+fn cgroups_that_the_scheduler_does_not_follow_are_a_finding() {
+    let load = Load { has_untracked_cgroups: true, ..threads(1, 0.5, 0.0) };
+    let found = examine(container("a", "", 1000), load);
+    assert_eq!(found[0].kind, FindingKind::UntrackedCgroups);
+    assert!(found[0].fix.starts_with("keep to 128 cgroups"), "{found:?}");
 }
 
 #[test]
