@@ -55,6 +55,7 @@ fn pages() -> Result<Vec<(PathBuf, String)>> {
         ("loaded", overview(&measured, Rung::TOP, all_arms)),
         ("harsh", overview(&measured, Rung::HARSH, all_arms)),
         ("services", services(&measured, &Rung::ENDS)),
+        ("services-headlines", services(&measured, &[Rung::IDLE, Rung::HARSH])),
         ("tails", tails(&measured)),
         ("mild-smt", overview(&mild.of(&scenarios), Rung::TOP, all_arms)),
         ("agreement", agreement),
