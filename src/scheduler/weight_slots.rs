@@ -16,6 +16,7 @@ pub struct WeightSlots {
 }
 
 impl WeightSlots {
+    /// Starts with every slot free.
     pub fn new() -> Self {
         let free = (NONE + 1..types::constant::MAX_WEIGHTED_CGROUPS.0).collect();
         Self { used: HashMap::new(), free }

@@ -164,7 +164,7 @@ fn a_demotion_says_what_would_be_firm() {
 }
 
 #[test]
-fn a_demand_on_everything_leaves_the_reserved_core() {
+fn a_demand_for_everything_leaves_the_reserved_core() {
     let mut node = Node::new(uniform(3, 2));
     node.config.reserved_cpus = Some(cpus("3"));
     assert_eq!(node.critical("greedy", 64_000).plan.shared, cpus("2-3"));
