@@ -38,11 +38,21 @@ use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Trial};
 use temper_rig::{Emulator, Guest, Machine, Payload, Snapshot};
 
-/// These modules are too slow for every change. Each has a target in the Makefile.
-const ON_REQUEST: [&str; 8] =
-    ["faults", "machines", "scale", "workloads", "vllm", "runtimes", "kubernetes", "kubectl"];
+/// The cases whose names start so are too slow for every change, or compare speeds. Each has a
+/// target in the Makefile.
+const ON_REQUEST: [&str; 9] = [
+    "locks::a_starved",
+    "faults",
+    "machines",
+    "scale",
+    "workloads",
+    "vllm",
+    "runtimes",
+    "kubernetes",
+    "kubectl",
+];
 
-/// So are the cases on larger machines, which `make test-kernels` runs.
+/// The cases on larger machines are slow too, and `make test-kernels` runs them.
 const MOST_CPUS_UNASKED: usize = 8;
 
 type Case = (&'static str, fn(&Guest) -> Result<()>);
