@@ -51,11 +51,12 @@ pub fn ops_flag(name: &str) -> u64 {
     Btf::from_vmlinux().ok().and_then(value).unwrap_or(0)
 }
 
-/// Whether the kernel's BTF shows the argument that sched_ext's kfuncs take implicitly from Linux
-/// 7.1. The verifier then finds no prototype to call them by, however a program declares them.
+/// Whether the kernel's BTF shows the argument that the kfunc for kicking a CPU takes implicitly. The
+/// verifier then finds no prototype to call it by, however a program declares it, and no other kfunc
+/// does that job.
 pub fn has_unusable_kfuncs() -> bool {
     let arguments = |btf: Btf| {
-        let prototype = btf.type_by_name::<Func>("scx_bpf_create_dsq")?.referenced_type();
+        let prototype = btf.type_by_name::<Func>("scx_bpf_kick_cpu")?.referenced_type();
         Some(FuncProto::try_from(prototype).ok()?.len())
     };
     Btf::from_vmlinux().ok().and_then(arguments).is_some_and(|count| count > 2)

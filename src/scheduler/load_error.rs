@@ -46,8 +46,8 @@ fn complaint_in(message: &str) -> Option<String> {
 pub fn explain(error: libbpf_rs::Error) -> anyhow::Error {
     if kernel::has_unusable_kfuncs() {
         return anyhow!(
-            "this kernel was built with a pahole older than 1.26, so its BTF describes sched_ext's \
-             functions wrongly and it can load no scheduler; boot another build of the kernel"
+            "this kernel's BTF describes some of sched_ext's functions wrongly, which is a fault of its \
+             build; boot another kernel, such as 7.3"
         );
     }
     // The verifier refuses a program with the same kind of error as a lack of rights gives.

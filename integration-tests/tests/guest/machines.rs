@@ -68,11 +68,11 @@ pub fn busy_threads_change_node_no_more_than_without_the_plugin(guest: &Guest) -
     expect("ours over the default kernel's", ours / default, ..=1.0)
 }
 
-/// Debian 13 built its Linux 7.2 with a pahole that is too old for sched_ext.
+/// In Debian 13's build of Linux 7.2, several kfuncs have lost the prototype that programs call.
 pub fn a_kernel_with_wrong_btf_is_named(guest: &Guest) -> Result<()> {
     guest.launch_plugin("auto")?;
     guest.await_scheduler("fallback")?;
-    expect_output(guest, "temper status", "built with a pahole older than 1.26")
+    expect_output(guest, "temper status", "describes some of sched_ext's functions wrongly")
 }
 
 /// The kernel puts the data of any other array a few bytes into a cache line.
