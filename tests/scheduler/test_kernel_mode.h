@@ -99,9 +99,10 @@ static const struct behaviour kernel_dwellers[] = {
 TEST_CASES(living_in_the_kernel_beats_no_limit_and_no_tier,
 	   2 * sizeof(held_back) / sizeof(*held_back))
 {
-	u32 entity = held_back_container(&held_back[number / 2]);
+	const struct held_back *row = &held_back[number / 2];
+	u32 entity = held_back_container(row);
 	struct thread *dwellers = spawn_with(entity, 8, kernel_dwellers[number % 2]);
-	double most = held_back[number / 2].most;
+	double most = row->most;
 
 	check_when_settled = NULL;
 	measure(6 * SECOND, 4 * SECOND);
