@@ -46,7 +46,7 @@ fn await_no_leak(guest: &Guest, [lasting, open]: &[Pod; 2]) -> Result<()> {
         for entry in entries.iter().map(|entry| &entry["formatted"]) {
             let id = entry["key"].to_string();
             ensure!(folders.lines().any(|folder| folder == id), "cgroup {id} has gone: {dump}");
-            slots.push(number(&entry["value"]["group"])?);
+            slots.push(number(&entry["value"]["entity"])?);
         }
         // The first three slots are for tasks outside pods, for kernel threads, and for tasks in a
         // pod but in no container.
